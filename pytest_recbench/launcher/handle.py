@@ -24,7 +24,7 @@ REPLY_TIMEOUT = 30.0
 _Reply = TypeVar("_Reply", bound=Message)
 
 # Loads this very copy of the plugin into any interpreter, without the packages installed beside
-# it. Collection is off because it adds a quarter to the time that importing torch takes.
+# it. Collection is off, since in full it adds a quarter to the time that importing torch takes.
 _BOOTSTRAP = """
 import gc, importlib.util, json, sys
 gc.disable()

@@ -14,7 +14,7 @@ import signal
 import socket
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import psutil
@@ -27,6 +27,7 @@ from pytest_recbench.protocol.messages import Message
 from pytest_recbench.protocol.paths import shared_folder
 
 RankMain = Callable[[Spawn, Channel, Path], int]
+_NEVER = 10**9
 
 preload_errors: dict[str, str] = {}
 """Ranks read this: importing a half-loaded extension a second time can crash, or mislead."""
@@ -158,13 +159,31 @@ def _kill_adopted() -> bool:
     return not children
 
 
+@contextlib.contextmanager
+def _collecting_young_objects() -> Iterator[None]:
+    """This costs next to nothing, and keeps the collector's list in the order of memory.
+
+    After imports with no collection at all, the first full one scrambles that order, and every
+    later one takes half as long again as it does in a real job.
+    """
+    thresholds = gc.get_threshold()
+    gc.set_threshold(thresholds[0], _NEVER)
+    gc.enable()
+    try:
+        yield
+    finally:
+        gc.disable()
+        gc.set_threshold(*thresholds)
+
+
 def _preload(modules: list[str]) -> None:
     loaded = len(sys.modules)
     for name in modules:
         package = name.partition(".")[0]
         if package not in preload_errors:
             try:
-                importlib.import_module(name)
+                with _collecting_young_objects():
+                    importlib.import_module(name)
             except Exception as error:
                 preload_errors[package] = f"{type(error).__name__}: {error}"
     # Otherwise every rank would end by unregistering each of torch's operators.

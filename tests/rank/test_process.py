@@ -12,6 +12,7 @@ pytestmark = pytest.mark.recbench(budget=0.4)
 
 def test_heap(recbench, clock):
     assert gc.get_freeze_count() == 0
+    assert gc.isenabled() and gc.get_threshold()[1] == 10
     recbench(lambda: clock.spend(0.01))
 
 @pytest.mark.recbench(gate="step_time")
