@@ -202,13 +202,18 @@ class Comparison:
             counted.verdict, detail, old.value, change, (change, change), judged=counted.judged
         )
 
-    def _compare_measured(self, metric: Metric, new: Reading, baseline: Entry) -> _Finding:
-        old = baseline.metrics[metric.name]
+    def estimate(self, name: str) -> Estimate:
+        """The change in a measured metric, which must have been compared with a baseline."""
+        metric, new = self.known[name], self._readings[name]
+        baseline = self.baseline_entry(metric.kind)
+        assert baseline is not None
         if child_load_differs(self.current, baseline):
             new = new.model_copy(update={"drift": None})
-        estimate = self.paired.get(metric.name) or from_launches(
-            metric, new, old, self.platform.device_type
-        )
+        old = baseline.metrics[name]
+        return self.paired.get(name) or from_launches(metric, new, old, self.platform.device_type)
+
+    def _compare_measured(self, metric: Metric, new: Reading, baseline: Entry) -> _Finding:
+        old, estimate = baseline.metrics[metric.name], self.estimate(metric.name)
         bounds = [
             max(-_LARGEST_LOG_RATIO, min(_LARGEST_LOG_RATIO, bound))
             for bound in estimate.bounds(self.alpha)

@@ -78,6 +78,24 @@ class TestStalls:
         assert min(result.metrics["mean_step_time"].stalls.horizon for result in results) >= 100
 
 
+@pytest.mark.parametrize("mode", [live, stored])
+@pytest.mark.parametrize("ops", [1, 2])
+class TestSize:
+    def slowed(self, monkeypatch, mode, ops, factor, seed=0):
+        machine = Machine(monkeypatch, seed, step_noise=0.1, launch_noise=0.05)
+        after = SimulatedSide(machine, STEP * factor, ops=1000 * ops)
+        result = mode(SimulatedSide(machine, STEP, ops=1000), after)
+        assert result.verdict == "regressed"
+        return result.metrics["mean_step_time"]
+
+    def test_a_large_slowdown_is_nearly_always_right_to_a_quarter(self, monkeypatch, mode, ops):
+        changes = [self.slowed(monkeypatch, mode, ops, 1.4, seed).change for seed in range(40)]
+        assert sum(change == pytest.approx(0.4, rel=0.25) for change in changes) >= 37
+
+    def test_one_whose_size_is_plain_gets_no_further_launch(self, monkeypatch, mode, ops):
+        assert len(self.slowed(monkeypatch, mode, ops, 3).launches) == 2
+
+
 def test_stalls_without_a_period_are_known_by_their_side(monkeypatch):
     chance = random.Random(0)
     verdicts, results = tally(

@@ -1,9 +1,17 @@
 """What a trial asks of a look, which is a comparison of the data that it has so far."""
 
+import math
+
 from pytest_recbench.gate.allowances import interval_ends
 from pytest_recbench.gate.comparison import Comparison, exceeds_tolerance
 from pytest_recbench.gate.limits import check_limits
 from pytest_recbench.records.results import MetricResult
+
+_LARGE_SLOWDOWN = 0.15
+_SIZE_ERROR = 0.1
+"""A standard error of this share of a slowdown makes it unlikely to be off by a quarter."""
+_LAUNCH_SPREAD = 0.05
+"""Launches can differ by this much, although the first two or three happen to agree."""
 
 
 def varies_unexpectedly(look: Comparison) -> bool:
@@ -45,6 +53,18 @@ def has_suspect(look: Comparison) -> bool:
         not look.known[name].exact and exceeds_tolerance(name, metric)
         for name, metric in _may_fail(look).items()
     )
+
+
+def size_is_vague(look: Comparison) -> bool:
+    """Whether the step may be much slower, and it is not yet known well by how much."""
+    for name in ("mean_step_time", "step_time"):
+        metric = look.metrics.get(name)
+        if metric and metric.change is not None:
+            least = _LAUNCH_SPREAD / math.sqrt(max(1, len(metric.launches)))
+            error = max(least, look.estimate(name).standard_error) * (1 + metric.change)
+            large = exceeds_tolerance(name, metric) and metric.change + error > _LARGE_SLOWDOWN
+            return large and error > _SIZE_ERROR * metric.change
+    return False
 
 
 def straddles_a_bound(look: Comparison) -> bool:

@@ -34,6 +34,7 @@ from pytest_recbench.units import quantity
 _FRESH_ALPHA = 0.1
 _CONFIRMATION_BUDGETS = 2
 LAUNCHES_BEYOND_A_LIMIT = 3
+_LAUNCHES_FOR_A_SIZE = 5
 
 
 class MeasuredTrial(Trial):
@@ -168,6 +169,8 @@ class MeasuredTrial(Trial):
             if self.stalls_in_doubt():
                 self.relaunch(count=False)
                 look = self._look()
+            while self._wants_size(look) and self.advance(self.options.budget):
+                look = self._look()
             confirmed = self._confirmed(look, since=1)
         while looks.beyond_a_limit(look) and len(self.launches) < LAUNCHES_BEYOND_A_LIMIT:
             self.relaunch(count=False)
@@ -211,7 +214,7 @@ class MeasuredTrial(Trial):
                 until = max(until, self.spent) + _CONFIRMATION_BUDGETS * budget
             confirmed = self._confirmed(look, since)
             decided = confirmed or not (suspected or looks.is_open(look))
-            if confirmed and self.stalls(self.launches).period_untested:
+            if confirmed and (self.stalls(self.launches).period_untested or self._wants_size(look)):
                 decided = False
             if last_look or (decided and not looks.straddles_a_bound(look)):
                 return look, confirmed
@@ -223,6 +226,12 @@ class MeasuredTrial(Trial):
                     self.relaunch(count=False)
                 last_look = True
             look = self.comparison(LAST_LOOK_ALPHA) if last_look else self._look()
+
+    def _wants_size(self, look: Comparison) -> bool:
+        """A failure is sure long before its size is, and the size decides what is done about it."""
+        if len(self.launches) >= _LAUNCHES_FOR_A_SIZE or self.spent >= self.options.budget:
+            return False
+        return looks.size_is_vague(look)
 
     def _limit(self, until: float, *, suspected: bool) -> float:
         """A stall is rare, so showing it takes more than the budget, as a confirmation does."""
