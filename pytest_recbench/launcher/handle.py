@@ -24,7 +24,8 @@ REPLY_TIMEOUT = 30.0
 _Reply = TypeVar("_Reply", bound=Message)
 
 # Loads this very copy of the plugin into any interpreter, without the packages installed beside
-# it. Collection is off, since in full it adds a quarter to the time that importing torch takes.
+# it. Full collections would add a quarter to the time that importing torch takes, so the
+# collector is off, and the server lets it visit only young objects while it preloads.
 _BOOTSTRAP = """
 import gc, importlib.util, json, sys
 gc.disable()

@@ -9,6 +9,8 @@ import pytest
 from support.simulation import Machine, SimulatedSide
 from support.trials import alone, live, sequential, stored
 
+from pytest_recbench.controller.groups.failures import RanksError
+
 STEP = 0.03
 
 
@@ -92,8 +94,27 @@ class TestSize:
         changes = [self.slowed(monkeypatch, mode, ops, 1.4, seed).change for seed in range(40)]
         assert sum(change == pytest.approx(0.4, rel=0.25) for change in changes) >= 37
 
+    def test_an_odd_launch_made_for_the_size_takes_back_no_failure(self, monkeypatch, mode, ops):
+        machine = Machine(monkeypatch)
+        after = SimulatedSide(machine, lambda _, n: STEP * (1.4 if n < 3 else 0.5), ops=1000 * ops)
+        result = mode(SimulatedSide(machine, STEP, ops=1000), after)
+        assert after.launches > 2
+        assert result.verdict == "regressed"
+
     def test_one_whose_size_is_plain_gets_no_further_launch(self, monkeypatch, mode, ops):
         assert len(self.slowed(monkeypatch, mode, ops, 3).launches) == 2
+
+
+def test_a_control_that_breaks_after_the_verdict_takes_back_no_failure(monkeypatch):
+    def breaking(step, launch):
+        if launch > 2:
+            raise RanksError("failed", "out of memory")
+        return STEP
+
+    machine = Machine(monkeypatch)
+    result = live(SimulatedSide(machine, breaking), SimulatedSide(machine, 1.4 * STEP))
+    assert result.verdict == "regressed"
+    assert any("gave no result" in note for note in result.notes)
 
 
 def test_stalls_without_a_period_are_known_by_their_side(monkeypatch):

@@ -1,12 +1,15 @@
 """What a trial asks of a look, which is a comparison of the data that it has so far."""
 
 import math
+from collections.abc import Collection
+from dataclasses import replace
 
 from pytest_recbench.gate.allowances import interval_ends
 from pytest_recbench.gate.comparison import Comparison, exceeds_tolerance
 from pytest_recbench.gate.limits import check_limits
 from pytest_recbench.records.results import MetricResult
 
+_STEP_TIMES = ("step_time", "mean_step_time")
 _LARGE_SLOWDOWN = 0.15
 _SIZE_ERROR = 0.1
 """A standard error of this share of a slowdown makes it unlikely to be off by a quarter."""
@@ -43,6 +46,15 @@ def regressed(look: Comparison, *, exact: bool) -> set[str]:
     }
 
 
+def failing(look: Comparison) -> set[str]:
+    return regressed(look, exact=True) | regressed(look, exact=False)
+
+
+def confirming(look: Comparison, confirmed: Collection[str]) -> Comparison:
+    """The look in which, of its measured regressions, only these stand."""
+    return replace(look, unconfirmed=regressed(look, exact=False).difference(confirmed))
+
+
 def is_open(look: Comparison) -> bool:
     verdicts = {metric.verdict for metric in _may_fail(look).values()}
     return "inconclusive" in verdicts and "regressed" not in verdicts
@@ -57,13 +69,12 @@ def has_suspect(look: Comparison) -> bool:
 
 def size_is_vague(look: Comparison) -> bool:
     """Whether the step may be much slower, and it is not yet known well by how much."""
-    for name in ("mean_step_time", "step_time"):
-        metric = look.metrics.get(name)
-        if metric and metric.change is not None:
+    for name, metric in _may_fail(look).items():
+        if name in _STEP_TIMES and metric.change and exceeds_tolerance(name, metric):
             least = _LAUNCH_SPREAD / math.sqrt(max(1, len(metric.launches)))
             error = max(least, look.estimate(name).standard_error) * (1 + metric.change)
-            large = exceeds_tolerance(name, metric) and metric.change + error > _LARGE_SLOWDOWN
-            return large and error > _SIZE_ERROR * metric.change
+            if metric.change + error > _LARGE_SLOWDOWN and error > _SIZE_ERROR * metric.change:
+                return True
     return False
 
 

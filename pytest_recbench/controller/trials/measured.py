@@ -4,7 +4,6 @@ import contextlib
 import itertools
 from abc import abstractmethod
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 
 from pytest_recbench.controller.groups.spinners import cores_awake
@@ -41,8 +40,9 @@ class MeasuredTrial(Trial):
     """Counts, and times unless the run gates counters alone or something disturbs the clock.
 
     A subclass says how more data is taken, and what it is compared with. This class looks at the
-    data after each portion, and stops as soon as every gated metric has a clear verdict. Every
-    launch has run to its end before a look, since a test may record figures after its steps.
+    data after each portion, until every gated metric has a clear verdict, and a large slowdown a
+    known size. Every launch has run to its end before a look, since a test may record figures
+    after its steps.
     """
 
     compared_with = BASELINES
@@ -52,6 +52,8 @@ class MeasuredTrial(Trial):
         self.spent = 0.0
         """Seconds of the budget."""
         self.notes: list[str] = []
+        self.failure: Comparison | None = None
+        """The latest look that fails the test, once that is decided."""
         self._stalls: dict[tuple[Launch, int], StallFindings] = {}
         self._slow_line: SlowLine | None = None
         self._looks = itertools.count()
@@ -169,13 +171,27 @@ class MeasuredTrial(Trial):
             if self.stalls_in_doubt():
                 self.relaunch(count=False)
                 look = self._look()
-            while self._wants_size(look) and self.advance(self.options.budget):
-                look = self._look()
             confirmed = self._confirmed(look, since=1)
         while looks.beyond_a_limit(look) and len(self.launches) < LAUNCHES_BEYOND_A_LIMIT:
             self.relaunch(count=False)
             look = self._look()
-        return replace(look, unconfirmed=looks.regressed(look, exact=False).difference(confirmed))
+        return self._measure_size(looks.confirming(look, confirmed))
+
+    def _measure_size(self, look: Comparison) -> Comparison:
+        """Narrow a failing test's estimate of its slowdown. This never takes back the failure."""
+        if not (failing := looks.failing(look)):
+            return look
+        self.failure, since = look, len(self.launches)
+        while (
+            len(self.launches) < _LAUNCHES_FOR_A_SIZE
+            and looks.size_is_vague(look)
+            and self.advance(self.options.budget)
+        ):
+            look = self._look()
+            look = looks.confirming(look, failing | self._confirmed(look, since))
+            if failing & looks.failing(look):
+                self.failure = look
+        return self.failure
 
     def _look(self) -> Comparison:
         return self.comparison(look_alpha(next(self._looks)))
@@ -214,7 +230,7 @@ class MeasuredTrial(Trial):
                 until = max(until, self.spent) + _CONFIRMATION_BUDGETS * budget
             confirmed = self._confirmed(look, since)
             decided = confirmed or not (suspected or looks.is_open(look))
-            if confirmed and (self.stalls(self.launches).period_untested or self._wants_size(look)):
+            if confirmed and self.stalls(self.launches).period_untested:
                 decided = False
             if last_look or (decided and not looks.straddles_a_bound(look)):
                 return look, confirmed
@@ -226,12 +242,6 @@ class MeasuredTrial(Trial):
                     self.relaunch(count=False)
                 last_look = True
             look = self.comparison(LAST_LOOK_ALPHA) if last_look else self._look()
-
-    def _wants_size(self, look: Comparison) -> bool:
-        """A failure is sure long before its size is, and the size decides what is done about it."""
-        if len(self.launches) >= _LAUNCHES_FOR_A_SIZE or self.spent >= self.options.budget:
-            return False
-        return looks.size_is_vague(look)
 
     def _limit(self, until: float, *, suspected: bool) -> float:
         """A stall is rare, so showing it takes more than the budget, as a confirmation does."""

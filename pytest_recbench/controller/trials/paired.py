@@ -106,7 +106,11 @@ class PairedTrial(MeasuredTrial):
         try:
             return super().measure()
         except _NoControlError as error:
-            return self._measure_alone(error.reason)
+            alone = self._measure_alone(error.reason)
+            if self.failure is None:
+                return alone
+            self.notes.append(f"a further launch of {self.compared_with} gave no result")
+            return self.failure
         finally:
             # Its teardown is no part of the test under way.
             with contextlib.suppress(RanksError):
