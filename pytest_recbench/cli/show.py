@@ -8,7 +8,7 @@ from pytest_recbench.cli.sources import read_source
 from pytest_recbench.records.baselines import BaselineFile
 from pytest_recbench.records.metrics import METRICS
 from pytest_recbench.records.results import BenchmarkResult, Report
-from pytest_recbench.report import table
+from pytest_recbench.report import rankings, table
 from pytest_recbench.report.account import account_lines, headline, run_problems
 from pytest_recbench.report.wording import printable
 from pytest_recbench.units import quantity
@@ -25,15 +25,21 @@ def run(path: Path) -> int:
 
 def print_report(report: Report) -> None:
     _print_results(report.benchmarks)
+    for line in rankings.render(report, _width()):
+        print(line)
     for line in [*account_lines(report), *run_problems(report), headline(report)]:
         print(printable(line))
+
+
+def _width() -> int:
+    return shutil.get_terminal_size((120, 24)).columns
 
 
 def _print_results(results: Sequence[BenchmarkResult]) -> None:
     for platform in dict.fromkeys(result.platform for result in results):
         print(printable(str(platform)))
         on_it = [result for result in results if result.platform == platform]
-        for line in table.render(on_it, shutil.get_terminal_size((120, 24)).columns):
+        for line in table.render(on_it, _width()):
             print(line.text)
         print()
 

@@ -9,6 +9,7 @@ from pytest_recbench.controller.expectations import NOT_RUN, Expected
 from pytest_recbench.controller.run_options import RunOptions
 from pytest_recbench.gate.account import RunFacts, build_report
 from pytest_recbench.gate.allowances import allowing_all
+from pytest_recbench.gate.rankings import VariantSet, VariantTimes, build_rankings
 from pytest_recbench.records.results import BASELINES, BenchmarkResult, Report
 
 
@@ -30,6 +31,7 @@ class Outlook(BaseModel):
     """The tests that are to run on ranks."""
     deselected: list[str] = []
     expected: list[Expected] = []
+    variant_sets: list[VariantSet] = []
     notes: list[str] = []
 
 
@@ -42,6 +44,7 @@ class Ledger:
         self.failed: dict[str, None] = {}
         self.at_control: dict[str, str] = {}
         """The benchmarks that only the control of a paired run measures, and why."""
+        self.variant_times: dict[VariantSet, VariantTimes] = {}
         self.allowances = list(options.allowances)
         self.errors: list[str] = []
         self._options = options
@@ -80,17 +83,20 @@ class Ledger:
         for test_id, reason in expected.items():
             if reason == NOT_RUN and test_id in self.conclusions:
                 expected[test_id] = "it did not call recbench(...)"
+        no_result = {id_: one.no_result for id_, one in self.conclusions.items() if one.no_result}
+        # Variants are ranked after the last test, so until then none lacks a ranking.
+        sets = self.outlook.variant_sets if finished else list(self.variant_times)
+        rankings, unranked = build_rankings(sets, results, no_result, self.variant_times)
         facts = RunFacts(
             expected=expected,
             orphans=sorted({one.id for one in due if one.is_orphan}),
             failed=list(self.failed),
-            no_result={
-                id_: one.no_result for id_, one in self.conclusions.items() if one.no_result
-            },
+            no_result=no_result,
             deselected=self.outlook.deselected,
             allowances=self.allowances,
             errors=self.errors,
-            notes=[*options.notes, *self.outlook.notes],
+            notes=[*options.notes, *self.outlook.notes, *unranked],
+            rankings=rankings,
             compared_with=options.pairing.compared_with if options.pairing else BASELINES,
             time=self._started,
             finished=finished,

@@ -19,15 +19,35 @@ class Progress:
         self._name = self._activity = ""
         self._started = self._shown = 0.0
         self._drawn = False
+        self._expected = self._done = self._under_way = 0
+        self._first_started = 0.0
 
     @property
     def _reporter(self) -> pytest.TerminalReporter | None:
         worker = hasattr(self._config, "workerinput")
         return None if worker else self._config.pluginmanager.get_plugin("terminalreporter")
 
-    def start(self, name: str) -> None:
+    def expect(self, tests: int) -> None:
+        self._expected = tests
+
+    def start(self, name: str, tests: int = 1) -> None:
+        """The next piece of work, which should take about as long as so many tests."""
         self._name, self._activity = name, "setting up"
         self._started = self._shown = time.monotonic()
+        self._done, self._under_way = self._done + self._under_way, tests
+        if not self._done:
+            self._first_started = self._started
+
+    def _time_left(self, now: float) -> str:
+        """By the pace so far. Nothing is said before a test has ended, or once it is overdue."""
+        if not self._done:
+            return ""
+        pace = (self._started - self._first_started) / self._done
+        current = max(0.0, pace * self._under_way - (now - self._started))
+        left = current + pace * max(0, self._expected - self._done - self._under_way)
+        if left < 1:
+            return ""
+        return f", about {left / 60:.0f} min left" if left > 90 else f", about {left:.0f} s left"
 
     def set(self, activity: str) -> None:
         self._activity = activity
@@ -39,7 +59,7 @@ class Progress:
         now = time.monotonic()
         if now - self._shown < _REDRAW or (reporter := self._reporter) is None:
             return
-        status = f"{activity}, {now - self._started:.0f} s"
+        status = f"{activity}, {now - self._started:.0f} s{self._time_left(now)}"
         if reporter.isatty():
             writer = self._config.get_terminal_writer()
             room = writer.fullwidth - writer.width_of_current_line - 1

@@ -21,6 +21,7 @@ from pytest_recbench.controller.slips import remarks_on_settings
 from pytest_recbench.controller.trials.launch import Launch
 from pytest_recbench.errors import RecbenchError
 from pytest_recbench.gate.allowances import allowing_all
+from pytest_recbench.gate.launches import LaunchData
 from pytest_recbench.gate.results import Ending, Evidence, build_result
 from pytest_recbench.plugin.markers import configs_read, swept_settings
 from pytest_recbench.plugin.selection import our_fixtures
@@ -50,6 +51,8 @@ class Proxy:
     def __init__(self, item: pytest.Item, settings: Settings, services: Services) -> None:
         self.settings = settings
         self.following: Proxy | None = None
+        self.launches: list[LaunchData] = []
+        """Those of its trial, which are kept only if it is to be ranked."""
         self._evidence: Evidence | None = None
         self._reports: list[pytest.TestReport] = []
         self._torn_down = False
@@ -82,14 +85,14 @@ class Proxy:
                 raise RanksError("unsupported", "cuda_graph needs a GPU, and these are CPU ranks")
             if settings.config:
                 self._account_for_keys(settings.config)
-            test = self._test()
+            test = self.test()
             side = self._services.ranks.side
             with other_plugins.paused(self._item):
                 side.get_ready(test)
             self._reached_ranks = True
             side.begin()
 
-    def _test(self) -> Test:
+    def test(self) -> Test:
         following, options = self.following, self._services.options
         next_id = following.id if following and following.shape == self.shape else None
         test = Test(self.id, *self.shape, self.settings.timeout, next_id)
@@ -110,7 +113,10 @@ class Proxy:
                 runner.check_needs_no_measuring(self._item)
                 return
             launch = Launch(side, ready)
-            evidence = runner.measure(launch, self.settings)
+            trial = runner.trial_for(launch, self.settings)
+            evidence = trial.run()
+            if self.settings.versus:
+                self.launches = [one.data for one in trial.launches]
             evidence.observations.notes += remarks_on_settings(self.settings, launch.data)
         self._evidence = evidence
         self._note_unread_sweeps(self._evidence)

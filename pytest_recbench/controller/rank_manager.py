@@ -21,6 +21,7 @@ from pytest_recbench.controller.groups.starter import GroupStarter, ImportLimits
 from pytest_recbench.controller.progress import Progress
 from pytest_recbench.controller.run_options import RunOptions
 from pytest_recbench.controller.terminal import Terminal
+from pytest_recbench.controller.timesheet import Timesheet
 from pytest_recbench.controller.transcript import Transcript
 from pytest_recbench.controller.trials.trial import Control
 from pytest_recbench.protocol.handshake import read_secret
@@ -67,6 +68,7 @@ class RankManager:
     """
 
     def __init__(self, config: pytest.Config, options: RunOptions, progress: Progress) -> None:
+        self.timesheet = Timesheet()
         self._config = config
         self._options = options
         self._progress = progress
@@ -113,6 +115,10 @@ class RankManager:
         job.revision = self._config.option.recbench_revision
         return self._new_side(None, job, self.transcripts[0])
 
+    def further_side(self) -> Side:
+        """Another side of the working tree, for launches that belong to no running test."""
+        return self._new_side(None, self._job(), Transcript(self._config, self._progress))
+
     @cached_property
     def control(self) -> Control:
         assert self._options.pairing is not None
@@ -133,7 +139,7 @@ class RankManager:
 
     def _new_side(self, python: str | None, job: Job, transcript: Transcript) -> Side:
         starter = GroupStarter(partial(self._place, python), job, transcript, self._limits)
-        self._sides.append(Side(starter))
+        self._sides.append(Side(starter, self.timesheet))
         return self._sides[-1]
 
     def _place(self, python: str | None, device: DeviceKind, world_size: int) -> Placement:

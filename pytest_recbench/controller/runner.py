@@ -13,7 +13,7 @@ from pytest_recbench.controller.progress import Progress
 from pytest_recbench.controller.rank_manager import RankManager
 from pytest_recbench.controller.run_options import RunOptions
 from pytest_recbench.controller.trials.launch import Launch
-from pytest_recbench.controller.trials.trial import TrialOptions
+from pytest_recbench.controller.trials.trial import Trial, TrialOptions
 from pytest_recbench.errors import RecbenchError
 from pytest_recbench.gate.allowances import (
     Allowance,
@@ -23,7 +23,6 @@ from pytest_recbench.gate.allowances import (
     parse_allowance,
 )
 from pytest_recbench.gate.policy import Rules
-from pytest_recbench.gate.results import Evidence
 from pytest_recbench.gate.updated_baselines import ChangedFile, updated_baselines
 from pytest_recbench.records.baselines import BaselineFile
 from pytest_recbench.records.files import parse_file, parse_json, read_file
@@ -102,7 +101,7 @@ class BenchmarkRunner:
                 "not meant to be a benchmark, rename it and run --recbench-prune"
             )
 
-    def measure(self, launch: Launch, settings: Settings) -> Evidence:
+    def trial_for(self, launch: Launch, settings: Settings) -> Trial:
         self._progress.set("measuring")
         run = self._options
         options = TrialOptions(
@@ -124,7 +123,7 @@ class BenchmarkRunner:
             profile_folder=run.profile,
             trace_folder=run.record,
         )
-        return run.trial(launch, options).run()
+        return run.trial(launch, options)
 
     def _allowances(self, launch: Launch) -> list[Allows]:
         test_id, data = launch.side.test.id, launch.data

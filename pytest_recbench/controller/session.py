@@ -9,7 +9,7 @@ from typing import Any
 
 import pytest
 
-from pytest_recbench.controller import other_plugins, rank_manager, roots
+from pytest_recbench.controller import contests, other_plugins, rank_manager, roots
 from pytest_recbench.controller.collection import Collection, file_of
 from pytest_recbench.controller.expectations import RunPlan
 from pytest_recbench.controller.ledger import Outlook
@@ -20,6 +20,7 @@ from pytest_recbench.controller.runner import BenchmarkRunner
 from pytest_recbench.controller.summary import Summary
 from pytest_recbench.controller.survey import unmeasured_at_control
 from pytest_recbench.controller.terminal import keep_pdb_from
+from pytest_recbench.controller.variants import variant_sets
 from pytest_recbench.errors import RecbenchError
 from pytest_recbench.plugin.markers import explicit_settings, run_settings
 from pytest_recbench.plugin.selection import (
@@ -81,7 +82,7 @@ class Controller:
             self._ranks = rank_manager.RankManager(config, options, progress)
         self._runner = BenchmarkRunner(config, options, self._ranks, progress)
         self._services = Services(options, self._ranks, self._runner, progress)
-        self.summary = Summary(config, options, self._runner.update_command)
+        self.summary = Summary(config, options, self._runner.update_command, self._ranks.timesheet)
         config.add_cleanup(self._ranks.close)
         config.pluginmanager.register(self, "recbench-controller")
         config.pluginmanager.register(self.summary, "recbench-summary")
@@ -127,7 +128,9 @@ class Controller:
         items = [item for item in session.items if item in self._proxies]
         self._following = {item: self._proxies[following] for item, following in pairwise(items)}
         with _as_usage_error():
-            self.summary.ledger.outlook = self._outlook([item.nodeid for item in items])
+            self.summary.ledger.outlook = outlook = self._outlook(items)
+        rankings = outlook.variant_sets if self._options.policy.mode != "counters" else []
+        self._services.progress.expect(len(items) + sum(map(contests.length_in_tests, rankings)))
         if items:
             timeouts = {item: self._proxies[item].settings.timeout for item in items}
             self._ranks.expect(timeouts, _modules_needed(items))
@@ -153,7 +156,7 @@ class Controller:
             sweeps_overridden=bool(self._overrides),
         )
 
-    def _outlook(self, planned: list[str]) -> Outlook:
+    def _outlook(self, items: list[pytest.Item]) -> Outlook:
         config, baselines = self._config, self._runner.baselines
         stored = {test_id for file in baselines for test_id in file.benchmarks}
         collected = set(map(file_of, self._collection.ids))
@@ -162,11 +165,13 @@ class Controller:
             raise RecbenchError(f"--recbench-prune is refused: {other_root}")
         notes = list(filter(None, [roots.moved_by_an_option(config), other_root]))
         expected = list(self._plan().expected_from(baselines))
+        sets, unranked = variant_sets({item: self._proxies[item].settings for item in items})
         return Outlook(
-            planned=planned,
+            planned=[item.nodeid for item in items],
             deselected=sorted(self._collection.deselected),
             expected=expected,
-            notes=notes,
+            variant_sets=sets,
+            notes=[*notes, *unranked],
         )
 
     def pytest_report_collectionfinish(self) -> list[str]:
@@ -204,11 +209,18 @@ class Controller:
     def pytest_runtestloop(self) -> Generator[None, Any, Any]:
         try:
             outcome = yield
+            self._rank_variants()
             self._account_for_the_control()
             return outcome
         finally:
             # Within the loop's other wrappers, so that pytest-cov finds the ranks' data.
             self.summary.remarks += self._ranks.stop_ranks()
+
+    def _rank_variants(self) -> None:
+        if self._will_run and self.summary.ledger.outlook.variant_sets:
+            self.summary.remarks += self._ranks.stop_ranks()
+            proxies = {proxy.id: proxy for proxy in self._proxies.values()}
+            contests.hold_contests(proxies, self.summary.ledger, self._services)
 
     def _account_for_the_control(self) -> None:
         config, ledger = self._config, self.summary.ledger

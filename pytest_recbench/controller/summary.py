@@ -10,12 +10,13 @@ from pytest_recbench.controller.baseline_changes import BaselineChanges
 from pytest_recbench.controller.ledger import Ledger, Outlook, TestConclusion
 from pytest_recbench.controller.pacing import Pacing
 from pytest_recbench.controller.run_options import RunOptions
+from pytest_recbench.controller.timesheet import Timesheet
 from pytest_recbench.errors import RecbenchError
 from pytest_recbench.gate.series import History, append_run, read_history
 from pytest_recbench.records.baselines import metric_of
 from pytest_recbench.records.files import is_stream, write_file
 from pytest_recbench.records.results import BenchmarkResult, Report
-from pytest_recbench.report import outputs, table
+from pytest_recbench.report import outputs, rankings, table
 from pytest_recbench.report.account import account_lines
 from pytest_recbench.report.remarks import tally
 from pytest_recbench.report.wording import printable
@@ -36,13 +37,18 @@ class Summary:
     """
 
     def __init__(
-        self, config: pytest.Config, options: RunOptions, update_command: Callable[[list[str]], str]
+        self,
+        config: pytest.Config,
+        options: RunOptions,
+        update_command: Callable[[list[str]], str],
+        timesheet: Timesheet,
     ) -> None:
         self.ledger = Ledger(options)
         self.remarks: list[str] = []
         self._config = config
         self._options = options
         self._update_command = update_command
+        self._timesheet = timesheet
         self._is_worker = hasattr(config, "workerinput")
         self._changes = BaselineChanges(options.baselines)
         self._pacing = Pacing()
@@ -140,9 +146,12 @@ class Summary:
             pairing = self._options.pairing
             against = pairing.compared_with if pairing else self._baselines()
             terminalreporter.write_line(f"against {against}, on {self._options.devices}")
-            for line in table.render(results, self._config.get_terminal_writer().fullwidth):
+            width = self._config.get_terminal_writer().fullwidth
+            for line in table.render(results, width):
                 colour = _COLOURS.get(line.verdict or "")
                 terminalreporter.write_line(line.text, **({colour: True} if colour else {}))
+            for text in rankings.render(report, width) if report else []:
+                terminalreporter.write_line(text)
         for remark in remarks:
             terminalreporter.write_line(printable(remark))
         for error in errors:
@@ -170,6 +179,9 @@ class Summary:
         if results:
             written_to |= {"traces": options.record, "profiles": options.profile}
             written_to |= {"history": options.history}
+        # Under xdist it is the workers that have ranks.
+        if results and self._timesheet.groups:
+            yield str(self._timesheet)
         yield from (f"{what}: {to}" for what, to in written_to.items() if to and to.exists())
 
 

@@ -8,6 +8,7 @@ from datetime import datetime
 from pytest_recbench.gate.allowances import Allowance, allowing_all
 from pytest_recbench.gate.policy import Policy
 from pytest_recbench.records.account import Missing, Permission
+from pytest_recbench.records.rankings import Ranking
 from pytest_recbench.records.results import (
     BASELINES,
     REPORT_FORMAT,
@@ -36,6 +37,7 @@ class RunFacts:
     allowances: Sequence[Allowance] = ()
     errors: Sequence[str] = ()
     notes: Sequence[str] = ()
+    rankings: Sequence[Ranking] = ()
     compared_with: ComparedWith = BASELINES
     time: datetime | None = None
     finished: bool = True
@@ -62,6 +64,7 @@ def build_report(
     return Report(
         format=REPORT_FORMAT,
         benchmarks=list(results),
+        versus=list(facts.rankings),
         compared_with=facts.compared_with,
         orphans=list(facts.orphans),
         missing=missing,

@@ -12,6 +12,7 @@ from pytest_recbench.records.device_types import DeviceKind
 from pytest_recbench.records.measurement import Measurement, OverlapDetail, TimingDetail, Transfer
 from pytest_recbench.records.platform import Platform
 from pytest_recbench.records.profiles import Profile
+from pytest_recbench.records.rankings import Ranking
 from pytest_recbench.records.simulations import Simulation
 
 REPORT_FORMAT = 1
@@ -176,6 +177,7 @@ class Report(Stored):
 
     format: int
     benchmarks: list[BenchmarkResult]
+    versus: list[Ranking] = []
     compared_with: ComparedWith | None = None
     strict: bool = False
     counters_only: bool = False

@@ -4,11 +4,12 @@ import json
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pytest_recbench.gate.series import Point, SeriesKey
 from pytest_recbench.records.plans import TableSharding
 from pytest_recbench.records.profiles import Profile
+from pytest_recbench.records.rankings import Ranking
 from pytest_recbench.records.results import BenchmarkResult, MetricResult
 from pytest_recbench.records.simulations import Simulation
 from pytest_recbench.report import trends
@@ -97,11 +98,30 @@ def bandwidth(results: Sequence[BenchmarkResult]) -> Iterator[tuple[str, Plot]]:
         yield test, axes.plot(curves, ticks, lambda x: size_label(round(2**x)))
 
 
-def scaling(results: Sequence[BenchmarkResult]) -> Iterator[tuple[str, Plot]]:
-    """A chart for each test function, with a curve for all that differs in world size alone."""
+def efficiency(ranking: Ranking, results: Sequence[BenchmarkResult]) -> Plot | None:
+    """Of a ranking by world size."""
+    sizes = {result.id: result.world_size for result in results}
+    points = sorted((math.log2(sizes[s.id]), s.efficiency) for s in ranking.ranking if s.efficiency)
+    if not points:
+        return None
+    axes = Axes(points, "")
+    dots = [Dot(axes.x(x), axes.y(y), f"{y:.0%} on {round(2**x)}") for x, y in points]
+    curve = Curve("scaling efficiency, by the number of ranks", axes.path(points), dots)
+    plot = axes.plot([curve], [x for x, _ in points], lambda x: str(round(2**x)))
+    return replace(plot, y_ticks=[(axes.y(level), f"{level:.0%}") for level in (0, 0.5, 1)])
+
+
+def scaling(
+    results: Sequence[BenchmarkResult], rankings: Sequence[Ranking]
+) -> Iterator[tuple[str, Plot]]:
+    """A chart for each test function, with a curve for all that differs in world size alone.
+
+    A ranking by world size has a curve of its own, from better figures.
+    """
+    ranked = {one.id for ranking in rankings for one in ranking.ranking if one.efficiency}
     tests: dict[str, dict[str, list[BenchmarkResult]]] = defaultdict(lambda: defaultdict(list))
     for result in sorted(results, key=lambda result: result.world_size):
-        if "throughput" in result.metrics:
+        if "throughput" in result.metrics and result.id not in ranked:
             test, _, case = result.id.partition("[")
             parts = [part for part in case[:-1].split("-") if not part.startswith("world_size:")]
             tests[test]["-".join(parts)].append(result)

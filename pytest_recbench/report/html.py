@@ -16,6 +16,7 @@ from pytest_recbench.report import (
     columns,
     failure,
     figures,
+    rankings,
     remarks,
     table,
     wording,
@@ -42,6 +43,7 @@ def _templates() -> jinja2.Environment:
         "charts": charts,
         "figures": figures,
         "columns": columns,
+        "rankings": rankings,
         "remarks": remarks,
     }
     environment.globals |= {**modules, "wording": wording, "version": __version__}

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from pytest_recbench.records.results import BenchmarkResult, Report
-from pytest_recbench.report import table
+from pytest_recbench.report import rankings, table
 from pytest_recbench.report.account import account_lines, headline, run_problems
 from pytest_recbench.report.columns import cells
 from pytest_recbench.report.failure import way_out
@@ -18,8 +18,8 @@ from pytest_recbench.report.remarks import (
 from pytest_recbench.report.wording import printable
 from pytest_recbench.units import plural
 
-_ROOM = 10_000
-"""For each of six parts: GitHub refuses a comment of more than 65,536 characters."""
+_ROOM = 9_000
+"""For each of seven parts: GitHub refuses a comment of more than 65,536 characters."""
 _COLUMNS = ("step", "change", "95% interval", "memory", "counters")
 
 
@@ -42,6 +42,7 @@ def render(report: Report) -> str:
     lines += _within_room(
         _explanation(result, names[result.id]) for result in notable if needs_attention(result)
     )
+    lines += _within_room(map(_ranking, rankings.tables(report)), "more ranking")
     unchecked, figures = list[str](), list[str]()
     for result in results:
         if needs_attention(result):
@@ -76,6 +77,10 @@ def _table(results: Sequence[BenchmarkResult], names: dict[str, str]) -> Iterato
     yield from [*_within_room(lines), ""]
 
 
+def _ranking(shown: rankings.RankingTable) -> str:
+    return _block([shown.title, *table.align(shown.rows), *shown.remarks])
+
+
 def _explanation(result: BenchmarkResult, name: str) -> str:
     text = "\n".join([*remarks(result), *result.diagnosis])[:4000]
     advice = way_out(result) if result.outcome == "failed" else []
@@ -88,7 +93,7 @@ def _block(lines: Sequence[str]) -> str:
     return f"{fence}text\n{text}\n{fence}\n"
 
 
-def _within_room(parts: Iterable[str]) -> Iterator[str]:
+def _within_room(parts: Iterable[str], noun: str = "more benchmark") -> Iterator[str]:
     used = left_out = 0
     for part in parts:
         used += len(part) + 1
@@ -97,7 +102,7 @@ def _within_room(parts: Iterable[str]) -> Iterator[str]:
         else:
             left_out += 1
     if left_out:
-        yield f"\nAnd {plural(left_out, 'more benchmark')}, in the HTML and JSON reports.\n"
+        yield f"\nAnd {plural(left_out, noun)}, in the HTML and JSON reports.\n"
 
 
 def _code(text: str) -> str:

@@ -12,7 +12,7 @@ from pytest_recbench.report.remarks import remarks, stall_horizon
 from pytest_recbench.report.wording import printable, sharper_answer
 
 _GAP = "  "
-_LEFT_ALIGNED = ("benchmark", "counters", "verdict")
+_LEFT_ALIGNED = ("benchmark", "counters", "verdict", "#", "variant")
 
 Row = dict[str, str]
 

@@ -35,7 +35,7 @@ def parse_layer(values: Mapping[str, Any], source: str) -> Layer:
 def _parse_value(name: str, value: Any, source: str) -> Any:
     if name == "size" and isinstance(value, Mapping):
         value = validate(name, value, source, TypeAdapter(SizeRange)).sizes()
-    several = isinstance(value, list | tuple | range)
+    several = isinstance(value, list | tuple | range) and name != "versus"
     if several and name in LIST_VALUED:
         several = bool(value) and all(isinstance(item, list | tuple) for item in value)
     if not several:

@@ -56,6 +56,12 @@ def built_in_like(name: str) -> str | None:
     return alike[0] if alike and not name.startswith(f"{alike[0]}_") else None
 
 
+def _variant_name(value: Any) -> str | None:
+    if value is not None and not (isinstance(value, str) and value.strip().isidentifier()):
+        raise ValueError("expected the name of one swept setting or parameter, such as sharding")
+    return None if plain_name(value) == "none" else value.strip()
+
+
 def _percentage(value: Any) -> float:
     # A bare 5 or 0.05 could mean either, and a wrong guess would switch the gate off.
     match = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*%\s*", value) if isinstance(value, str) else None
@@ -129,6 +135,7 @@ Gate = Annotated[
     WithJsonSchema({"anyOf": [METRIC_SCHEMA, {"type": "array", "items": METRIC_SCHEMA}]}),
 ]
 Budget = Annotated[Positive, BeforeValidator(_budget)]
+Versus = Annotated[str | None, BeforeValidator(_variant_name)]
 Arguments = Annotated[
     tuple[str, ...],
     BeforeValidator(_words),

@@ -39,6 +39,7 @@ from pytest_recbench.settings.values import (
     Share,
     Sizes,
     Tolerance,
+    Versus,
     Whole,
     as_list,
     choice,
@@ -126,11 +127,12 @@ class Settings(BaseModel):
     gate: Gate = None
     limits: Limits = {}
     budget: Budget = 20.0
+    versus: Versus = None
 
 
 NOT_WORKLOAD = frozenset(
     {"config", "scale", "world_size", "device", "timeout", "tolerance", "gate", "budget"}
-    | {"limits", "script", "step_on", "samples", "cycle"}
+    | {"limits", "script", "step_on", "samples", "cycle", "versus"}
 )
 """No part of a benchmark's identity: they say where to run or how to judge, or set others."""
 LIST_VALUED = frozenset({"args", "gate", "metrics", "dense_layers", "over_layers"})

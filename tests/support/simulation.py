@@ -5,6 +5,7 @@ import math
 import random
 from types import SimpleNamespace
 
+from pytest_recbench.controller.timesheet import Timesheet
 from pytest_recbench.controller.trials.launch import Launch
 from pytest_recbench.controller.trials.trial import TrialOptions
 from pytest_recbench.gate.policy import Rules
@@ -25,9 +26,10 @@ class Machine:
         self.step_noise = step_noise
         self.launch_noise = launch_noise
         clock = SimpleNamespace(monotonic=lambda: self.now)
-        for module in ("launch", "live"):
+        for module in ("launch", "live", "contest", "rotation"):
             monkeypatch.setattr(f"pytest_recbench.controller.trials.{module}.time", clock)
-        monkeypatch.setattr("pytest_recbench.controller.trials.live._order", self.random)
+        for module in ("live", "rotation"):
+            monkeypatch.setattr(f"pytest_recbench.controller.trials.{module}._order", self.random)
 
     def noise(self, spread):
         return math.exp(self.random.gauss(0, spread))
@@ -68,6 +70,7 @@ class SimulatedSide:
         )
         self.spinning = spinning
         self.test = SimpleNamespace(id="test_a.py::test_a")
+        self.timesheet = Timesheet()
         self.launches = 0
         self.commands = []
         self.measuring = False

@@ -32,6 +32,11 @@ class RanksError(Exception):
         self.importing: str | None = None
         """The id of the test file whose import went wrong."""
 
+    @property
+    def summary(self) -> str:
+        """The first cause, without its traceback."""
+        return self.text.strip().partition("\n")[0]
+
     def while_importing(self, file: str | None) -> "RanksError":
         self.importing = file
         return self

@@ -9,9 +9,10 @@ from typing import TypeVar
 from pytest_recbench.controller.groups.failures import RanksError
 from pytest_recbench.controller.groups.group import RankGroup
 from pytest_recbench.controller.groups.starter import GroupStarter, Test, check_collected
+from pytest_recbench.controller.timesheet import Activity, Timesheet
 from pytest_recbench.launcher.handle import LauncherError
 from pytest_recbench.launcher.process import describe_exit
-from pytest_recbench.protocol.measuring import Finish, Ready, TakeProfile, TakeTrace
+from pytest_recbench.protocol.measuring import Count, FindSlowLine, Finish, Ready, Record, TakeProfile, TakeTrace
 from pytest_recbench.protocol.messages import (
     Collected,
     Imports,
@@ -28,6 +29,12 @@ from pytest_recbench.records.measurement import Measurement
 
 _Reply = TypeVar("_Reply", bound=Message)
 _SETTLE_TIMEOUT = 10.0
+_ACTIVITIES: dict[type[Message], Activity] = {
+    **dict.fromkeys([Setup, Proceed, Finish, ListImports], "set-up"),
+    **dict.fromkeys([TakeProfile, TakeTrace, FindSlowLine, Record], "profiling"),
+    Count: "counting",
+}
+"""What the time of a command is booked as. That of any other is measuring."""
 
 
 class Side:
@@ -38,7 +45,8 @@ class Side:
     test unless this one failed, was profiled, or changed the process's global state.
     """
 
-    def __init__(self, starter: GroupStarter) -> None:
+    def __init__(self, starter: GroupStarter, timesheet: Timesheet) -> None:
+        self.timesheet = timesheet
         self.remarks: list[str] = []
         """What went wrong while no test was running."""
         self._starter = starter
@@ -68,7 +76,8 @@ class Side:
         if not self._can_run(test):
             self.stop()
             self._tainted = False
-            with self._watching():
+            self.timesheet.groups += 1
+            with self._watching(), self.timesheet.booking("starting"):
                 self._group, self._collections = self._starter.start(test)
         self._test = test
         return self._collections[0]
@@ -151,7 +160,7 @@ class Side:
         assert self._group is not None
         # A profiler leaves memory behind, and on CUDA a cost on every launch.
         self._tainted |= isinstance(command, TakeProfile | TakeTrace)
-        with self._watching():
+        with self._watching(), self.timesheet.booking(_ACTIVITIES.get(type(command), "measuring")):
             self._group.broadcast(command)
             replies = self._group.gather(self.test.timeout + extra_time)
             if isinstance(replies[0], PhaseDone):
@@ -173,7 +182,10 @@ class Side:
         """Returns the ranks that did not exit cleanly."""
         group, self._group = self._group, None
         self._in_test = self._measuring = False
-        return group.stop() if group else {}
+        if group is None:
+            return {}
+        with self.timesheet.booking("starting"):
+            return group.stop()
 
     def kill(self) -> None:
         if self._group:

@@ -48,7 +48,7 @@ _HORIZON = 100
 _HORIZON_PER_SECOND = 5
 DRAIN_STEPS = 32
 """Enough to empty a prefetch queue that is filled more slowly than it is drawn on."""
-_LONG_TURN_TIME = 0.5
+LONG_TURN_TIME = 0.5
 """For a step with background work, which catches up in every pause between turns. Also for a
 user's own loop, whose time is held against torchrun's: each pause makes the next step slower."""
 _STRAGGLER_TIME = 2.0
@@ -237,7 +237,8 @@ class Launch:
             )
 
     def _warmup_turn(self, steps: int) -> float:
-        turn = self.run(TurnShape(steps))
+        with self.side.timesheet.booking("warm-up"):
+            turn = self.run(TurnShape(steps))
         self._warmup |= dict(zip(turn.numbers, turn.step_times(), strict=True))
         times = list(self._warmup.values())
         cycle = min(self.ready.cycle, len(times))
@@ -274,7 +275,7 @@ class Launch:
         with self.surveying():
             blocks = 1
             if self.has_background or self.own_loop:
-                blocks = max(1, int(min(_LONG_TURN_TIME, seconds) / self.step_time / shape.steps))
+                blocks = max(1, int(min(LONG_TURN_TIME, seconds) / self.step_time / shape.steps))
             drain = min(DRAIN_STEPS, int(longest / 2 / self.step_time))
             if self.has_background and drain:
                 self.run(TurnShape(round_up(drain, math.lcm(cycle, shape.stride)), shape.stride))

@@ -1,0 +1,73 @@
+"""Which of the selected tests `versus=` sets against each other."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+import pytest
+
+from pytest_recbench.errors import RecbenchError
+from pytest_recbench.gate.rankings import VariantSet
+from pytest_recbench.plugin.markers import SWEEP, configs_read
+from pytest_recbench.settings.vocabulary import Settings
+
+_Variants = Mapping[str, Mapping[str, str]]
+"""By test id, the values of its parameters and swept settings."""
+
+
+def variant_sets(tests: Mapping[pytest.Item, Settings]) -> tuple[list[VariantSet], list[str]]:
+    """The sets of two or more, and a note wherever `versus` was given and comes to nothing."""
+    functions: dict[tuple[str, str], dict[str, Mapping[str, str]]] = defaultdict(dict)
+    for item, settings in tests.items():
+        if settings.versus is None:
+            continue
+        parameters = _parameters(item)
+        if settings.versus in parameters:
+            functions[item.nodeid.partition("[")[0], settings.versus][item.nodeid] = parameters
+        elif _is_its_own(item, settings):
+            swept = f"It has {', '.join(parameters)}; name one" if parameters else "Sweep it"
+            raise RecbenchError(
+                f"{item.name}: versus={settings.versus!r} names no swept setting or parameter of "
+                f"this test. {swept}, or drop `versus`"
+            )
+    idle = {settings.versus for settings in tests.values()} - {name for _, name in functions}
+    notes = [f"not ranked: no selected test sweeps {name}" for name in sorted(filter(None, idle))]
+    sets = []
+    for (function, name), variants in functions.items():
+        found = [ids for ids in _divide(variants, name) if len(ids) > 1]
+        sets += [VariantSet(setting=name, ids=tuple(ids)) for ids in found]
+        if not found and len({values[name] for values in variants.values()}) > 1:
+            notes.append(f"not ranked: no two variants of {function} differ in {name} alone")
+    return sets, notes
+
+
+def _parameters(item: pytest.Item) -> dict[str, str]:
+    """As text, since a parameter can be anything, such as a list or a tensor."""
+    given = dict(item.callspec.params) if hasattr(item, "callspec") else {}
+    swept = given.pop(SWEEP, {})
+    return {name: repr(value) for name, value in {**given, **swept}.items()}
+
+
+def _is_its_own(item: pytest.Item, settings: Settings) -> bool:
+    """Given for a class, a module or a run, `versus` is meant for the tests that sweep it."""
+    given = [mark.kwargs for mark in item.own_markers if mark.name == "recbench"]
+    if settings.config:
+        given.append(configs_read(item.config)[settings.config].layer)
+    return any(values.get("versus") == settings.versus for values in given)
+
+
+def _divide(variants: _Variants, name: str) -> Sequence[list[str]]:
+    """One list of ids for each combination of the other parameters.
+
+    A parameter that goes with the named one, as in `parametrize("name, kernel", ...)`, is part of
+    the variant, and divides nothing.
+    """
+    distinct = len({values[name] for values in variants.values()})
+    others = [
+        other
+        for other in {other for values in variants.values() for other in values}
+        if len({(values[name], values.get(other)) for values in variants.values()}) > distinct
+    ]
+    divided = defaultdict(list)
+    for test_id, values in variants.items():
+        divided[tuple(map(values.get, others))].append(test_id)
+    return list(divided.values())

@@ -1,0 +1,37 @@
+from types import SimpleNamespace
+
+import pytest
+
+from pytest_recbench.controller.progress import Progress
+from pytest_recbench.controller.timesheet import Timesheet
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
+    for module in ("progress", "timesheet"):
+        monkeypatch.setattr(f"pytest_recbench.controller.{module}.time", clock)
+    return clock
+
+
+@pytest.mark.parametrize(
+    ("tests", "ending"), [(2, "40 s, about 20 s left"), (11, "40 s, about 9 min left")]
+)
+def test_the_time_left_follows_the_pace_so_far(pytester, capsys, clock, tests, ending):
+    progress = Progress(pytester.parseconfigure("--capture=no"))
+    progress.expect(tests)
+    progress.start("test_a")
+    clock.now = 60
+    progress.start("test_b")
+    clock.now = 100
+    progress.show("measuring")
+    assert capsys.readouterr().out == f"recbench: test_b: measuring, {ending}\n"
+
+
+def test_time_is_booked_once_and_to_the_outer_activity(clock):
+    timesheet = Timesheet()
+    with timesheet.booking("warm-up"), timesheet.booking("measuring"):
+        clock.now += 2
+    with timesheet.booking("measuring"):
+        clock.now += 5
+    assert str(timesheet).endswith(": warm-up 2.0 s, measuring 5.0 s")
