@@ -59,7 +59,9 @@ def main():
         print("wrong:", by_variant(ranking, "place"), by_variant(ranking, "change"))
     change = statistics.median(by_variant(ranking, "change")["slower"] for ranking in rankings)
     launches = statistics.median(ranking["launches"] for ranking in rankings)
-    print(f"{trials - len(wrong)} of {trials} right; {(time.monotonic() - start) / trials:.0f} s each")
+    print(
+        f"{trials - len(wrong)} of {trials} right; {(time.monotonic() - start) / trials:.0f} s each"
+    )
     print(f"medians: the slower one read {change:+.1%}, after {launches:g} launches of each")
 
 

@@ -33,7 +33,9 @@ def hold_contests(proxies: Mapping[str, Proxy], ledger: Ledger, services: Servic
             result, proxy = results.get(test_id), proxies[test_id]
             if result and result.timing and not why_left_out(result):
                 test = replace(proxy.test(), next_id=None)
-                variants.append(Variant(services.ranks.further_side(), test, result, proxy.launches))
+                variants.append(
+                    Variant(services.ranks.further_side(), test, result, proxy.launches)
+                )
         if len(variants) < 2:
             continue
         services.progress.start(f"ranking {variant_set}", length_in_tests(variant_set))
@@ -41,7 +43,9 @@ def hold_contests(proxies: Mapping[str, Proxy], ledger: Ledger, services: Servic
         try:
             ledger.variant_times[variant_set] = _hold(variants, budget, services)
         except RanksError as error:
-            ledger.errors.append(f"a variant failed when it was launched to be ranked: {error.summary}")
+            ledger.errors.append(
+                f"a variant failed when it was launched to be ranked: {error.summary}"
+            )
         finally:
             services.progress.clear()
 

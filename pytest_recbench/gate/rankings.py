@@ -149,7 +149,7 @@ def build_rankings(
     measured: Mapping[VariantSet, VariantTimes],
 ) -> tuple[list[Ranking], list[str]]:
     """The rankings, and a note on the sets that have none."""
-    by_id, rankings, notes = {result.id: result for result in results}, [], {}
+    by_id, rankings, notes = {result.id: result for result in results}, [], []
     for variants in sets:
         left_out = {}
         for id_ in variants.ids:
@@ -160,12 +160,12 @@ def build_rankings(
         times = measured.get(variants)
         if len(ranked) < 2:
             ((why, _),) = Counter(left_out.values()).most_common(1)
-            notes[f"not ranked: {variants}: fewer than two variants have a time ({why})"] = None
+            notes.append(f"not ranked: {variants}: fewer than two variants have a time ({why})")
         elif times or (times := _predicted(ranked)):
             rankings.append(_ranking(variants.setting, ranked, times, left_out))
         else:
-            notes[f"not ranked: {variants}: the variants were not timed side by side"] = None
-    return rankings, list(notes)
+            notes.append(f"not ranked: {variants}: the variants were not timed side by side")
+    return rankings, list(dict.fromkeys(notes))
 
 
 def _predicted(results: Sequence[BenchmarkResult]) -> VariantTimes | None:

@@ -1,9 +1,9 @@
 """A ranking of variants in words and cells. Every form of report gives these same ones."""
 
-import os
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 
 from pytest_recbench.records.metrics import METRICS
 from pytest_recbench.records.rankings import Ranking, Standing
@@ -69,11 +69,15 @@ def _labels(ids: Sequence[str]) -> tuple[str, dict[str, str]]:
     """What all cases share, and what is each one's own: 'dlrm', and 'row_wise' or 'table_wise'."""
     cases = [test_id.partition("[")[2].removesuffix("]").split("-") for test_id in ids]
     most = min(map(len, cases)) - 1
-    before = min(most, len(os.path.commonprefix(cases)))
-    after = min(most - before, len(os.path.commonprefix([case[::-1] for case in cases])))
+    before = min(most, _parts_shared(cases))
+    after = min(most - before, _parts_shared([case[::-1] for case in cases]))
     shared = cases[0][:before] + cases[0][len(cases[0]) - after :]
     own = ["-".join(case[before : len(case) - after]) for case in cases]
     return "-".join(shared), dict(zip(ids, own, strict=True))
+
+
+def _parts_shared(cases: Sequence[list[str]]) -> int:
+    return len(list(takewhile(lambda parts: len(set(parts)) == 1, zip(*cases, strict=False))))
 
 
 def _winners(ranking: Ranking, labels: Mapping[str, str]) -> str:

@@ -57,7 +57,9 @@ def built_in_like(name: str) -> str | None:
 
 
 def _variant_name(value: Any) -> str | None:
-    if value is not None and not (isinstance(value, str) and value.strip().isidentifier()):
+    if value is None:
+        return None
+    if not (isinstance(value, str) and value.strip().isidentifier()):
         raise ValueError("expected the name of one swept setting or parameter, such as sharding")
     return None if plain_name(value) == "none" else value.strip()
 

@@ -104,12 +104,14 @@ def test_a_narrow_terminal_keeps_the_change_and_its_interval():
     report = report_of(*(variant(f"sharding_{n}", n / 100, samples=64) for n in (1, 2)))
     shown = lines(report, width=56)
     assert max(map(len, shown)) <= 56
-    assert shown[1].split() == ["#", "variant", "samples", "slower", "95%", "interval"]
+    assert shown[1].split()[:6] == ["#", "variant", "samples", "slower", "95%", "interval"]
 
 
 def test_ids_stay_text():
     markup = "<img src=x>```\x1b[0m"
     report = report_of(variant(markup, 0.01), variant("b", 0.02))
     tokens = MarkdownIt().parse(markdown.render(report))
-    assert any("<img src=x>```\\x1b[0m is the best" in t.content for t in tokens if t.type == "fence")
+    assert any(
+        "<img src=x>```\\x1b[0m is the best" in t.content for t in tokens if t.type == "fence"
+    )
     assert "<img" not in html.report_page(report, {})

@@ -102,7 +102,10 @@ class SimulatedSide:
     @contextlib.contextmanager
     def paused(self):
         self.machine.running.discard(self)
+        since = self.machine.now
         yield
+        # A stopped worker does no work, though a wait that it was in runs out meanwhile.
+        self._batch_ready += max(0.0, self.machine.now - since - self.loader)
         self.machine.running.add(self)
 
     def teardown(self):

@@ -91,9 +91,7 @@ def test_busy_helpers_slow_their_own_variant_alone(machine):
 
 
 @pytest.mark.parametrize("steps", [(2e-5, 0.05), (5.0, 15.0)])
-def test_very_short_and_very_long_steps_are_ranked_in_three_launches(
-    machine, steps
-):
+def test_very_short_and_very_long_steps_are_ranked_in_three_launches(machine, steps):
     sides = [SimulatedSide(machine, step) for step in steps]
     ranking = rank(sides)
     assert [one.step_time for one in ranking.ranking] == pytest.approx(steps, rel=0.01)

@@ -12,7 +12,15 @@ from pytest_recbench.controller.groups.starter import GroupStarter, Test, check_
 from pytest_recbench.controller.timesheet import Activity, Timesheet
 from pytest_recbench.launcher.handle import LauncherError
 from pytest_recbench.launcher.process import describe_exit
-from pytest_recbench.protocol.measuring import Count, FindSlowLine, Finish, Ready, Record, TakeProfile, TakeTrace
+from pytest_recbench.protocol.measuring import (
+    Count,
+    FindSlowLine,
+    Finish,
+    Ready,
+    Record,
+    TakeProfile,
+    TakeTrace,
+)
 from pytest_recbench.protocol.messages import (
     Collected,
     Imports,
