@@ -4,15 +4,16 @@ import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-import psutil
+import pytest
 
-from pytest_recbench.controller.groups.failures import RanksError
+from pytest_recbench.controller.groups.failures import RanksError, RunEndedError
 from pytest_recbench.controller.groups.spinners import cores_awake
 from pytest_recbench.controller.ledger import Ledger
 from pytest_recbench.controller.proxy import Proxy, Services
-from pytest_recbench.controller.trials.contest import Contest, Variant
+from pytest_recbench.controller.trials.contest import Contest, Variant, VariantError
 from pytest_recbench.controller.trials.sequential import SequentialTrial
 from pytest_recbench.gate.rankings import VariantSet, VariantTimes, why_left_out
+from pytest_recbench.memory import free_memory
 from pytest_recbench.records.results import BenchmarkResult
 from pytest_recbench.units import quantity
 
@@ -28,26 +29,33 @@ def length_in_tests(variants: VariantSet) -> int:
 def hold_contests(proxies: Mapping[str, Proxy], ledger: Ledger, services: Services) -> None:
     results = {result.id: result for result in ledger.results}
     for variant_set in ledger.outlook.variant_sets:
-        variants = []
+        variants = {}
         for test_id in variant_set.ids:
             result, proxy = results.get(test_id), proxies[test_id]
             if result and result.timing and not why_left_out(result):
-                test = replace(proxy.test(), next_id=None)
-                variants.append(
-                    Variant(services.ranks.further_side(), test, result, proxy.launches)
-                )
-        if len(variants) < 2:
-            continue
+                side, test = services.ranks.further_side(), replace(proxy.test(), next_id=None)
+                variants[test_id] = Variant(side, test, result, proxy.launches)
         services.progress.start(f"ranking {variant_set}", length_in_tests(variant_set))
         budget = max(proxies[test_id].settings.budget for test_id in variant_set.ids)
-        try:
-            ledger.variant_times[variant_set] = _hold(variants, budget, services)
-        except RanksError as error:
-            ledger.errors.append(
-                f"a variant failed when it was launched to be ranked: {error.summary}"
-            )
-        finally:
-            services.progress.clear()
+        while len(variants) > 1 and variant_set not in ledger.variant_times:
+            try:
+                ledger.variant_times[variant_set] = _hold([*variants.values()], budget, services)
+            except VariantError as failure:
+                del variants[failure.test_id]
+                _leave_out(failure.test_id, failure.error, ledger)
+            except RunEndedError as error:
+                pytest.exit(error.text, error.returncode)
+            finally:
+                services.progress.clear()
+
+
+def _leave_out(test_id: str, error: RanksError, ledger: Ledger) -> None:
+    ledger.out_of_ranking[test_id] = f"launched again, {error.summary}"
+    if error.outcome == "failed":
+        ledger.errors.append(
+            f"{test_id} failed when it was launched again to be ranked; -s shows its output\n"
+            f"{error.text}"
+        )
 
 
 def _hold(variants: Sequence[Variant], budget: float, services: Services) -> VariantTimes:
@@ -68,8 +76,10 @@ def _why_not_together(results: Sequence[BenchmarkResult], services: Services) ->
     if len(results) > _MOST_ALIVE:
         return f"there are more than {_MOST_ALIVE}"
     # A full GPU raises an error. A full host has the kernel kill a process, and it may be any.
-    needed, free = sum(map(_host_memory, results)), psutil.virtual_memory().available
-    if needed > free and not services.ranks.pool.remote:
+    if services.ranks.pool.remote:
+        return "the other hosts' free memory is not known"
+    needed, free = sum(map(_host_memory, results)), free_memory()
+    if needed > free:
         return f"together they need {quantity(needed, 'B')}, and {quantity(free, 'B')} is free"
     return None
 

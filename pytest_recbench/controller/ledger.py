@@ -45,6 +45,8 @@ class Ledger:
         self.at_control: dict[str, str] = {}
         """The benchmarks that only the control of a paired run measures, and why."""
         self.variant_times: dict[VariantSet, VariantTimes] = {}
+        self.out_of_ranking: dict[str, str] = {}
+        """The variants that have a result and did not pass when launched again, and why."""
         self.allowances = list(options.allowances)
         self.errors: list[str] = []
         self._options = options
@@ -86,7 +88,8 @@ class Ledger:
         no_result = {id_: one.no_result for id_, one in self.conclusions.items() if one.no_result}
         # Variants are ranked after the last test, so until then none lacks a ranking.
         sets = self.outlook.variant_sets if finished else list(self.variant_times)
-        rankings, unranked = build_rankings(sets, results, no_result, self.variant_times)
+        absent = no_result | self.out_of_ranking
+        rankings, unranked = build_rankings(sets, results, absent, self.variant_times)
         facts = RunFacts(
             expected=expected,
             orphans=sorted({one.id for one in due if one.is_orphan}),

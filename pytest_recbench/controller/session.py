@@ -80,6 +80,8 @@ class Controller:
         progress = Progress(config)
         with _as_usage_error():
             self._ranks = rank_manager.RankManager(config, options, progress)
+        self._benchmarks: list[pytest.Item] = []
+        """All that were collected, selected or not."""
         self._runner = BenchmarkRunner(config, options, self._ranks, progress)
         self._services = Services(options, self._ranks, self._runner, progress)
         self.summary = Summary(config, options, self._runner.update_command, self._ranks.timesheet)
@@ -103,6 +105,7 @@ class Controller:
     def before_selection(self, items: list[pytest.Item]) -> None:
         for item in items:
             if "recbench" in our_fixtures(item):
+                self._benchmarks.append(item)
                 other_plugins.announce(item)
 
     def adopt(self, items: list[pytest.Item]) -> None:
@@ -129,7 +132,7 @@ class Controller:
         self._following = {item: self._proxies[following] for item, following in pairwise(items)}
         with _as_usage_error():
             self.summary.ledger.outlook = outlook = self._outlook(items)
-        rankings = outlook.variant_sets if self._options.policy.mode != "counters" else []
+        rankings = outlook.variant_sets if self._times_variants else []
         self._services.progress.expect(len(items) + sum(map(contests.length_in_tests, rankings)))
         if items:
             timeouts = {item: self._proxies[item].settings.timeout for item in items}
@@ -165,7 +168,8 @@ class Controller:
             raise RecbenchError(f"--recbench-prune is refused: {other_root}")
         notes = list(filter(None, [roots.moved_by_an_option(config), other_root]))
         expected = list(self._plan().expected_from(baselines))
-        sets, unranked = variant_sets({item: self._proxies[item].settings for item in items})
+        selected = {item: self._proxies[item].settings for item in items}
+        sets, unranked = variant_sets(selected, self._benchmarks)
         return Outlook(
             planned=[item.nodeid for item in items],
             deselected=sorted(self._collection.deselected),
@@ -216,8 +220,16 @@ class Controller:
             # Within the loop's other wrappers, so that pytest-cov finds the ranks' data.
             self.summary.remarks += self._ranks.stop_ranks()
 
+    @property
+    def _times_variants(self) -> bool:
+        """A bisection asks about one test, and a simulation ranks its predictions."""
+        option = self._config.option
+        untimed = self._options.policy.mode == "counters" or option.recbench_simulate
+        return self._will_run and not (untimed or option.recbench_revision)
+
     def _rank_variants(self) -> None:
-        if self._will_run and self.summary.ledger.outlook.variant_sets:
+        if self._times_variants and self.summary.ledger.outlook.variant_sets:
+            self.summary.save()
             self.summary.remarks += self._ranks.stop_ranks()
             proxies = {proxy.id: proxy for proxy in self._proxies.values()}
             contests.hold_contests(proxies, self.summary.ledger, self._services)

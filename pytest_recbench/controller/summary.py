@@ -65,8 +65,18 @@ class Summary:
         if self._options.policy.updating:
             with contextlib.suppress(RecbenchError):  # It is tried again at the end, and reported.
                 self._changes.add(conclusion.result)
-        # As the run goes, for when it is killed. A stream gets the final report alone.
-        if (path := self._options.json) and self._pacing.is_due and not is_stream(path):
+        if self._pacing.is_due:
+            self._write_report_so_far()
+
+    def save(self) -> None:
+        """Write what has been held back, before work that could get the run killed."""
+        with contextlib.suppress(RecbenchError):
+            self._changes.flush()
+        self._write_report_so_far()
+
+    def _write_report_so_far(self) -> None:
+        """For when the run is killed. A stream gets the final report alone."""
+        if (path := self._options.json) and not is_stream(path):
             with contextlib.suppress(RecbenchError), self._pacing.writing():
                 write_file(path, self.ledger.report(finished=False))
 

@@ -14,15 +14,17 @@ _Variants = Mapping[str, Mapping[str, str]]
 """By test id, the values of its parameters and swept settings."""
 
 
-def variant_sets(tests: Mapping[pytest.Item, Settings]) -> tuple[list[VariantSet], list[str]]:
-    """The sets of two or more, and a note wherever `versus` was given and comes to nothing."""
+def variant_sets(
+    tests: Mapping[pytest.Item, Settings], collected: Sequence[pytest.Item]
+) -> tuple[list[VariantSet], list[str]]:
+    """The sets of two or more among the selected `tests`, and notes on what makes no set."""
     functions: dict[tuple[str, str], dict[str, Mapping[str, str]]] = defaultdict(dict)
     for item, settings in tests.items():
         if settings.versus is None:
             continue
         parameters = _parameters(item)
         if settings.versus in parameters:
-            functions[item.nodeid.partition("[")[0], settings.versus][item.nodeid] = parameters
+            functions[_function(item), settings.versus][item.nodeid] = parameters
         elif _is_its_own(item, settings):
             swept = f"It has {', '.join(parameters)}; name one" if parameters else "Sweep it"
             raise RecbenchError(
@@ -33,11 +35,19 @@ def variant_sets(tests: Mapping[pytest.Item, Settings]) -> tuple[list[VariantSet
     notes = [f"not ranked: no selected test sweeps {name}" for name in sorted(filter(None, idle))]
     sets = []
     for (function, name), variants in functions.items():
-        found = [ids for ids in _divide(variants, name) if len(ids) > 1]
+        # Two selected tests that differ in everything would look like variants of each other.
+        siblings = {one.nodeid: _parameters(one) for one in collected if _function(one) == function}
+        divided = _divide({**siblings, **variants}, name)
+        selected = ([test_id for test_id in ids if test_id in variants] for ids in divided)
+        found = [ids for ids in selected if len(ids) > 1]
         sets += [VariantSet(setting=name, ids=tuple(ids)) for ids in found]
-        if not found and len({values[name] for values in variants.values()}) > 1:
-            notes.append(f"not ranked: no two variants of {function} differ in {name} alone")
+        if not found and len(variants) > 1:
+            notes.append(f"not ranked: no two selected tests of {function} differ in {name} alone")
     return sets, notes
+
+
+def _function(item: pytest.Item) -> str:
+    return item.nodeid.partition("[")[0]
 
 
 def _parameters(item: pytest.Item) -> dict[str, str]:
@@ -61,11 +71,11 @@ def _divide(variants: _Variants, name: str) -> Sequence[list[str]]:
     A parameter that goes with the named one, as in `parametrize("name, kernel", ...)`, is part of
     the variant, and divides nothing.
     """
-    distinct = len({values[name] for values in variants.values()})
+    distinct = len({values.get(name) for values in variants.values()})
     others = [
         other
         for other in {other for values in variants.values() for other in values}
-        if len({(values[name], values.get(other)) for values in variants.values()}) > distinct
+        if len({(values.get(name), values.get(other)) for values in variants.values()}) > distinct
     ]
     divided = defaultdict(list)
     for test_id, values in variants.items():

@@ -139,21 +139,23 @@ def why_left_out(result: BenchmarkResult) -> str | None:
         return result.overflow
     if result.error or not result.complete:
         return "its test failed"
+    if result.transfer and not result.transfer.bus_factor:
+        return "a collective of one rank sends nothing"
     return None if "step_time" in result.metrics else "no timing was taken"
 
 
 def build_rankings(
     sets: Sequence[VariantSet],
     results: Sequence[BenchmarkResult],
-    no_result: Mapping[str, str],
+    absent: Mapping[str, str],
     measured: Mapping[VariantSet, VariantTimes],
 ) -> tuple[list[Ranking], list[str]]:
-    """The rankings, and a note on the sets that have none."""
+    """The rankings, and a note on the sets that have none. `absent` says why a test has no time."""
     by_id, rankings, notes = {result.id: result for result in results}, [], []
     for variants in sets:
         left_out = {}
         for id_ in variants.ids:
-            why = why_left_out(by_id[id_]) if id_ in by_id else no_result.get(id_, "no result")
+            why = absent.get(id_) or (why_left_out(by_id[id_]) if id_ in by_id else "no result")
             if why:
                 left_out[id_] = why.strip().partition("\n")[0]
         ranked = [by_id[id_] for id_ in variants.ids if id_ not in left_out]

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 
 from pytest_recbench.errors import RecbenchError
-from pytest_recbench.rank import host
+from pytest_recbench.memory import total_memory
 from pytest_recbench.rank.world import World
 from pytest_recbench.units import quantity
 
@@ -17,7 +17,7 @@ def check_fits(needs: Mapping[str, float], world: World, fix: str, spillable: fl
     """
     if not world.refuses_oversized_work:
         return
-    in_host = host.total_memory() / int(os.environ["LOCAL_WORLD_SIZE"])
+    in_host = total_memory() / int(os.environ["LOCAL_WORLD_SIZE"])
     in_device = world.device.total_memory()
     if in_device is not None and sum(needs.values()) <= in_device:
         room, where = in_device + in_host, "its GPU and its share of the host's memory"

@@ -45,15 +45,6 @@ def resident_memory() -> int:
     return psutil.Process().memory_info().rss
 
 
-def total_memory() -> int:
-    """The machine's, or the container's if that is less."""
-    limits = [psutil.virtual_memory().total]
-    for name in ("memory.max", "memory/memory.limit_in_bytes"):
-        with contextlib.suppress(OSError, ValueError):
-            limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
-    return min(limits)
-
-
 def release_memory() -> None:
     """glibc keeps freed memory, which would count towards the next test's peak."""
     with contextlib.suppress(AttributeError):  # musl has no malloc_trim

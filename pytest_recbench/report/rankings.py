@@ -109,7 +109,7 @@ def _remarks(ranking: Ranking, labels: Mapping[str, str], best: BenchmarkResult)
         compared_with = best.compared_with
         where = f"at {compared_with}" if compared_with.paired else "in the baselines"
         was = labels[ranking.previous_best]
-        yield f"{labels[best.id]} has overtaken {was}, which was the best {where}"
+        yield f"{labels[best.id]} has overtaken {was}, which was ahead {where}"
     for test_id, reason in ranking.left_out.items():
         yield f"{labels[test_id]} is left out: {reason}"
     yield from ranking.notes

@@ -43,10 +43,12 @@ import pytest
 from pathlib import Path
 from virtual_time import clock
 
-@pytest.mark.parametrize("name", ["a", "b"])
+@pytest.mark.parametrize("name", ["a", "b", "c"])
 @pytest.mark.recbench(world_size=1, budget=0.3, versus="name")
 def test_a(recbench, clock, name):
-    Path(name).mkdir(exist_ok=name == "a")
+    if name == "b" and Path(name).exists():
+        {second_time}
+    Path(name).touch()
     recbench(lambda: clock.spend(0.01))
 """
 
@@ -120,11 +122,29 @@ def test_a_versus_that_cannot_be_meant_is_refused(project, versus, message):
 
 
 def test_a_variant_that_fails_when_launched_again_fails_the_run(project):
-    project.write("test_it.py", ONCE)
+    project.write("test_it.py", ONCE.format(second_time="raise FileExistsError(name)"))
     run = project.run()
-    (error,) = run.report["errors"]
-    assert (run.status, run.report["versus"]) == (1, [])
-    assert "test_it.py::test_a[b]: rank 0: FileExistsError" in error
+    (error,), (ranking,) = run.report["errors"], run.report["versus"]
+    assert (run.status, sorted(map(case, ranking["ranking"]))) == (1, ["a", "c"])
+    assert error.startswith("test_it.py::test_a[b] failed")
+    assert "raise FileExistsError" in error
+
+
+def test_a_variant_that_skips_when_launched_again_is_only_left_out(project):
+    project.write("test_it.py", ONCE.format(second_time="pytest.skip('used up')"))
+    run = project.run()
+    assert (run.status, "b is left out: launched again, used up" in run.text) == (0, True)
+
+
+def test_a_variant_can_end_the_run_with_its_own_status(project):
+    project.write("test_it.py", ONCE.format(second_time="pytest.exit('enough', 7)"))
+    assert project.run().status == 7
+
+
+def test_selected_tests_that_differ_in_another_parameter_too_are_not_ranked(project):
+    project.write("test_it.py", SWEPT.format(versus="batch_size"))
+    run = project.run("--recbench-gate=counters", "-k", "(small and 8) or (large and 16)")
+    assert "no two selected tests of test_it.py::test_a differ in batch_size alone" in run.text
 
 
 def test_predictions_are_ranked_for_each_other_parameter_without_those_that_overflow(project):

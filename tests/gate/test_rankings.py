@@ -55,6 +55,13 @@ def test_collectives_are_ranked_by_bandwidth():
     assert (report.versus[0].metric, cases(report)) == ("bus_bandwidth", ["9k", "1k"])
 
 
+def test_a_collective_of_one_rank_is_not_the_best_for_sending_nothing():
+    transfers = {n: Transfer(bytes=1000, bus_factor=(n - 1) / n) for n in (1, 2, 4)}
+    results = [variant(n, 0.001 * n, ranks=n, transfer=one) for n, one in transfers.items()]
+    report = report_of(*results, setting="world_size")
+    assert (report.versus[0].metric, cases(report)) == ("bus_bandwidth", ["2", "4"])
+
+
 @pytest.mark.parametrize("samples", [100, None])
 def test_efficiency_is_relative_to_the_smallest_world(samples):
     sizes = {4: 0.0125, 2: 0.01, 8: 0.02}
@@ -91,7 +98,7 @@ def test_a_lone_variant_is_not_called_the_best():
 )
 def test_a_new_best_is_announced_only_if_another_was_clearly_better(was, overtaken):
     report = report_of(variant("a", 0.02, was=was[0]), variant("b", 0.04, was=was[1]))
-    said = "a has overtaken b, which was the best in the baselines" in markdown.render(report)
+    said = "a has overtaken b, which was ahead in the baselines" in markdown.render(report)
     assert said == overtaken
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 
-from pytest_recbench.controller.groups.failures import RanksError
+from pytest_recbench.controller.groups.failures import RanksError, RunEndedError
 from pytest_recbench.controller.groups.side import Side
 from pytest_recbench.controller.groups.starter import Test
 from pytest_recbench.controller.trials.launch import Launch
@@ -42,6 +42,15 @@ class Variant:
     """The launches of its trial. They have its counters, and the steps that show its stalls."""
 
 
+class VariantError(Exception):
+    """A variant did not pass when it was launched again, even on its own."""
+
+    def __init__(self, test_id: str, error: RanksError) -> None:
+        super().__init__(f"{test_id}: {error.text}")
+        self.test_id = test_id
+        self.error = error
+
+
 class Contest:
     """Launches every variant once a round, until their order is settled or the budget is spent.
 
@@ -60,10 +69,11 @@ class Contest:
         self._stalls: dict[str, StallFindings] = {}
 
     def run(self, why_not_together: str | None = None) -> VariantTimes:
-        """RanksError if a variant fails even on its own."""
         if why_not_together is None:
             try:
                 return self._measure(together=True)
+            except RunEndedError:
+                raise
             except RanksError as error:
                 why_not_together = f"when all were alive at once, {error.summary}"
         note = f"the variants were timed one at a time: {why_not_together}"
@@ -96,8 +106,10 @@ class Contest:
     def _run_alone(self, variant: Variant) -> float:
         try:
             return self._run_together([variant])
+        except RunEndedError:
+            raise
         except RanksError as error:
-            raise RanksError("failed", f"{variant.test.id}: {error.text}") from None
+            raise VariantError(variant.test.id, error) from None
 
     def _run_together(self, variants: Sequence[Variant]) -> float:
         """One launch of each, all alive at once. Returns the measuring time."""
@@ -118,7 +130,7 @@ class Contest:
         side = variant.side
         try:
             if not (ready := side.launch(variant.test)):
-                raise RanksError("failed", "run again, the test did not call recbench(...)")
+                raise RanksError("failed", "the test did not call recbench(...)")
             launch = Launch(side, ready, variant.earlier[0])
             launch.begin(count=False)
             launch.warm_up(self._budget / 4)

@@ -11,7 +11,7 @@ from pytest_recbench.controller.trials.launch import DRAIN_STEPS, Launch, horizo
 from pytest_recbench.controller.trials.measured import data_of
 from pytest_recbench.controller.trials.paired import imports_of
 from pytest_recbench.controller.trials.sequential import SequentialTrial
-from pytest_recbench.controller.trials.shapes import SHORTEST_TURN, TurnShape, turn_shape
+from pytest_recbench.controller.trials.shapes import TurnShape, turn_shape
 from pytest_recbench.controller.trials.solo import Solo, background_difference, disagreement
 from pytest_recbench.controller.trials.trial import TrialOptions
 from pytest_recbench.gate.comparison import Comparison
@@ -23,6 +23,7 @@ from pytest_recbench.protocol.schedule import BLOCK_STEPS, round_up
 
 _PAIR_TIME = 2.0
 """Seconds of turns for each pair of launches, or more where launching takes long."""
+_SHORTEST_TURN = 0.005
 _BLOCKS_PER_LAUNCH = 5
 _FEWEST_BLOCKS = 3
 """If the budget cannot hold this many, blocks shrink to single cycles."""
@@ -141,7 +142,7 @@ class LiveTrial(SequentialTrial):
             block if overlapped else 1,
             cycle=cycle,
             overlapped=overlapped,
-            seconds=SHORTEST_TURN,
+            seconds=_SHORTEST_TURN,
             limit=self.options.budget / (2 * _FEWEST_BLOCKS),
             stride=ours.ready.stride and cycle,
         )

@@ -7,10 +7,12 @@ import time
 from collections.abc import Iterator, Sequence
 
 from pytest_recbench.controller.trials.launch import DRAIN_STEPS, LONG_TURN_TIME, Launch
-from pytest_recbench.controller.trials.shapes import SHORTEST_TURN, TurnShape, turn_shape
+from pytest_recbench.controller.trials.shapes import TurnShape, turn_shape
 from pytest_recbench.gate.stats.turns import Turn, join
 from pytest_recbench.protocol.schedule import BLOCK_STEPS, round_up
 
+_TURN_TIME = 0.1
+"""A turn starts with caches that the others have filled, which must be a small part of it."""
 _BLOCKS = 5
 _FEWEST_BLOCKS = 2
 _SHARE_OF_A_BLOCK = 1 / 12
@@ -72,7 +74,7 @@ class _Rotation:
             block if overlapped and block * launch.step_time <= limit else cycle,
             cycle=cycle,
             overlapped=overlapped,
-            seconds=min(limit, LONG_TURN_TIME) if self._background else SHORTEST_TURN,
+            seconds=min(limit, LONG_TURN_TIME if self._background else _TURN_TIME),
             limit=limit,
             stride=launch.ready.stride,
         )

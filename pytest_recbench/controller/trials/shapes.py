@@ -5,8 +5,6 @@ from dataclasses import dataclass
 
 from pytest_recbench.protocol.schedule import BLOCK_STEPS, round_up
 
-SHORTEST_TURN = 0.005
-"""Where live groups take turns: the shorter these are, the more alike the machine is for all."""
 _TIME_BETWEEN_CLOCK_READS = 2e-4
 _OVERLAPPED_TURN_TIME = 0.2
 _OVERLAPPED_TURN_STEPS = 8
