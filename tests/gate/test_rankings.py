@@ -111,7 +111,7 @@ def test_a_narrow_terminal_keeps_the_change_and_its_interval():
     report = report_of(*(variant(f"sharding_{n}", n / 100, samples=64) for n in (1, 2)))
     shown = lines(report, width=56)
     assert max(map(len, shown)) <= 56
-    assert shown[1].split()[:6] == ["#", "variant", "samples", "slower", "95%", "interval"]
+    assert shown[1].split() == ["#", "variant", "samples", "slower", "95%", "interval", "sent"]
 
 
 def test_ids_stay_text():
