@@ -21,7 +21,7 @@ def parse_arguments():
     parser.add_argument("modes", nargs="*", metavar="MODE", help=", ".join(runs.MODES))
     parser.add_argument("-k", default="", metavar="EXPR", help="select cases, as pytest does")
     parser.add_argument("--seconds", type=float, default=3, help="the plain loop's length, a side")
-    parser.add_argument("--rounds", type=int, default=3, help="the plain loop's launches, a side")
+    parser.add_argument("--rounds", type=int, default=5, help="the plain loop's launches, a side")
     parser.add_argument("--output", type=Path, metavar="DIR", help="add the raw results to DIR")
     parser.add_argument("--score", type=Path, metavar="DIR", help="only print the score of DIR")
     args = parser.parse_args()
@@ -36,9 +36,9 @@ def main():
     args = parse_arguments()
     with tempfile.TemporaryDirectory() as spare:
         output = (args.score or args.output or Path(spare)).resolve()
-        groups = [] if args.score else into_runs(collect(args.k))
+        selected = [] if args.score else collect(args.k)
         for mode in args.modes or runs.MODES:
-            for cases in groups:
+            for cases in into_runs(selected, share=mode != "plain"):
                 print(f"{mode}: {', '.join(case.name for case in cases)}", file=sys.stderr)
                 runs.run(mode, cases, output, args.seconds, args.rounds)
         if not (latest := runs.read(output)):

@@ -61,6 +61,6 @@ def collect(expression):
     return cases
 
 
-def into_runs(cases):
-    shared = [case for case in cases if not case.own_run]
-    return [shared] * bool(shared) + [[case] for case in cases if case.own_run]
+def into_runs(cases, share):
+    shared = [case for case in cases if share and not case.own_run]
+    return [shared] * bool(shared) + [[case] for case in cases if case not in shared]

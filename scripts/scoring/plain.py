@@ -1,9 +1,9 @@
 """The mode that gives the truth: each case in a plain loop, without the plugin.
 
-Both sides' interpreters stay alive and take the cases in turn. So a case's two loops are seconds
-apart, and the machine has little time to drift, while one side's test is over before the other's
-begins. One launch of a loop can be a third faster than the next, so this is repeated in several
-rounds, each with fresh interpreters and with the other side first.
+A case has its interpreters to itself, as a job has. In shared ones, the heap that earlier cases
+leave behind changes what an allocation costs. Both sides are started before either runs, so their
+loops are seconds apart, and the machine has little time to drift. One launch of a loop can be a
+third faster than the next, so this is repeated in several rounds, with the sides first in turn.
 """
 
 import contextlib
@@ -26,13 +26,12 @@ class RankFailedError(Exception):
 
 def run(cases, folder, seconds, rounds):
     """Leaves each round's figures, and each rank's terminal output, in the folder."""
-    figures = {case.id: [] for case in cases}
-    for number in range(rounds):
-        order = SIDES[::-1] if number % 2 else SIDES
-        for test, sides in _round(cases, order, folder, seconds).items():
-            figures[test].append(sides)
-    whole = {test: done for test, done in figures.items() if len(done) == rounds}
-    (folder / "plain.json").write_text(json.dumps(whole, indent=1))
+    orders = [SIDES[::-1] if number % 2 else SIDES for number in range(rounds)]
+    figures = {}
+    for case in cases:
+        with contextlib.suppress(RankFailedError):
+            figures[case.id] = [_round(case, order, folder, seconds) for order in orders]
+    (folder / "plain.json").write_text(json.dumps(figures, indent=1))
 
 
 def read(cases, folder):
@@ -41,28 +40,17 @@ def read(cases, folder):
     return {case.id: figures.get(case.id) or None for case in cases}
 
 
-def _round(cases, order, folder, seconds):
-    figures, waiting = {}, list(cases)
-    while waiting:
-        # A failure may leave a rank within a collective, so the remaining cases get fresh ranks.
-        with contextlib.suppress(RankFailedError), contextlib.ExitStack() as stack:
-            sides = {
-                name: stack.enter_context(_side(name, waiting, folder, seconds)) for name in order
-            }
-            ready = False
-            while waiting:
-                case = waiting.pop(0)
-                if not ready:
-                    ready = all(_answers(pipes, PATIENCE) for pipes in sides.values())
-                figures[case.id] = {
-                    name: _measure(pipes, case, seconds) for name, pipes in sides.items()
-                }
-    return figures
+def _round(case, order, folder, seconds):
+    with contextlib.ExitStack() as stack:
+        sides = {name: stack.enter_context(_side(name, case, folder, seconds)) for name in order}
+        for pipes in sides.values():
+            _answers(pipes, PATIENCE)
+        return {name: _measure(pipes, seconds) for name, pipes in sides.items()}
 
 
-def _measure(pipes, case, seconds):
+def _measure(pipes, seconds):
     for pipe in pipes:
-        pipe.send(case.id)
+        pipe.send("start")
     ranks = _answers(pipes, seconds + PATIENCE)
     return {name: max(rank[name] for rank in ranks) for name in ranks[0]}
 
@@ -82,11 +70,11 @@ def _answers(pipes, timeout):
 
 
 @contextlib.contextmanager
-def _side(name, cases, folder, seconds):
+def _side(name, case, folder, seconds):
     """Starts the ranks, and yields a pipe to each."""
     with corpus_copy() as project, contextlib.ExitStack() as stack:
         switch(project, name == "bad")
-        options = [f"--plain-seconds={seconds}", *(case.id for case in cases)]
+        options = [f"--plain-seconds={seconds}", case.id]
         yield [
             stack.enter_context(_rank(rank, project, folder / f"{name}-rank{rank}.txt", options))
             for rank in range(RANKS)

@@ -1,10 +1,9 @@
 """A pytest plugin for the plain loop's ranks, which stands in for pytest-recbench's fixtures.
 
-It runs each test whose id arrives on its pipe, and answers with the figures, or None on a failure.
+It runs its one test when told to on its pipe, and answers with the figures, or None on a failure.
 """
 
 import contextlib
-import ctypes
 import gc
 import math
 import os
@@ -39,18 +38,17 @@ class Rank:
         rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         store = dist.FileStore(str(session.config.rootpath.parent / "store"), size)
         dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
-        items = {item.nodeid: item for item in session.items}
+        (item,) = session.items
         pipe = Connection(session.config.getoption("--plain-pipe"))
-        imported = _reset_memory()
         pipe.send("ready")
-        while True:
-            item = items[pipe.recv()]
-            # What earlier cases left behind is not this one's, but what the imports took is.
-            self.loop = Loop(item, left_behind=_reset_memory() - imported)
-            item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
-            # This ends the loaders' workers before the other side's turn.
-            gc.collect()
-            pipe.send(None if session.testsfailed else self.loop.figures)
+        pipe.recv()
+        self.loop = Loop(item)
+        item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
+        # This ends the loaders' workers before the other side's turn.
+        gc.collect()
+        pipe.send(None if session.testsfailed else self.loop.figures)
+        # Shutting down would take a core from the other side, so the rank waits to be killed.
+        pipe.recv()
 
     def pytest_runtest_logreport(self, report):
         # The script kills the ranks, so pytest never reaches its own summary.
@@ -64,13 +62,12 @@ class Rank:
 class Loop:
     device = torch.device("cpu")
 
-    def __init__(self, item, left_behind):
+    def __init__(self, item):
         self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
         self.figures = None
         period = item.get_closest_marker("period")
         self._block = period.args[0] if period else BLOCK
         self._seconds = item.config.getoption("--plain-seconds")
-        self._left_behind = left_behind
         dist.barrier()
         self._start = time.perf_counter()
 
@@ -89,7 +86,7 @@ class Loop:
             "steps": block * len(times),
             "setup_time": setup_time,
             "warmup_time": warmup_time,
-            "memory": _peak_memory() - self._left_behind,
+            "memory": _peak_memory(),
         }
 
 
@@ -101,13 +98,6 @@ def _timed(step, steps):
     seconds = torch.tensor(time.perf_counter() - start, dtype=torch.float64)
     dist.all_reduce(seconds, dist.ReduceOp.MAX)
     return seconds.item()
-
-
-def _reset_memory():
-    """Returns the resident size, to which the kernel's record of the peak is lowered."""
-    ctypes.CDLL(None).malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5")
-    return psutil.Process().memory_info().rss
 
 
 def _peak_memory():
