@@ -10,6 +10,7 @@ from pytest_recbench.diagnosis.sites import CountedCause, counted_causes
 from pytest_recbench.diagnosis.stated import Clues, slowdown, stated_causes, waits_for_data
 from pytest_recbench.gate.comparison import Comparison
 from pytest_recbench.gate.differences import version_changes
+from pytest_recbench.gate.segments import Spot
 from pytest_recbench.records.baselines import Entry
 from pytest_recbench.records.metrics import KINDS
 from pytest_recbench.records.profiles import Activity, Profile
@@ -60,6 +61,8 @@ def diagnose(comparison: Comparison, clues: Clues) -> list[str]:
     interval = metrics["step_time"].interval
     unsure = bool(counted and interval and interval[0] <= 0)
     timed = _timed_causes(found, old, metrics, counted, explained=bool(lines) or unsure)
+    if clues.slowest_spot and _measured_on_segments(comparison):
+        timed = _with_spot(timed, counted, metrics["step_time"], *clues.slowest_spot)
     lines += [*map(str, counted), *timed]
     if "peak_memory" in regressed and not lines:
         lines += _memory_causes(found, old.profile, new.profile, metrics["peak_memory"])
@@ -70,6 +73,25 @@ def diagnose(comparison: Comparison, clues: Clues) -> list[str]:
     if pace > _PACE_WORTH_A_WORD and not lines:
         context.append(f"the typical activity takes {percent(pace)}, as on a slower machine")
     return [*(lines or [f"{_NO_CAUSE} in the step: no part of it stands out"]), *context]
+
+
+def _measured_on_segments(comparison: Comparison) -> bool:
+    estimate = comparison.paired.get("step_time")
+    return estimate is not None and estimate.whole_steps is not None
+
+
+def _with_spot(
+    timed: list[str], counted: Sequence[CountedCause], step: MetricResult, spot: Spot, share: float
+) -> list[str]:
+    """A profile resolves less than segments do, but knows which layer an operator belongs to."""
+    place = f"{spot.line.file}:{spot.line.number}" if spot.line else None
+    if place and any(cause.place == place for cause in counted):
+        return timed
+    if timed and (spot.operator or not place or f" at {place}:" in timed[0]):
+        return timed
+    figure = f"+{quantity(share * slowdown(step), 's')}, {share:.0%} of the slowdown"
+    where = f" at {spot.line}" if spot.line else ""
+    return [f"{spot.operator or 'Python'} ({figure}){where}"]
 
 
 def _with_phase(cause: CountedCause, profile: Profile) -> CountedCause:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from pytest_recbench.diagnosis.sites import growth_by_site
+from pytest_recbench.gate.segments import Spot
 from pytest_recbench.records.baselines import Baseline, Entry, Reading
 from pytest_recbench.records.counts import Line, Site
 from pytest_recbench.records.results import MetricResult
@@ -24,6 +25,8 @@ class Clues:
     stall_is_collection: bool = False
     irregular_gap: int | None = None
     setup_times: Mapping[str, float] = field(default_factory=dict)
+    slowest_spot: tuple[Spot, float] | None = None
+    """Where the step's segments put most of the slowdown, and how much of it."""
 
 
 def slowdown(metric: MetricResult | None) -> float:

@@ -231,7 +231,7 @@ class Comparison:
         least, most = sorted(math.expm1(metric.sign * bound) for bound in bounds)
         return _Finding(
             verdict="inconclusive" if doubt else found,
-            detail=[doubt] if doubt else self._caveats(new, old, baseline, estimate),
+            detail=[doubt] if doubt else self._caveats(metric, new, baseline, estimate),
             baseline=old.value,
             change=math.expm1(metric.sign * estimate.center),
             interval=(least, most),
@@ -239,8 +239,12 @@ class Comparison:
         )
 
     def _caveats(
-        self, new: Reading, old: Reading, baseline: Entry, estimate: Estimate
+        self, metric: Metric, new: Reading, baseline: Entry, estimate: Estimate
     ) -> list[str]:
+        old = baseline.metrics[metric.name]
+        if estimate.whole_steps is not None:
+            whole = percent(math.expm1(metric.sign * estimate.whole_steps))
+            return [f"measured on the step's segments; whole steps read {whole}"]
         shift = memory_left_out(new, old)
         if abs(shift) > 0.01 * old.value:
             size = f"{quantity(abs(shift), 'B')} {'more' if shift > 0 else 'less'}"

@@ -96,6 +96,12 @@ def _widened(estimate: Estimate, further_error: float) -> Estimate:
     return replace(estimate, standard_error=math.hypot(estimate.standard_error, further_error))
 
 
+def with_rates(step_time: Estimate) -> dict[str, Estimate]:
+    """Throughput and bandwidths follow from the step time, and so their costs change alike."""
+    rates = [name for name, metric in METRICS.items() if metric.rate_of]
+    return dict.fromkeys(["step_time", *rates], step_time)
+
+
 def from_pairs(
     ours: Sequence[LaunchData],
     theirs: Sequence[LaunchData],
@@ -128,8 +134,7 @@ def from_pairs(
         for name, launches in by_launch.items()
     }
     if "step_time" in estimates:
-        rates = [name for name, metric in METRICS.items() if metric.rate_of]
-        estimates |= dict.fromkeys(rates, estimates["step_time"])
+        estimates |= with_rates(estimates["step_time"])
         mean = estimates["mean_step_time"]
         for stalls in (our_stalls, their_stalls):
             mean = _widened(mean, stalls.standard_error / (1 + stalls.share))

@@ -109,6 +109,21 @@ class Arrivals(Message):
     arrivals: list[list[float]]
 
 
+class TimeSegments(Message):
+    steps: int
+    locate: bool = False
+    """Find each segment's line, which spoils its time."""
+
+
+class Segmented(Message):
+    """The steps' operators. Each has two segments: the gap before it, and itself."""
+
+    operators: list[str] = []
+    """Empty if the step is compiled."""
+    nanoseconds: list[int] = []
+    lines: list[Line | None] = []
+
+
 class Survey(Message):
     """Asks for what goes on beside the step."""
 

@@ -24,6 +24,7 @@ from pytest_recbench.protocol.measuring import (
     TakeProfile,
     TakeTrace,
     TimeArrivals,
+    TimeSegments,
 )
 from pytest_recbench.protocol.messages import Message
 from pytest_recbench.rank import host, origins
@@ -36,6 +37,7 @@ from pytest_recbench.rank.instruments.meters import survey
 from pytest_recbench.rank.instruments.places import run_steps
 from pytest_recbench.rank.instruments.profiler import take_profile, take_trace
 from pytest_recbench.rank.instruments.recorder import record_steps
+from pytest_recbench.rank.instruments.segments import time_segments
 from pytest_recbench.rank.instruments.steps import Step, StepWithSetup
 from pytest_recbench.rank.instruments.timer import time_steps
 from pytest_recbench.rank.state import BuiltInStep, TestState
@@ -162,6 +164,8 @@ class Server:
                     reply = self._count(step, command)
                 case TimeArrivals():
                     reply = time_arrivals(step, command.steps, world)
+                case TimeSegments():
+                    reply = time_segments(step, command, world, places)
                 case Survey():
                     reply = survey(places)
                 case FindSlowLine():

@@ -39,7 +39,8 @@ class SimulatedSide:
     """`cost(step, launch)` is the time of that step on a machine at its usual speed.
 
     `helpers` is by how much its busy processes slow down every side. `loader` is how long a worker
-    takes over a batch, of which it keeps two ready.
+    takes over a batch, of which it keeps two ready. `segments(launch)` gives the CPU time of each
+    gap and operator, in turn. Without it the step has none, as if it were compiled.
     """
 
     def __init__(
@@ -53,7 +54,9 @@ class SimulatedSide:
         helpers=0.0,
         loader=0.0,
         ops=1,
+        segments=None,
     ):
+        self.segments = segments
         self.helpers, self.loader, self.ops = helpers, loader, ops
         self.machine = machine
         self.cost = cost if callable(cost) else lambda step, launch: cost
@@ -128,6 +131,18 @@ class SimulatedSide:
         machine.now += time
         return time
 
+    def _segmented(self):
+        self._take_step()
+        if not self.segments:
+            return measuring.Segmented()
+        pace = self.machine.noise(self.machine.step_noise)
+        times = [time * pace * self.machine.noise(0.05) for time in self.segments(self.launches)]
+        return measuring.Segmented(
+            operators=["add"] * (len(times) // 2),
+            nanoseconds=[round(1e9 * time) for time in times],
+            lines=[Line(file="train.py", number=number) for number in range(len(times))],
+        )
+
     def ask(self, command, expected, extra_time=0):
         self.commands.append(command)
         if isinstance(command, messages.ListImports):
@@ -150,6 +165,8 @@ class SimulatedSide:
             times = [self._take_step() for _ in range(command.skip + command.steps)]
             line = Line(file="train.py", number=7, code="save()")
             return [measuring.SlowLine(line=line, seconds=max(times[command.skip :]))] * 2
+        if isinstance(command, measuring.TimeSegments):
+            return [self._segmented()] * 2
         if isinstance(command, measuring.TakeProfile):
             self._step += command.steps
             return [measuring.Profiled(summary=None)] * 2

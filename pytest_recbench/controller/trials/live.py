@@ -8,15 +8,18 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from pytest_recbench.controller.trials.launch import DRAIN_STEPS, Launch, horizon
-from pytest_recbench.controller.trials.measured import data_of
+from pytest_recbench.controller.trials.measured import data_of, local_changes
 from pytest_recbench.controller.trials.paired import imports_of
+from pytest_recbench.controller.trials.segments import compare_segments
 from pytest_recbench.controller.trials.sequential import SequentialTrial
 from pytest_recbench.controller.trials.shapes import TurnShape, turn_shape
 from pytest_recbench.controller.trials.solo import Solo, background_difference, disagreement
 from pytest_recbench.controller.trials.trial import TrialOptions
 from pytest_recbench.gate.comparison import Comparison
-from pytest_recbench.gate.estimates import from_pairs
+from pytest_recbench.gate.estimates import from_pairs, with_rates
+from pytest_recbench.gate.segments import needs_segments, sharpened
 from pytest_recbench.gate.stats import strays
+from pytest_recbench.gate.stats.intervals import Estimate
 from pytest_recbench.gate.stats.stalls import longest_run
 from pytest_recbench.gate.stats.turns import Turn, join, split
 from pytest_recbench.protocol.schedule import BLOCK_STEPS, round_up
@@ -52,9 +55,17 @@ class LiveTrial(SequentialTrial):
         comparison = super().comparison(alpha, since)
         if not self._in_turns:
             return comparison
+        paired = self._from_turns(since)
+        if whole := paired.get("step_time"):
+            changes = local_changes(self.launches[since:])
+            tolerance = self.options.rules.tolerance_of("step_time")
+            paired |= with_rates(sharpened(whole, changes, tolerance, alpha))
+        return replace(comparison, paired=paired)
+
+    def _from_turns(self, since: int = 0) -> dict[str, Estimate]:
         sides = (self.launches, self._theirs)
         ours, theirs = (data_of(launches[since:]) for launches in sides)
-        return replace(comparison, paired=from_pairs(ours, theirs, *map(self.stalls, sides)))
+        return from_pairs(ours, theirs, *map(self.stalls, sides))
 
     def stalls_in_doubt(self) -> bool:
         if super().stalls_in_doubt():
@@ -78,6 +89,7 @@ class LiveTrial(SequentialTrial):
             if not self.launches[0].ready.transfer:
                 self._check_turns()
         if self._in_turns:
+            self._time_segments()
             self._finish()
 
     def relaunch(self, *, count: bool) -> None:
@@ -89,6 +101,7 @@ class LiveTrial(SequentialTrial):
         self._prepare(count=count, started=started)
         if self.timed:
             self._take_turns()
+        self._time_segments()
         self._finish()
 
     def advance(self, until: float) -> bool:
@@ -192,6 +205,17 @@ class LiveTrial(SequentialTrial):
                     turns[launch].append(launch.run(self._shape, reset_peak=first))
         for launch, taken in turns.items():
             launch.data.turns.append(join(taken))
+        self.spent += time.monotonic() - start
+
+    def _time_segments(self) -> None:
+        """Only while whole steps may be beyond the tolerance, and cannot show it by themselves."""
+        whole = self._from_turns().get("step_time") if self.timed else None
+        if not (whole and needs_segments(whole, self.options.rules.tolerance_of("step_time"))):
+            return
+        start = time.monotonic()
+        self._pair[0].data.local_change = compare_segments(
+            *self._pair, self._blaming, self._pair_time / 2, self.options.budget / 4
+        )
         self.spent += time.monotonic() - start
 
     def _solo(self, launch: Launch, steps: int) -> Solo:

@@ -27,6 +27,8 @@ class Estimate:
     degrees_of_freedom: float
     raw: float | None = None
     """The center before it was corrected for drift."""
+    whole_steps: float | None = None
+    """Of an estimate from segments: the center that whole steps gave."""
 
     def bounds(self, alpha: float) -> tuple[float, float]:
         from scipy.special import stdtrit  # a fifth of a second, which many runs never need

@@ -1,0 +1,60 @@
+"""What a change has added to a step, where the segments that it left alone measure the machine."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pytest_recbench.gate.stats.turns import TRIM
+
+Times = NDArray[np.float64]
+"""One for each segment. A gap comes first, and gaps and operators alternate."""
+_CLEAR = 5
+"""The standard errors by which a segment must differ to count as changed."""
+
+
+def pace(new: Times, old: Times) -> float:
+    """How much slower `new` is at everything: the mean ratio of the middle half of the time.
+
+    Each segment is weighted by its shorter time, so one that has grown gains no say by that.
+    """
+    weights = np.minimum(new, old)
+    new, old, weights = (values[weights > 0] for values in (new, old, weights))
+    if not len(weights):
+        return 1.0
+    order = np.argsort(new / old)
+    reached = np.cumsum([0.0, *weights[order]]) / weights.sum()
+    in_middle = np.diff(np.clip(reached, 0.25, 0.75))
+    return float(np.exp(np.average(np.log(new / old)[order], weights=in_middle)))
+
+
+def typical_times(cycles: Sequence[Times]) -> tuple[Times, Times]:
+    """Each segment's trimmed mean and its standard error, with each cycle divided by its pace."""
+    usual = np.median(cycles, axis=0)
+    levelled = np.sort([times / pace(times, usual) for times in cycles], axis=0)
+    cut = int(TRIM * len(cycles))
+    errors = levelled.std(axis=0, ddof=1) / np.sqrt(len(cycles))
+    return levelled[cut : len(cycles) - cut].mean(axis=0), errors
+
+
+def added_times(
+    new: tuple[Times, Times], old: tuple[Times, Times], matches: Sequence[tuple[int, int]]
+) -> tuple[float, Times]:
+    """What `new` takes beyond `old` at the pace of `old`, in all and in each of its segments.
+
+    Both are as `typical_times` returns them. `matches` has the index in `new` and in `old` of each
+    segment that both have.
+    """
+    (now, our_errors), (before, their_errors) = new, old
+    ours, theirs = np.array(matches).T
+    slowness = pace(now[ours], before[theirs])
+    added = now / slowness
+    differences = added[ours] - before[theirs]
+    # The scatter of the hundreds of segments that have not changed would swamp the few that have.
+    errors = np.hypot(our_errors[ours] / slowness, their_errors[theirs])
+    added[ours] = np.where(abs(differences) > _CLEAR * errors, differences, 0.0)
+    removed = np.delete(before, theirs).sum()
+    # Timing an operator costs time, so a further one is let off what a cheap one and its gap take.
+    further = max(0, len(now) - len(before)) // 2
+    timing_cost = further * np.quantile(before.reshape(-1, 2).sum(axis=1), 0.25)
+    return float(added.sum() - removed - timing_cost), added
