@@ -21,6 +21,8 @@ class Clues:
     threads_set_at: Line | None = None
     busiest_child: Line | None = None
     largest_child: Line | None = None
+    busiest_thread: Line | None = None
+    further_thread_time: float = 0.0
     stall_line: Line | None = None
     stall_is_collection: bool = False
     irregular_gap: int | None = None
@@ -69,6 +71,11 @@ def stated_causes(
     if 0 < _LEAST_SHARE * slower < helpers and not growth("data_wait", old, metrics) > helpers / 2:
         text = f"its child processes use {quantity(helpers, 's')} more CPU time for every step"
         yield text + _started("busiest", clues.busiest_child)
+    # A thread that holds the GIL delays the step on whichever line that happens to be.
+    if 0 < _LEAST_SHARE * slower < clues.further_thread_time and not waits_for_data(old, metrics):
+        more = quantity(clues.further_thread_time, "s")
+        where = f"; the busiest runs {clues.busiest_thread}" if clues.busiest_thread else ""
+        yield f"its other Python threads use {more} more CPU time for every step{where}"
     if _regressed(metrics, "setup_time"):
         yield from _setup(old.metrics["setup_time"], metrics["setup_time"], clues)
     if _regressed(metrics, "peak_memory"):

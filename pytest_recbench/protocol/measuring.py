@@ -138,6 +138,10 @@ class Surveyed(Message):
     busiest_child: Line | None = None
     largest_child: Line | None = None
     """Where the children with the most CPU time, and with the most memory, were started."""
+    python_threads_time: float = 0.0
+    """The part of `thread_cpu_time` that living Python threads have used."""
+    busiest_thread: Line | None = None
+    """The outermost of the user's functions that the busiest of those is in."""
 
 
 class FindSlowLine(Message):

@@ -122,3 +122,24 @@ def test_a_shallow_clone_says_how_to_fetch_the_revision(project, tmp_path):
     run = project.run(str(tmp_path / "shallow"), "--recbench-against=HEAD~1")
     assert run.status == pytest.ExitCode.USAGE_ERROR
     assert "git fetch --unshallow" in run.text
+
+
+THREADED = """import time, pytest
+from concurrent.futures import ThreadPoolExecutor
+from virtual_time import clock
+def report(seconds):
+    until = time.thread_time() + seconds
+    while time.thread_time() < until: pass
+@pytest.mark.recbench(gate="step_time", budget=1)
+def test_a(recbench, clock):
+    with ThreadPoolExecutor(1) as pool:
+        recbench(lambda: (pool.submit(report, {0}).result(), clock.spend(0.005 + {0})))
+"""
+
+
+def test_a_thread_that_does_more_is_given_as_the_cause(project):
+    project.write("test_it.py", THREADED.format(0))
+    project.commit()
+    project.write("test_it.py", THREADED.format(0.01))
+    diagnosis = project.run("--recbench-against=HEAD").results["test_a"]["diagnosis"]
+    assert diagnosis[0].startswith("its other Python threads use")

@@ -68,6 +68,7 @@ class Background:
     """CPU seconds per step beside the step's own thread, on the rank with the most."""
 
     children: float = 0.0
+    python_threads: float = 0.0
     total: float = 0.0
 
 
@@ -111,6 +112,9 @@ class Launch:
         self.has_background = False
         self.busiest_child: Line | None = None
         self.largest_child: Line | None = None
+        self.busiest_thread: Line | None = None
+        self.background = Background()
+        """As the latest survey found it."""
         self._counted = counted or self.data
         self.straggler: Straggler | None = None
         self.steps_done = 0
@@ -204,6 +208,9 @@ class Launch:
             threads = (now.thread_cpu_time - was.thread_cpu_time) / steps
             background.children = max(background.children, children)
             background.total = max(background.total, children + threads)
+            in_python = (now.python_threads_time - was.python_threads_time) / steps
+            background.python_threads = max(background.python_threads, in_python)
+        self.background = background
         self.data.child_cpu_time = background.children
 
     def _survey(self) -> list[Surveyed]:
@@ -212,6 +219,7 @@ class Launch:
         self.data.child_memory = max(self.data.child_memory, *(rank.child_memory for rank in ranks))
         self.busiest_child = max(ranks, key=lambda rank: rank.child_cpu_time).busiest_child
         self.largest_child = max(ranks, key=lambda rank: rank.child_memory).largest_child
+        self.busiest_thread = max(ranks, key=lambda rank: rank.python_threads_time).busiest_thread
         return ranks
 
     def warm_up(self, limit: float) -> None:
