@@ -14,19 +14,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from study import TRIALS_PER_RUN, Project
+from study import TRIALS_PER_RUN, Project, calibrate
 
-TEST_FILE = """
-import os
-import pytest
-from test_step import slowed
-
-@pytest.mark.parametrize("variant", ["one", "slower", "two"])
-@pytest.mark.parametrize("trial", range(int(os.environ["TRIALS"])))
-@pytest.mark.recbench(model="dlrm", sharding="table_wise", versus="variant")
-def test_variants(recbench, train_step, trial, variant):
-    recbench(slowed(train_step, 0.1 * (variant == "slower")), samples=256)
-"""
 RIGHT = {"one": 1, "two": 1, "slower": 3}
 
 
@@ -48,10 +37,13 @@ def by_variant(ranking, field):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--trials", type=int, default=20)
-    trials, rankings, start = parser.parse_args().trials, [], time.monotonic()
+    trials, rankings = parser.parse_args().trials, []
+    amount, added = calibrate("work", 0.10)
+    print(f"the slower one's work adds {added:+.1%} in a plain loop", flush=True)
+    start = time.monotonic()
     with tempfile.TemporaryDirectory() as folder:
-        project = Project(Path(folder))
-        (project.folder / "test_variants.py").write_text(TEST_FILE)
+        project = Project(Path(folder), "work")
+        project.plant(amount)
         while len(rankings) < trials:
             rankings += run_trials(project, min(TRIALS_PER_RUN, trials - len(rankings)))
     wrong = [ranking for ranking in rankings if by_variant(ranking, "place") != RIGHT]

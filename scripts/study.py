@@ -1,7 +1,7 @@
 """Plant known slowdowns in a 2-rank DLRM step, and count the gate's verdicts.
 
-    python scripts/study.py                  # every row; over an hour, on an otherwise idle machine
-    python scripts/study.py paired-10 --scale 0.25
+    python scripts/study.py                  # every row; hours, on an otherwise idle machine
+    python scripts/study.py paired-10-work --scale 0.25
 
 Each trial is a test of its own, run through the real command line, in freshly started ranks.
 """
@@ -9,6 +9,7 @@ Each trial is a test of its own, run through the real command line, in freshly s
 import argparse
 import collections
 import contextlib
+import functools
 import json
 import os
 import random
@@ -21,142 +22,90 @@ import threading
 from dataclasses import dataclass
 from pathlib import Path
 
+import scratch
+
 TRIALS_PER_RUN = 5
 TIMEOUT = 3600
 PLUGINS = ["--disable-plugin-autoload", "-p", "recbench", "-p", "benchmark"]
-
-TEST_FILE = """
-import gc, os, time
-import pytest, torch, torch.distributed as dist
-from planted import PLANT
-
-def slowed(step, fraction):
-    def slower():
-        start = time.perf_counter()
-        step()
-        # Asleep, because spinning would also hold up the peer's gloo threads, and cost more.
-        if fraction:
-            time.sleep(fraction * (time.perf_counter() - start))
-    return slower
-
-@pytest.mark.parametrize("trial", range(int(os.environ["TRIALS"])))
-@pytest.mark.recbench(model="dlrm", sharding="table_wise")
-def test_step(recbench, train_step, sharded_model, trial):
-    metrics = torch.zeros(2**18 * (2 if PLANT == "payload" else 1))
-    if PLANT == "copy":
-        sharded_model.module.model.model.over_arch.model[0]._mlp[0].register_forward_hook(
-            lambda module, inputs, output: output.clone()
-        )
-
-    def step():
-        loss = train_step()
-        if os.environ["COUNTING"] == "1":
-            dist.all_reduce(metrics)
-        if PLANT == "all-reduce":
-            dist.all_reduce(loss)
-        if PLANT == "read":
-            loss.item()
-
-    recbench(slowed(step, PLANT if isinstance(PLANT, float) else 0.0), samples=256)
-    gc.disable()  # leaves the ranks unfit for the next trial, which so gets fresh ones
-"""
-
-# The same step under pytest-benchmark. Rank 0 is the test's own process; it tells rank 1 when to
-# step, because pytest-benchmark decides the number of rounds by its own clock.
-RIVAL_FILE = """
-import multiprocessing, os, types
-import torch
-from pytest_recbench.rank.state import TestState
-from pytest_recbench.rank.world import World
-from pytest_recbench.settings.usage import SettingsUsage
-from pytest_recbench.settings.vocabulary import complete
-from pytest_recbench.workloads.torchrec.ring import make_ring
-from pytest_recbench.workloads.torchrec.training import TrainStep, build_sharded_model
-from planted import PLANT
-from test_step import slowed
-
-def make_step(rank, folder):
-    os.environ.update(LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE="2")
-    spawn = types.SimpleNamespace(device="cpu", rank=rank, world_size=2)
-    world, settings = World(spawn, folder), complete({"sharding": "table_wise"}, "cpu")
-    state = TestState(world, None, SettingsUsage(settings), folder, None)
-    return slowed(TrainStep(build_sharded_model(state), make_ring(state), state), PLANT)
-
-def follow(pipe, folder):
-    step = make_step(1, folder)
-    while pipe.poll(60) and pipe.recv():
-        step()
-
-def test_step(benchmark, tmp_path):
-    ours, theirs = multiprocessing.Pipe()
-    peer = multiprocessing.get_context("fork").Process(target=follow, args=(theirs, tmp_path))
-    peer.start()
-    step = make_step(0, tmp_path)
-    def both():
-        ours.send(True)
-        step()
-    for _ in range(10):
-        both()
-    benchmark(both)
-    ours.send(False)
-    peer.join(60)
-"""
+PLANTED = Path(__file__).with_name("planted")
+ENVIRONMENT = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+PLANTED_LINES = {"sleep": "time.sleep(", "work": "sum(range(", "spread": "sum(range("}
 
 
 @dataclass(frozen=True)
 class Row:
     mode: str
-    plant: float | str
     trials: int
+    kind: str = "sleep"
+    size: float = 0
+    """The share of the step that is added. For a counted kind, 1 turns it on."""
     options: tuple[str, ...] = ()
     busy: bool = False
     named: str = ""
-    """What the failure must mention."""
+    """What a counter's failure must mention."""
 
 
 ROWS = {
-    "counters-0": Row("counters", 0.0, 50),
-    "counters-all-reduce": Row("counters", "all-reduce", 5, named="all_reduce 2 → 3 calls"),
-    "counters-payload": Row("counters", "payload", 5, named="all_reduce 2 → 2 calls, +1.0 MiB"),
-    "counters-copy": Row("counters", "copy", 5, named="clone"),
-    "counters-read": Row("counters", "read", 5, named="item"),
-    "paired-0": Row("paired", 0.0, 100),
-    "paired-10": Row("paired", 0.10, 20, ("--recbench-budget=20",)),
-    "paired-5": Row("paired", 0.05, 20, ("--recbench-tolerance=2%", "--recbench-budget=60")),
-    "paired-busy": Row("paired", 0.0, 20, busy=True),
-    "stored-0": Row("stored", 0.0, 50),
-    "stored-30": Row("stored", 0.30, 20),
-    "pytest-benchmark-0": Row("pytest-benchmark", 0.0, 20),
-    "pytest-benchmark-10": Row("pytest-benchmark", 0.10, 10),
-    "pytest-benchmark-30": Row("pytest-benchmark", 0.30, 10),
+    "counters-0": Row("counters", 50),
+    "counters-all-reduce": Row("counters", 5, "all-reduce", 1, named="all_reduce 2 → 3 calls"),
+    "counters-payload": Row("counters", 5, "payload", 1, named="all_reduce 2 → 2 calls, +1.0 MiB"),
+    "counters-copy": Row("counters", 5, "copy", 1, named="clone"),
+    "counters-read": Row("counters", 5, "read", 1, named="item"),
+    "paired-0": Row("paired", 100),
+    "paired-10-work": Row("paired", 20, "work", 0.10),
+    "paired-10-spread": Row("paired", 20, "spread", 0.10),
+    "paired-10-sleep": Row("paired", 20, "sleep", 0.10),
+    "paired-2-work": Row(
+        "paired", 20, "work", 0.02, ("--recbench-tolerance=1%", "--recbench-budget=30")
+    ),
+    "paired-busy": Row("paired", 20, busy=True),
+    "stored-0": Row("stored", 50),
+    "stored-10-work": Row("stored", 20, "work", 0.10),
+    "stored-30-sleep": Row("stored", 20, "sleep", 0.30),
+    "pytest-benchmark-0": Row("pytest-benchmark", 20),
+    "pytest-benchmark-10-work": Row("pytest-benchmark", 20, "work", 0.10),
+    "pytest-benchmark-30-sleep": Row("pytest-benchmark", 10, "sleep", 0.30),
 }
 
 
-class Project:
-    def __init__(self, folder):
-        self.folder = folder
-        (folder / "pytest.ini").write_text("[pytest]\nfilterwarnings = ignore\n")
-        (folder / "test_step.py").write_text(TEST_FILE)
-        (folder / "rival.py").write_text(RIVAL_FILE)
-        self.plant(0.0)
-        identity = ["-c", "user.name=study", "-c", "user.email=study@example.invalid"]
-        for command in (["init", "-q"], ["add", "."], [*identity, "commit", "-qm", "Start"]):
-            subprocess.run(["git", *command], cwd=folder, check=True, timeout=TIMEOUT)
+@functools.cache
+def calibrate(kind, size):
+    """The amount to plant, and for added work the share that it cost in a plain loop."""
+    if kind not in {"work", "spread"}:
+        return size, None
+    done = subprocess.run(
+        [sys.executable, "-B", PLANTED / "plain.py", kind, str(size)],
+        env={**os.environ, **ENVIRONMENT},
+        capture_output=True,
+        text=True,
+        timeout=TIMEOUT,
+    )
+    if done.returncode:
+        sys.exit(f"the plain loop failed:\n{done.stderr}")
+    found = json.loads(done.stdout)
+    return found["amount"], found["added"]
 
-    def plant(self, plant):
-        (self.folder / "planted.py").write_text(f"PLANT = {plant!r}\n")
+
+class Project:
+    """A git copy of planted/, whose one commit has an amount of zero."""
+
+    def __init__(self, folder, kind):
+        self.folder, self.kind = folder, kind
+        shutil.copytree(PLANTED, folder, dirs_exist_ok=True)
+        (folder / "pytest.ini").write_text("[pytest]\nfilterwarnings = ignore\n")
+        self.plant(0)
+        scratch.Project(folder).commit("Start")
+
+    def plant(self, amount):
+        (self.folder / "chosen.py").write_text(f"KIND = {self.kind!r}\nAMOUNT = {amount!r}\n")
         shutil.rmtree(self.folder / "__pycache__", ignore_errors=True)
 
     def pytest(self, *arguments, trials=1, counting=False):
-        environment = {
-            "TRIALS": str(trials),
-            "COUNTING": str(int(counting)),
-            "OMP_NUM_THREADS": "1",
-        }
+        environment = {"TRIALS": str(trials), "COUNTING": str(int(counting))}
         done = subprocess.run(
             [sys.executable, "-m", "pytest", "-q", *PLUGINS, *arguments],
             cwd=self.folder,
-            env={**os.environ, **environment, "GLOO_SOCKET_IFNAME": "lo"},
+            env={**os.environ, **ENVIRONMENT, **environment},
             capture_output=True,
             text=True,
             timeout=TIMEOUT,
@@ -176,7 +125,7 @@ class Project:
     def record(self, *arguments, trials, counting=False):
         """One fresh baseline, stored under every trial's id."""
         shutil.rmtree(self.folder / "baselines", ignore_errors=True)
-        self.plant(0.0)
+        self.plant(0)
         self.gate("--recbench-update", *arguments, trials=1, counting=counting)
         for path in (self.folder / "baselines").glob("*/*.json"):
             file = json.loads(path.read_text())
@@ -192,15 +141,15 @@ def run_batch(project, row, trials):
     else:
         options += ["--recbench-gate=counters"] * counting
         project.record(*options, trials=trials, counting=counting)
-    project.plant(row.plant)
+    project.plant(calibrate(row.kind, row.size)[0])
     return project.gate(*options, trials=trials, counting=counting)
 
 
 def run_pytest_benchmark(project, row, trial):
     if trial % TRIALS_PER_RUN == 0:
-        project.plant(0.0)
+        project.plant(0)
         project.pytest("rival.py", "--benchmark-autosave")
-    project.plant(row.plant)
+    project.plant(calibrate(row.kind, row.size)[0])
     output = project.pytest("rival.py", "--benchmark-compare", "--benchmark-compare-fail=median:5%")
     if "Comparing against" not in output:
         sys.exit(f"pytest-benchmark compared nothing:\n{output}")
@@ -241,19 +190,24 @@ def run_row(project, row, trials):
 
 def describe(name, row, results):
     verdicts = collections.Counter(result["verdict"] for result in results)
-    cells = [
-        name,
-        len(results),
-        ", ".join(f"{n} {verdict}" for verdict, n in verdicts.most_common()),
-    ]
-    if row.named:
-        details = [str([m["detail"] for m in result["metrics"].values()]) for result in results]
-        cells[-1] += f"; {sum(row.named in detail for detail in details)} name it"
+    outcome = ", ".join(f"{n} {verdict}" for verdict, n in verdicts.most_common())
+    if row.size and row.mode != "pytest-benchmark":
+        outcome += f"; {sum(is_named(row, result) for result in results)} name it"
+    added = calibrate(row.kind, row.size)[1]
+    cells = [name, len(results), "" if added is None else f"{added:+.1%}", outcome, "", ""]
     steps = [r["metrics"]["step_time"] for r in results if "step_time" in r.get("metrics", {})]
     if steps:
-        cells.append(f"{statistics.median(step['change'] for step in steps):+.1%}")
-        cells.append(f"{statistics.median(r['measuring_time'] for r in results):.1f} s")
-    return "| " + " | ".join(map(str, [*cells, "", ""][:5])) + " |"
+        cells[-2] = f"{statistics.median(step['change'] for step in steps):+.1%}"
+        cells[-1] = f"{statistics.median(r['measuring_time'] for r in results):.1f} s"
+    return "| " + " | ".join(map(str, cells)) + " |"
+
+
+def is_named(row, result):
+    if result["verdict"] != "regressed":
+        return False
+    if row.named:
+        return row.named in str([metric["detail"] for metric in result["metrics"].values()])
+    return PLANTED_LINES[row.kind] in "\n".join(result["diagnosis"])
 
 
 def main():
@@ -264,13 +218,13 @@ def main():
     args = parser.parse_args()
     if unknown := set(args.rows) - ROWS.keys():
         parser.error(f"unknown rows: {', '.join(unknown)}")
-    print(
-        "| row | trials | verdicts | median change | median measuring time |\n" + "|---" * 5 + "|"
-    )
+    print("| row | trials | in a plain loop | verdicts | median change | median measuring time |")
+    print("|---" * 6 + "|")
     for name in args.rows or ROWS:
         row = ROWS[name]
         with tempfile.TemporaryDirectory() as folder:
-            results = run_row(Project(Path(folder)), row, max(1, round(row.trials * args.scale)))
+            trials = max(1, round(row.trials * args.scale))
+            results = run_row(Project(Path(folder), row.kind), row, trials)
         if args.keep:
             args.keep.mkdir(parents=True, exist_ok=True)
             (args.keep / f"{name}.json").write_text(json.dumps(results))
