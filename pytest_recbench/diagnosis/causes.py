@@ -87,7 +87,7 @@ def _with_spot(
     place = f"{spot.line.file}:{spot.line.number}" if spot.line else None
     if place and any(cause.place == place for cause in counted):
         return timed
-    if timed and (spot.operator or not place or f" at {place}:" in timed[0]):
+    if timed and (spot.operator or not place):
         return timed
     figure = f"+{quantity(share * slowdown(step), 's')}, {share:.0%} of the slowdown"
     where = f" at {spot.line}" if spot.line else ""

@@ -19,6 +19,8 @@ from pytest_recbench.records.baselines import Entry, Reading, metric_of
 from pytest_recbench.records.device_types import DeviceType
 from pytest_recbench.records.metrics import METRICS, PHASE, Metric
 
+STEP_TIME_AND_RATES = ["step_time", *(name for name, one in METRICS.items() if one.rate_of)]
+"""Throughput and bandwidths follow from the step time, so their costs change alike."""
 _PAIRED_LAUNCH_SPREAD = 0.02
 _PAIRED_LAUNCH_WEIGHT = 3
 """The most that keeps the intervals honest while launches really differ by up to 5%."""
@@ -96,12 +98,6 @@ def _widened(estimate: Estimate, further_error: float) -> Estimate:
     return replace(estimate, standard_error=math.hypot(estimate.standard_error, further_error))
 
 
-def with_rates(step_time: Estimate) -> dict[str, Estimate]:
-    """Throughput and bandwidths follow from the step time, and so their costs change alike."""
-    rates = [name for name, metric in METRICS.items() if metric.rate_of]
-    return dict.fromkeys(["step_time", *rates], step_time)
-
-
 def from_pairs(
     ours: Sequence[LaunchData],
     theirs: Sequence[LaunchData],
@@ -134,7 +130,7 @@ def from_pairs(
         for name, launches in by_launch.items()
     }
     if "step_time" in estimates:
-        estimates |= with_rates(estimates["step_time"])
+        estimates |= dict.fromkeys(STEP_TIME_AND_RATES, estimates["step_time"])
         mean = estimates["mean_step_time"]
         for stalls in (our_stalls, their_stalls):
             mean = _widened(mean, stalls.standard_error / (1 + stalls.share))

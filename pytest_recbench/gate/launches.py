@@ -8,7 +8,7 @@ from statistics import fmean, median
 
 import numpy as np
 
-from pytest_recbench.gate.segments import LocalChange
+from pytest_recbench.gate.segments import SegmentChange
 from pytest_recbench.gate.stats.stalls import StallFindings, find_stalls, large_spikes
 from pytest_recbench.gate.stats.turns import Turn, typical, typical_costs
 from pytest_recbench.gate.stats.warmup import is_running_away
@@ -60,7 +60,7 @@ class LaunchData:
     """Those that its figures are made of."""
     series: dict[int, float] = field(default_factory=dict)
     """Every step that was timed after the warm-up, by number."""
-    local_change: LocalChange | None = None
+    segment_change: SegmentChange | None = None
     """On the working tree's side of a pair whose segments were timed."""
     transfer: Transfer | None = None
     overlap: OverlapDetail | None = None

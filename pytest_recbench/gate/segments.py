@@ -16,6 +16,7 @@ _SCALE_ERROR = 0.15
 """Of the change itself: the machine's pace differs between timing whole steps and segments."""
 _AGREEMENT = 2.0
 """In standard errors."""
+_MOST_OF_TOTAL = 1.3
 
 
 @dataclass(frozen=True)
@@ -46,20 +47,24 @@ class Spot:
 
 
 @dataclass(frozen=True)
-class LocalChange:
+class SegmentChange:
     """What one pair of launches shows to have been added, in shares of the control's step."""
 
     share: float
     spots: dict[Spot, float]
 
 
-def local_change(
+def segment_change(
     ours: Sequence[Segments], theirs: Sequence[Segments], step_time: float
-) -> LocalChange | None:
-    """That of the rank with the least, since the others may have had time to spare."""
+) -> SegmentChange | None:
+    """The smallest of the ranks' changes, since one rank's alone may only shorten its waits.
+
+    It is None if the two steps have too little in common.
+    """
     if not ours or len(ours) != len(theirs):
         return None
-    # Ranks' cores differ in pace from moment to moment, and the step waits for the slowest.
+    # Cores differ in pace, so each rank's added time is taken as a share of its own work. That
+    # share is then applied to the work of the busiest rank, for which the step waits.
     busiest = max(rank.seconds.sum() for rank in theirs)
     ranks = []
     for new, old in zip(ours, theirs, strict=True):
@@ -76,18 +81,20 @@ def local_change(
             for index in now[name]:
                 spot = Spot(new.lines[index], name if index % 2 else None)
                 spots[spot] += scale * added[index]
-        ranks.append(LocalChange(scale * total, spots))
+        ranks.append(SegmentChange(scale * total, spots))
     return min(ranks, key=lambda rank: rank.share)
 
 
-def needs_segments(whole: Estimate, tolerance: float) -> bool:
-    """Whether the slowdown may be beyond the tolerance, and whole steps do not yet show it."""
+def needs_segments(whole: Estimate, changes: Sequence[SegmentChange], tolerance: float) -> bool:
+    """Whether there may be a regression that whole steps do not yet show, and segments could."""
     least = math.log1p(tolerance)
+    if changes and fmean(change.share for change in changes) <= tolerance / 2:
+        return False
     return whole.bounds(look_alpha(0))[0] <= least < whole.center + whole.standard_error
 
 
 def sharpened(
-    whole: Estimate, changes: Sequence[LocalChange], tolerance: float, alpha: float
+    whole: Estimate, changes: Sequence[SegmentChange], tolerance: float, alpha: float
 ) -> Estimate:
     """The segments' estimate, if it shows a regression that whole steps agree with and cannot show.
 
@@ -104,12 +111,12 @@ def sharpened(
     local = across_paired_launches(launches, spread, _LAUNCH_WEIGHT)
     error = math.hypot(whole.standard_error, local.standard_error)
     agrees = abs(whole.center - local.center) < _AGREEMENT * error
-    if agrees and whole.center > local.center / 2 and local.bounds(alpha)[0] > least:
+    if agrees and whole.center > max(least, local.center / 2) and local.bounds(alpha)[0] > least:
         return replace(local, whole_steps=whole.center)
     return whole
 
 
-def slowest_spot(changes: Sequence[LocalChange]) -> tuple[Spot, float] | None:
+def slowest_spot(changes: Sequence[SegmentChange]) -> tuple[Spot, float] | None:
     """The spot that has most of the slowdown, if there is one, and its share of it."""
     spots: dict[Spot, float] = defaultdict(float)
     for change in changes:
@@ -117,6 +124,7 @@ def slowest_spot(changes: Sequence[LocalChange]) -> tuple[Spot, float] | None:
             spots[spot] += share
     total = sum(change.share for change in changes)
     most = max(spots, key=spots.__getitem__, default=None)
-    if most is None or not 0 < total / 2 < spots[most]:
+    # A spot with far more than the total has only taken over the time of another.
+    if most is None or not 0 < total / 2 < spots[most] < _MOST_OF_TOTAL * total:
         return None
     return most, min(1.0, spots[most] / total)

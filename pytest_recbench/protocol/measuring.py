@@ -128,6 +128,12 @@ class Survey(Message):
     """Asks for what goes on beside the step."""
 
 
+class PythonThread(BaseModel):
+    cpu_time: float
+    function: Line | None
+    """The outermost of the user's functions that it is in."""
+
+
 class Surveyed(Message):
     has_background: bool
     """Whether the rank has child processes, or Python threads besides the step's."""
@@ -138,10 +144,8 @@ class Surveyed(Message):
     busiest_child: Line | None = None
     largest_child: Line | None = None
     """Where the children with the most CPU time, and with the most memory, were started."""
-    python_threads_time: float = 0.0
-    """The part of `thread_cpu_time` that living Python threads have used."""
-    busiest_thread: Line | None = None
-    """The outermost of the user's functions that the busiest of those is in."""
+    python_threads: dict[int, PythonThread] = {}
+    """Those beside the step's, by their id in the system."""
 
 
 class FindSlowLine(Message):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from pytest_recbench.gate.segments import Segments, Spot, local_change, slowest_spot
+from pytest_recbench.gate.segments import Segments, Spot, segment_change, slowest_spot
 from pytest_recbench.gate.stats.segments import typical_times
 from pytest_recbench.records.counts import Line
 
@@ -28,7 +28,7 @@ def slowed(share, *indices):
 
 
 def change(*ours):
-    return local_change(ours, [rank()] * len(ours), STEP)
+    return segment_change(ours, [rank()] * len(ours), STEP)
 
 
 @pytest.mark.parametrize("machine", [0.6, 1.0, 1.7])
@@ -82,6 +82,13 @@ def test_a_gap_is_named_as_python():
     assert slowest_spot([change(rank(slowed(0.1, 40)))])[0] == Spot(line(40), None)
 
 
+def test_an_operator_that_only_replaces_another_is_not_blamed():
+    old = with_operators([0.3 * STEP], "gather")
+    new = with_operators([0.3 * STEP], "index")
+    new.seconds[40] += 0.08 * STEP
+    assert slowest_spot([segment_change([new], [old], STEP)]) is None
+
+
 def test_no_spot_is_named_for_work_in_several():
     assert slowest_spot([change(rank(slowed(0.1, 40, 41, 90)))]) is None
 
@@ -97,5 +104,5 @@ def test_a_changing_pace_and_interruptions_hardly_move_the_typical_times():
     shares = []
     for _ in range(20):
         ours, theirs = launch(slowed(0.02, 40)), launch(USUAL)
-        shares.append(local_change(ours, theirs, theirs[0].seconds.sum()).share)
+        shares.append(segment_change(ours, theirs, theirs[0].seconds.sum()).share)
     assert shares == pytest.approx([0.02] * 20, abs=0.005)

@@ -26,7 +26,7 @@ class Machine:
         self.step_noise = step_noise
         self.launch_noise = launch_noise
         clock = SimpleNamespace(monotonic=lambda: self.now)
-        for module in ("launch", "live", "contest", "rotation"):
+        for module in ("launch", "live", "contest", "rotation", "segments"):
             monkeypatch.setattr(f"pytest_recbench.controller.trials.{module}.time", clock)
         for module in ("live", "rotation"):
             monkeypatch.setattr(f"pytest_recbench.controller.trials.{module}._order", self.random)

@@ -34,10 +34,10 @@ TIGHT = {"tolerance": 0.01, "budget": 30}
     ("slowdown", "local", "rules", "least", "most"),
     [
         pytest.param(0, 0, TIGHT, 0, 0, id="nothing"),
-        pytest.param(0.02, 0.02, TIGHT, 17, 20, id="small and in one place"),
         pytest.param(0.10, 0, {}, 19, 20, id="everywhere, or waiting"),
         pytest.param(0.15, 0.03, {}, 19, 20, id="mostly elsewhere"),
         pytest.param(0, 0.10, {}, 0, 0, id="hidden behind a wait"),
+        pytest.param(0.03, 0.075, {}, 0, 2, id="partly hidden, and so within the tolerance"),
         pytest.param(0.03, 0.03, {}, 0, 0, id="within the tolerance"),
         pytest.param(0.03, lambda launch: 0.1 * (launch == 1), {}, 0, 0, id="in one launch"),
     ],
@@ -45,6 +45,14 @@ TIGHT = {"tolerance": 0.01, "budget": 30}
 def test_failures_in_20(monkeypatch, slowdown, local, rules, least, most):
     verdicts = Counter(found.verdict for found in results(monkeypatch, slowdown, local, **rules))
     assert least <= verdicts["regressed"] <= most, verdicts
+
+
+def test_a_small_slowdown_is_caught_far_more_often_if_segments_show_it(monkeypatch):
+    local, everywhere = (
+        sum(found.verdict == "regressed" for found in results(monkeypatch, 0.02, part, **TIGHT))
+        for part in (0.02, 0)
+    )
+    assert everywhere < 5 < 14 < local
 
 
 def test_a_slowdown_in_one_place_is_caught_sooner_than_one_everywhere(monkeypatch):
@@ -60,6 +68,14 @@ def test_segments_are_not_timed_where_whole_steps_are_clear(monkeypatch, slowdow
     after = side(machine, slowdown, slowdown)
     live(side(machine), after)
     assert not any(isinstance(command, TimeSegments) for command in after.commands)
+
+
+def test_segments_that_show_nothing_are_timed_in_one_pair_only(monkeypatch):
+    machine = Machine(monkeypatch)
+    after = side(machine, 0.07)
+    live(side(machine), after)
+    assert after.launches > 2
+    assert after.commands.count(TimeSegments(steps=1, locate=True)) == 1
 
 
 PROGRAM = """

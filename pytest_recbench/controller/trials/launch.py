@@ -52,6 +52,8 @@ LONG_TURN_TIME = 0.5
 """For a step with background work, which catches up in every pause between turns. Also for a
 user's own loop, whose time is held against torchrun's: each pause makes the next step slower."""
 _STRAGGLER_TIME = 2.0
+_LEAST_THREAD_TIME = 0.05
+"""The system counts a thread's time in ticks of 10 ms, and an idle thread can gain one."""
 
 
 def horizon(budget: float) -> int:
@@ -69,6 +71,7 @@ class Background:
 
     children: float = 0.0
     python_threads: float = 0.0
+    busiest_thread: Line | None = None
     total: float = 0.0
 
 
@@ -112,7 +115,6 @@ class Launch:
         self.has_background = False
         self.busiest_child: Line | None = None
         self.largest_child: Line | None = None
-        self.busiest_thread: Line | None = None
         self.background = Background()
         """As the latest survey found it."""
         self._counted = counted or self.data
@@ -208,8 +210,15 @@ class Launch:
             threads = (now.thread_cpu_time - was.thread_cpu_time) / steps
             background.children = max(background.children, children)
             background.total = max(background.total, children + threads)
-            in_python = (now.python_threads_time - was.python_threads_time) / steps
-            background.python_threads = max(background.python_threads, in_python)
+            used = {
+                id_: thread.cpu_time
+                - (was.python_threads[id_].cpu_time if id_ in was.python_threads else 0)
+                for id_, thread in now.python_threads.items()
+            }
+            if sum(used.values()) > max(_LEAST_THREAD_TIME, steps * background.python_threads):
+                background.python_threads = sum(used.values()) / steps
+                busiest = now.python_threads[max(used, key=used.__getitem__)]
+                background.busiest_thread = busiest.function
         self.background = background
         self.data.child_cpu_time = background.children
 
@@ -219,7 +228,6 @@ class Launch:
         self.data.child_memory = max(self.data.child_memory, *(rank.child_memory for rank in ranks))
         self.busiest_child = max(ranks, key=lambda rank: rank.child_cpu_time).busiest_child
         self.largest_child = max(ranks, key=lambda rank: rank.child_memory).largest_child
-        self.busiest_thread = max(ranks, key=lambda rank: rank.python_threads_time).busiest_thread
         return ranks
 
     def warm_up(self, limit: float) -> None:

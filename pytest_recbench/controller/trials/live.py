@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from pytest_recbench.controller.trials.launch import DRAIN_STEPS, Launch, horizon
-from pytest_recbench.controller.trials.measured import data_of, local_changes
+from pytest_recbench.controller.trials.measured import data_of, segment_changes
 from pytest_recbench.controller.trials.paired import imports_of
 from pytest_recbench.controller.trials.segments import compare_segments
 from pytest_recbench.controller.trials.sequential import SequentialTrial
@@ -16,13 +16,14 @@ from pytest_recbench.controller.trials.shapes import TurnShape, turn_shape
 from pytest_recbench.controller.trials.solo import Solo, background_difference, disagreement
 from pytest_recbench.controller.trials.trial import TrialOptions
 from pytest_recbench.gate.comparison import Comparison
-from pytest_recbench.gate.estimates import from_pairs, with_rates
+from pytest_recbench.gate.estimates import STEP_TIME_AND_RATES, from_pairs
 from pytest_recbench.gate.segments import needs_segments, sharpened
 from pytest_recbench.gate.stats import strays
 from pytest_recbench.gate.stats.intervals import Estimate
 from pytest_recbench.gate.stats.stalls import longest_run
 from pytest_recbench.gate.stats.turns import Turn, join, split
 from pytest_recbench.protocol.schedule import BLOCK_STEPS, round_up
+from pytest_recbench.records.metrics import METRICS
 
 _PAIR_TIME = 2.0
 """Seconds of turns for each pair of launches, or more where launching takes long."""
@@ -49,6 +50,10 @@ class LiveTrial(SequentialTrial):
     def __init__(self, first: Launch, options: TrialOptions) -> None:
         super().__init__(first, options)
         self._in_turns = True
+        # Segments may see only part of a slowdown, so they cannot hold it to an allowance's bound.
+        self._tries_segments = not options.rules.allowances and any(
+            options.rules.gates(METRICS[name], first.data.platform) for name in STEP_TIME_AND_RATES
+        )
         self._block_time = self._pair_time = 0.0
 
     def comparison(self, alpha: float, since: int = 0) -> Comparison:
@@ -57,9 +62,11 @@ class LiveTrial(SequentialTrial):
             return comparison
         paired = self._from_turns(since)
         if whole := paired.get("step_time"):
-            changes = local_changes(self.launches[since:])
-            tolerance = self.options.rules.tolerance_of("step_time")
-            paired |= with_rates(sharpened(whole, changes, tolerance, alpha))
+            changes = segment_changes(self.launches[since:])
+            for name in STEP_TIME_AND_RATES:
+                paired[name] = sharpened(
+                    whole, changes, self.options.rules.tolerance_of(name), alpha
+                )
         return replace(comparison, paired=paired)
 
     def _from_turns(self, since: int = 0) -> dict[str, Estimate]:
@@ -208,14 +215,16 @@ class LiveTrial(SequentialTrial):
         self.spent += time.monotonic() - start
 
     def _time_segments(self) -> None:
-        """Only while whole steps may be beyond the tolerance, and cannot show it by themselves."""
         whole = self._from_turns().get("step_time") if self.timed else None
-        if not (whole and needs_segments(whole, self.options.rules.tolerance_of("step_time"))):
+        tolerance = self.options.rules.tolerance_of("step_time")
+        changes = segment_changes(self.launches)
+        if not (self._tries_segments and whole and needs_segments(whole, changes, tolerance)):
             return
         start = time.monotonic()
-        self._pair[0].data.local_change = compare_segments(
+        change = self._pair[0].data.segment_change = compare_segments(
             *self._pair, self._blaming, self._pair_time / 2, self.options.budget / 4
         )
+        self._tries_segments = bool(change or changes)
         self.spent += time.monotonic() - start
 
     def _solo(self, launch: Launch, steps: int) -> Solo:

@@ -22,7 +22,7 @@ from pytest_recbench.gate.combining import combine
 from pytest_recbench.gate.comparison import Comparison
 from pytest_recbench.gate.launches import LaunchData
 from pytest_recbench.gate.results import Evidence
-from pytest_recbench.gate.segments import LocalChange, slowest_spot
+from pytest_recbench.gate.segments import SegmentChange, slowest_spot
 from pytest_recbench.gate.stats.intervals import LAST_LOOK_ALPHA, look_alpha
 from pytest_recbench.gate.stats.stalls import StallFindings, find_stalls, longest_run
 from pytest_recbench.protocol.measuring import SlowLine
@@ -302,13 +302,13 @@ class MeasuredTrial(Trial):
             threads_set_at=self.launches[0].ready.threads_set_at,
             busiest_child=self.launches[0].busiest_child,
             largest_child=self.launches[0].largest_child,
-            busiest_thread=self.launches[0].busiest_thread,
+            busiest_thread=self.launches[0].background.busiest_thread,
             further_thread_time=self.further_thread_time(),
             stall_line=slow.line if slow else None,
             stall_is_collection=bool(slow and slow.collecting > slow.seconds / 2),
             irregular_gap=self.irregular_gap(),
             setup_times=self.launches[0].data.setup_times,
-            slowest_spot=slowest_spot(local_changes(self.launches)),
+            slowest_spot=slowest_spot(segment_changes(self.launches)),
         )
 
 
@@ -316,5 +316,5 @@ def data_of(launches: Sequence[Launch]) -> list[LaunchData]:
     return [launch.data for launch in launches]
 
 
-def local_changes(launches: Sequence[Launch]) -> list[LocalChange]:
-    return [data.local_change for data in data_of(launches) if data.local_change]
+def segment_changes(launches: Sequence[Launch]) -> list[SegmentChange]:
+    return [data.segment_change for data in data_of(launches) if data.segment_change]

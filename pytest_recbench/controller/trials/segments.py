@@ -1,13 +1,14 @@
 """Timing the segments of a pair's steps, in turns."""
 
 import math
+import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 
 import numpy as np
 
 from pytest_recbench.controller.trials.launch import Launch
-from pytest_recbench.gate.segments import LocalChange, Segments, local_change
+from pytest_recbench.gate.segments import SegmentChange, Segments, segment_change
 from pytest_recbench.gate.stats.segments import typical_times
 from pytest_recbench.gate.stats.turns import typical_costs
 from pytest_recbench.protocol.measuring import Segmented, TimeSegments
@@ -15,7 +16,6 @@ from pytest_recbench.protocol.measuring import Segmented, TimeSegments
 _FEWEST_TURNS = 7
 """With fewer, none is trimmed."""
 _MOST_TURNS = 32
-_SLOWED_BY_TIMING = 1.3
 _SLOWED_BY_TRACING = 10
 _LEAST_ALIKE = 0.8
 """The share of turns that must have the same operators."""
@@ -27,24 +27,29 @@ def compare_segments(
     blaming: Callable[[Launch], AbstractContextManager[None]],
     seconds: float,
     limit: float,
-) -> LocalChange | None:
+) -> SegmentChange | None:
     """Take turns for about `seconds`, unless too few of them would fit into `limit`."""
     # On a GPU the host's time says little, and a bare collective has no other parts to go by.
     if ours.data.platform.device_type.accelerator or ours.ready.transfer:
         return None
     cycle = math.lcm(ours.ready.cycle, theirs.ready.cycle)
-    cost = _SLOWED_BY_TIMING * cycle * (ours.step_time + theirs.step_time)
-    if _FEWEST_TURNS * cost > limit:
+    if _FEWEST_TURNS * cycle * (ours.step_time + theirs.step_time) > limit:
         return None
     turns: dict[Launch, list[list[Segmented]]] = {ours: [], theirs: []}
-    for number in range(1 + min(_MOST_TURNS, max(_FEWEST_TURNS, int(seconds / cost)))):
+    start = time.monotonic()
+    for number in range(1 + _MOST_TURNS):
+        spent = time.monotonic() - start
+        if number > _FEWEST_TURNS and spent > seconds:
+            break
+        if spent > limit:
+            return None
         for launch in (ours, theirs):
             with blaming(launch):
                 turns[launch].append(_take_turn(launch, cycle, locate=not number))
         if not all(rank.operators for taken in turns.values() for rank in taken[-1]):
             return None
     new, old = (_typical_segments(turns[launch], cycle) for launch in (ours, theirs))
-    return local_change(new, old, typical_costs(theirs.data.turns)["step_time"])
+    return segment_change(new, old, typical_costs(theirs.data.turns)["step_time"])
 
 
 def _take_turn(launch: Launch, cycle: int, *, locate: bool) -> list[Segmented]:

@@ -15,7 +15,7 @@ import psutil
 from pytest_recbench._compat.interpreter import frame_of
 from pytest_recbench._compat.torch_runtime import DataLoaderIterator
 from pytest_recbench.launcher.process import has_children
-from pytest_recbench.protocol.measuring import Surveyed
+from pytest_recbench.protocol.measuring import PythonThread, Surveyed
 from pytest_recbench.rank import host, origins
 from pytest_recbench.rank.instruments.base import Meter
 from pytest_recbench.rank.instruments.places import Places, frames_of_step
@@ -141,7 +141,7 @@ def survey(places: Places) -> Surveyed:
             cpu_times[child.pid] = sum(child.cpu_times()[:4])
             # A forked worker shares most of its pages with the rank, and those count once.
             memory[child.pid] = child.memory_full_info().uss
-    ended, threads = os.times(), _python_threads()
+    ended = os.times()
     return Surveyed(
         has_background=bool(children) or threading.active_count() > 1,
         child_cpu_time=sum(cpu_times.values()) + ended.children_user + ended.children_system,
@@ -149,26 +149,21 @@ def survey(places: Places) -> Surveyed:
         child_memory=sum(memory.values()),
         busiest_child=_origin_of_greatest(cpu_times, places),
         largest_child=_origin_of_greatest(memory, places),
-        python_threads_time=sum(threads.values()),
-        busiest_thread=_function_of_busiest(threads, places),
+        python_threads=_python_threads(places),
     )
 
 
-def _python_threads() -> dict[int, float]:
-    """The CPU seconds of each but the step's, by its identifier."""
-    others = {
-        thread.native_id: thread.ident
-        for thread in threading.enumerate()
-        if thread.ident and thread is not threading.current_thread()
-    }
-    threads = psutil.Process().threads() if others else []
-    return {others[t.id]: t.user_time + t.system_time for t in threads if t.id in others}
-
-
-def _function_of_busiest(threads: Mapping[int, float], places: Places) -> Line | None:
-    frame = frame_of(max(threads, key=threads.__getitem__, default=0))
-    codes = [one.f_code for one in frames_of_step(frame)]
-    return places.users_line((code.co_filename, code.co_firstlineno) for code in reversed(codes))
+def _python_threads(places: Places) -> dict[int, PythonThread]:
+    others = {t.native_id: t for t in threading.enumerate() if t is not threading.current_thread()}
+    found = {}
+    for times in psutil.Process().threads() if others else []:
+        if thread := others.get(times.id):
+            codes = [frame.f_code for frame in frames_of_step(frame_of(thread.ident or 0))]
+            starts = [(code.co_filename, code.co_firstlineno) for code in reversed(codes)]
+            found[times.id] = PythonThread(
+                cpu_time=times.user_time + times.system_time, function=places.users_line(starts)
+            )
+    return found
 
 
 def _origin_of_greatest(by_pid: Mapping[int, float], places: Places) -> Line | None:

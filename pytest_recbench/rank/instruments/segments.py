@@ -12,7 +12,7 @@ from pytest_recbench._compat import dispatch
 from pytest_recbench.protocol.measuring import Segmented, TimeSegments
 from pytest_recbench.rank.instruments.compilation import has_compiled
 from pytest_recbench.rank.instruments.lines import LineTracer
-from pytest_recbench.rank.instruments.places import Place, Places, run_steps
+from pytest_recbench.rank.instruments.places import Place, Places
 from pytest_recbench.rank.instruments.steps import Step, prepared
 from pytest_recbench.rank.instruments.watching import StepWatcher
 from pytest_recbench.rank.world import World
@@ -41,14 +41,15 @@ def time_segments(step: Step, command: TimeSegments, world: World, places: Place
     __tracebackhide__ = True
     reply = Segmented()
     # A compiled step hides its operators in kernels, and dynamo would try to compile the tracer.
-    if has_compiled():
-        run_steps(step, command.steps)
-        return reply
+    compiled = has_compiled()
     for _ in range(command.steps):
         work = prepared(step)
         # Lines are traced on the wall clock, so the marks that are to find them must be too.
         clock, tracer = _SegmentClock(wall=command.locate), LineTracer(places)
         world.barrier()
+        if compiled:
+            work()
+            continue
         with clock, tracer if command.locate else contextlib.nullcontext():
             clock.marks.append(clock.read())
             work()
