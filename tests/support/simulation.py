@@ -132,9 +132,10 @@ class SimulatedSide:
         return time
 
     def _segmented(self):
-        self._take_step()
         if not self.segments:
+            self._step += 1
             return measuring.Segmented()
+        self._take_step()
         pace = self.machine.noise(self.machine.step_noise)
         times = [time * pace * self.machine.noise(0.05) for time in self.segments(self.launches)]
         return measuring.Segmented(

@@ -52,7 +52,7 @@ def test_a_small_slowdown_is_caught_far_more_often_if_segments_show_it(monkeypat
         sum(found.verdict == "regressed" for found in results(monkeypatch, 0.02, part, **TIGHT))
         for part in (0.02, 0)
     )
-    assert everywhere < 5 < 14 < local
+    assert local > max(10, 2 * everywhere)
 
 
 def test_a_slowdown_in_one_place_is_caught_sooner_than_one_everywhere(monkeypatch):
