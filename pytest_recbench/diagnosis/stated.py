@@ -22,7 +22,6 @@ class Clues:
     busiest_child: Line | None = None
     largest_child: Line | None = None
     busiest_thread: Line | None = None
-    further_thread_time: float = 0.0
     stall_line: Line | None = None
     stall_is_collection: bool = False
     irregular_gap: int | None = None
@@ -72,14 +71,21 @@ def stated_causes(
         text = f"its child processes use {quantity(helpers, 's')} more CPU time for every step"
         yield text + _started("busiest", clues.busiest_child)
     # A thread that holds the GIL delays the step on whichever line that happens to be.
-    if 0 < _LEAST_SHARE * slower < clues.further_thread_time and not waits_for_data(old, metrics):
-        more = quantity(clues.further_thread_time, "s")
+    thread_time = _further_thread_time(old, new)
+    if 0 < _LEAST_SHARE * slower < thread_time and not waits_for_data(old, metrics):
+        more = quantity(thread_time, "s")
         where = f"; the busiest runs {clues.busiest_thread}" if clues.busiest_thread else ""
         yield f"its other Python threads use {more} more CPU time for every step{where}"
     if _regressed(metrics, "setup_time"):
         yield from _setup(old.metrics["setup_time"], metrics["setup_time"], clues)
     if _regressed(metrics, "peak_memory"):
         yield from _memory(old.metrics["peak_memory"], metrics["peak_memory"], clues)
+
+
+def _further_thread_time(old: Entry, new: Entry) -> float:
+    was, now = (one.profile.thread_time if one.profile else None for one in (old, new))
+    # Threads that both sides have are in the step's way on both, and their time scatters.
+    return now - was if now and was is not None and now > 2 * was else 0.0
 
 
 def _setup(old: Reading, new: Reading, clues: Clues) -> Iterator[str]:

@@ -54,6 +54,8 @@ class Profile(BaseModel):
     """By rank: the seconds per step that are neither communication nor waiting."""
     growth: float = 0.0
     """Bytes per step by which peak memory kept rising while it was timed."""
+    thread_time: float | None = None
+    """CPU seconds per timed step of Python threads other than the step's. None if not measured."""
     state: dict[str, str] = {}
     """Of the devices: clocks, throttling, other processes."""
     ranks: list[RankProfile] = []

@@ -143,3 +143,11 @@ def test_a_thread_that_does_more_is_given_as_the_cause(project):
     project.write("test_it.py", THREADED.format(0.01))
     diagnosis = project.run("--recbench-against=HEAD").results["test_a"]["diagnosis"]
     assert diagnosis[0].startswith("its other Python threads use")
+
+
+def test_a_thread_that_does_more_than_in_the_baseline_is_given_as_the_cause(project):
+    project.write("test_it.py", THREADED.format(0))
+    project.run("--recbench-update")
+    project.write("test_it.py", THREADED.format(0.01))
+    diagnosis = project.run().results["test_a"]["diagnosis"]
+    assert diagnosis[0].startswith("its other Python threads use")

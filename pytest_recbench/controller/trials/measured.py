@@ -115,10 +115,6 @@ class MeasuredTrial(Trial):
         """The usual number of steps between our stalls, if they have no period."""
         return None
 
-    def further_thread_time(self) -> float:
-        """CPU seconds per step that our Python threads are known to use beyond the other side's."""
-        return 0.0
-
     def launch_again(self) -> Launch:
         self.options.progress(f"launch {len(self.launches) + 1}")
         self.launches.append(self.launches[0].again())
@@ -303,7 +299,6 @@ class MeasuredTrial(Trial):
             busiest_child=self.launches[0].busiest_child,
             largest_child=self.launches[0].largest_child,
             busiest_thread=self.launches[0].background.busiest_thread,
-            further_thread_time=self.further_thread_time(),
             stall_line=slow.line if slow else None,
             stall_is_collection=bool(slow and slow.collecting > slow.seconds / 2),
             irregular_gap=self.irregular_gap(),

@@ -97,13 +97,6 @@ class PairedTrial(MeasuredTrial):
         too_short = max(periods, default=0) > theirs.horizon
         return max(theirs.reach or 0, launch.steps_done + max(periods) if too_short else 0)
 
-    def further_thread_time(self) -> float:
-        if not self._theirs:
-            return 0.0
-        ours, theirs = (launch.background.python_threads for launch in self.first_launches())
-        # Threads that both sides have are in the step's way on both, and their time scatters.
-        return ours - theirs if ours > 2 * theirs else 0.0
-
     def unstable_counters(self) -> dict[str, str]:
         theirs = combine(data_of(self._theirs), StallFindings()).unstable if self._theirs else {}
         at_control = {name: f"{seen} at {self.compared_with}" for name, seen in theirs.items()}
