@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from pytest_recbench.errors import RecbenchError
+from pytest_recbench.ids import file_of
 from pytest_recbench.records.baselines import BASELINE_FORMAT, BaselineFile
 from pytest_recbench.records.files import read_file
 from pytest_recbench.records.metrics import KINDS, Kind
@@ -42,7 +43,7 @@ def project_baselines(test_ids: Iterable[str] = ()) -> Path:
 
     Test ids start at pytest's root directory, so that is where their files are found from.
     """
-    files, here, roots = {test_id.partition("::")[0] for test_id in test_ids}, Path.cwd(), []
+    files, here, roots = set(map(file_of, test_ids)), Path.cwd(), []
     for root in (here, *here.parents):
         roots.append(Path(os.path.relpath(root)))
         if (root / ".git").exists():

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from pytest_recbench._compat import pytest_internals
+from pytest_recbench.ids import file_of, function_of
 
 
 class Collection:
@@ -48,7 +49,7 @@ class Collection:
 
     def has_function_of(self, test_id: str) -> bool:
         """Whether the test was collected, perhaps with other parameters."""
-        return _function(test_id) in self._functions
+        return function_of(test_id) in self._functions
 
     def why_uncollected(self, test_id: str) -> str:
         file = file_of(test_id)
@@ -103,12 +104,8 @@ class Collection:
         return bool(config.getoption("lf", False) and config.cache.get("cache/lastfailed", {}))
 
     @cached_property
-    def _functions(self) -> set[tuple[str, str]]:
-        return set(map(_function, self.ids))
-
-
-def file_of(test_id: str) -> str:
-    return test_id.partition("::")[0]
+    def _functions(self) -> set[str]:
+        return set(map(function_of, self.ids))
 
 
 def reason_of(report: pytest.CollectReport | pytest.TestReport) -> str:
@@ -130,8 +127,3 @@ def _path_of_module(argument: str) -> Path:
 
 def _is_within(name: str, wanted: str) -> bool:
     return not wanted or name == wanted or name.startswith((f"{wanted}[", f"{wanted}::"))
-
-
-def _function(test_id: str) -> tuple[str, str]:
-    file, _, name = test_id.partition("::")
-    return file, name.partition("[")[0]

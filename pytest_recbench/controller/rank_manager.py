@@ -24,6 +24,7 @@ from pytest_recbench.controller.terminal import Terminal
 from pytest_recbench.controller.timesheet import Timesheet
 from pytest_recbench.controller.transcript import Transcript
 from pytest_recbench.controller.trials.trial import Control
+from pytest_recbench.ids import file_of
 from pytest_recbench.protocol.handshake import read_secret
 from pytest_recbench.protocol.host_messages import Admitted
 from pytest_recbench.protocol.launching import Job, Overlay, Runtime
@@ -93,7 +94,7 @@ class RankManager:
         self._environment, self._modules = dict(os.environ), modules
         by_file: dict[str, float] = {}
         for item, timeout in timeouts.items():
-            file = item.nodeid.partition("::")[0]
+            file = file_of(item.nodeid)
             self._files[file] = str(item.path)
             by_file[file] = max(timeout, by_file.get(file, 0))
         if self._config.option.recbench_tests == "current":

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from pytest_recbench.controller.collection import file_of
 from pytest_recbench.controller.run_options import RunOptions
 from pytest_recbench.gate.allowances import OPTION, allowing_all
+from pytest_recbench.ids import file_of
 
 
 def moved_by_an_option(config: pytest.Config) -> str | None:

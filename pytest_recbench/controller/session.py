@@ -10,7 +10,7 @@ from typing import Any
 import pytest
 
 from pytest_recbench.controller import contests, other_plugins, rank_manager, roots
-from pytest_recbench.controller.collection import Collection, file_of
+from pytest_recbench.controller.collection import Collection
 from pytest_recbench.controller.expectations import RunPlan
 from pytest_recbench.controller.ledger import Outlook
 from pytest_recbench.controller.progress import Progress
@@ -22,6 +22,7 @@ from pytest_recbench.controller.survey import unmeasured_at_control
 from pytest_recbench.controller.terminal import keep_pdb_from
 from pytest_recbench.controller.variants import variant_sets
 from pytest_recbench.errors import RecbenchError
+from pytest_recbench.ids import file_of
 from pytest_recbench.plugin.markers import explicit_settings, run_settings
 from pytest_recbench.plugin.selection import (
     COMMUNICATION_FIXTURES,

@@ -3,11 +3,11 @@
 import contextlib
 from collections.abc import Container
 
-from pytest_recbench.controller.collection import file_of
 from pytest_recbench.controller.expectations import RunPlan
 from pytest_recbench.controller.groups.failures import RanksError
 from pytest_recbench.controller.groups.side import Side
 from pytest_recbench.controller.groups.starter import Test
+from pytest_recbench.ids import file_of
 from pytest_recbench.records.device_types import CPU
 from pytest_recbench.settings.vocabulary import Settings
 

@@ -7,6 +7,7 @@ import pytest
 
 from pytest_recbench.errors import RecbenchError
 from pytest_recbench.gate.rankings import VariantSet
+from pytest_recbench.ids import function_of
 from pytest_recbench.plugin.markers import SWEEP, configs_read
 from pytest_recbench.settings.vocabulary import Settings
 
@@ -24,7 +25,7 @@ def variant_sets(
             continue
         parameters = _parameters(item)
         if settings.versus in parameters:
-            functions[_function(item), settings.versus][item.nodeid] = parameters
+            functions[function_of(item.nodeid), settings.versus][item.nodeid] = parameters
         elif _is_its_own(item, settings):
             swept = f"It has {', '.join(parameters)}; name one" if parameters else "Sweep it"
             raise RecbenchError(
@@ -36,18 +37,18 @@ def variant_sets(
     sets = []
     for (function, name), variants in functions.items():
         # Two selected tests that differ in everything would look like variants of each other.
-        siblings = {one.nodeid: _parameters(one) for one in collected if _function(one) == function}
-        divided = _divide({**siblings, **variants}, name)
+        siblings = {
+            one.nodeid: variants.get(one.nodeid) or _parameters(one)
+            for one in collected
+            if function_of(one.nodeid) == function
+        }
+        divided = _divide(siblings | variants, name)
         selected = ([test_id for test_id in ids if test_id in variants] for ids in divided)
         found = [ids for ids in selected if len(ids) > 1]
         sets += [VariantSet(setting=name, ids=tuple(ids)) for ids in found]
         if not found and len(variants) > 1:
             notes.append(f"not ranked: no two selected tests of {function} differ in {name} alone")
     return sets, notes
-
-
-def _function(item: pytest.Item) -> str:
-    return item.nodeid.partition("[")[0]
 
 
 def _parameters(item: pytest.Item) -> dict[str, str]:

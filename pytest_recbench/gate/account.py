@@ -7,6 +7,7 @@ from datetime import datetime
 
 from pytest_recbench.gate.allowances import Allowance, allowing_all
 from pytest_recbench.gate.policy import Policy
+from pytest_recbench.ids import function_of
 from pytest_recbench.records.account import Missing, Permission
 from pytest_recbench.records.rankings import Ranking
 from pytest_recbench.records.results import (
@@ -126,10 +127,10 @@ def _breaches(
 
 def _idle_sweeps(results: Sequence[BenchmarkResult], facts: RunFacts) -> Iterator[str]:
     """Some variants may rightly ignore a setting, as a barrier does `size`. All of them may not."""
-    in_part = {test_id.partition("[")[0] for test_id in (*facts.deselected, *facts.no_result)}
+    in_part = {function_of(test_id) for test_id in (*facts.deselected, *facts.no_result)}
     variants = defaultdict(list)
     for result in results:
-        function = result.id.partition("[")[0]
+        function = function_of(result.id)
         if function not in in_part and not allowing_all(facts.allowances, result.id):
             variants[function].append(set(result.unread_sweeps))
     for function, unread in variants.items():

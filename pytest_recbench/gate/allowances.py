@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Protocol
 
 from pytest_recbench.errors import RecbenchError
+from pytest_recbench.ids import function_of
 from pytest_recbench.records.account import Permission
 from pytest_recbench.records.baselines import metric_of
 from pytest_recbench.records.metrics import METRICS, PHASE, Metric
@@ -53,10 +54,10 @@ class Allowance:
 
     def matches(self, test_id: str) -> bool:
         """By its id, its file, or its name within the file, with or without its parameters."""
-        function, bracket, parameters = test_id.partition("[")
-        parts = function.split("::")
+        function = function_of(test_id)
+        parts, parameters = function.split("::"), test_id.removeprefix(function)
         names = ["::".join(parts[start:]) for start in range(len(parts))]
-        candidates = [parts[0], *names, *(name + bracket + parameters for name in names)]
+        candidates = [parts[0], *names, *(name + parameters for name in names)]
         return any(map(self._expression.fullmatch, candidates))
 
     def covers_change(self, name: str, metric: MetricResult) -> bool:

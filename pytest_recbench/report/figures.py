@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from pytest_recbench.gate.series import Point, SeriesKey
+from pytest_recbench.ids import case_of, function_of
 from pytest_recbench.records.plans import TableSharding
 from pytest_recbench.records.profiles import Profile
 from pytest_recbench.records.rankings import Ranking
@@ -79,8 +80,8 @@ def bandwidth(results: Sequence[BenchmarkResult]) -> Iterator[tuple[str, Plot]]:
     for result in results:
         size, metric = result.settings.get("size"), result.metrics.get("bus_bandwidth")
         if metric and isinstance(size, int) and size > 0:
-            test, _, case = result.id.partition("[")
-            name = "-".join(part for part in case[:-1].split("-") if part != size_label(size))
+            test, case = function_of(result.id), case_of(result.id)
+            name = "-".join(part for part in case.split("-") if part != size_label(size))
             same = json.dumps([name, result.world_size, {**result.settings, "size": 0}])
             tests[test][same].append((name, size, metric.value))
     for test, every in tests.items():
@@ -122,8 +123,8 @@ def scaling(
     tests: dict[str, dict[str, list[BenchmarkResult]]] = defaultdict(lambda: defaultdict(list))
     for result in sorted(results, key=lambda result: result.world_size):
         if "throughput" in result.metrics and result.id not in ranked:
-            test, _, case = result.id.partition("[")
-            parts = [part for part in case[:-1].split("-") if not part.startswith("world_size:")]
+            test, case = function_of(result.id), case_of(result.id)
+            parts = [part for part in case.split("-") if not part.startswith("world_size:")]
             tests[test]["-".join(parts)].append(result)
     for test, every in tests.items():
         sweeps = {

@@ -7,6 +7,7 @@ from pytest_recbench.controller.groups.failures import RanksError
 from pytest_recbench.controller.groups.gathering import Observer
 from pytest_recbench.controller.groups.group import RankGroup
 from pytest_recbench.controller.groups.placement import Placement
+from pytest_recbench.ids import file_of, function_of
 from pytest_recbench.launcher.handle import START_TIMEOUT
 from pytest_recbench.protocol.launching import Job, WorldSpec
 from pytest_recbench.protocol.messages import Collected
@@ -30,7 +31,7 @@ class Test:
 
     @property
     def file(self) -> str:
-        return self.id.partition("::")[0]
+        return file_of(self.id)
 
 
 @dataclass(frozen=True)
@@ -101,7 +102,7 @@ def check_collected(collections: list[Collected], test_id: str) -> None:
     for node, error in found.errors.items():
         if node in ("", ".") or test_id.startswith((f"{node}::", f"{node}/")):
             raise RanksError("failed", f"{name_ranks(lacking)} could not collect {node}\n\n{error}")
-    siblings = [id_ for id_ in found.ids if id_.partition("[")[0] == test_id.partition("[")[0]]
+    siblings = [id_ for id_ in found.ids if function_of(id_) == function_of(test_id)]
     raise MissingTestError(
         "failed",
         f"{name_ranks(lacking)} did not collect this test. Test ids must be the same in every "
