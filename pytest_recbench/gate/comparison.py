@@ -221,7 +221,7 @@ class Comparison:
         low, high = map(math.expm1, bounds)
         tolerance = self.rules.tolerance_of(metric.name, new)
         found = verdict(math.expm1(estimate.center), low, high, tolerance)
-        doubt = doubt_about_correction(estimate, found, high, tolerance)
+        doubt = doubt_about_correction(estimate, self.alpha, found, high, tolerance)
         if found == "unchanged" and self.one_pair and metric.timed:
             doubt = "one pair of launches cannot show how much launches differ"
         if new.stalls and old.stalls:
@@ -235,7 +235,7 @@ class Comparison:
             baseline=old.value,
             change=math.expm1(metric.sign * estimate.center),
             interval=(least, most),
-            raw_change=None if estimate.raw is None else math.expm1(metric.sign * estimate.raw),
+            raw_change=math.expm1(metric.sign * estimate.raw.center) if estimate.raw else None,
         )
 
     def _caveats(

@@ -8,15 +8,19 @@ from pytest_recbench.records.results import Verdict
 
 
 def doubt_about_correction(
-    estimate: Estimate, found: Verdict, high: float, tolerance: float
+    estimate: Estimate, alpha: float, found: Verdict, high: float, tolerance: float
 ) -> str | None:
-    """The correction for drift may take an accusation back, but may not make or bury one."""
-    if estimate.raw is None:
+    """The correction for drift may take an accusation back, but may not make or bury one.
+
+    A machine's neighbours can slow the step while the reference gets faster. So the raw times must
+    show a regression by their own interval.
+    """
+    if (raw := estimate.raw) is None:
         return None
-    raw = math.expm1(estimate.raw)
-    if found == "regressed" and raw <= tolerance:
-        return "it is slower only after correcting for a faster machine"
-    if found != "regressed" and raw > max(2 * tolerance, high):
+    raw_low, _ = raw.bounds(alpha)
+    if found == "regressed" and raw_low <= math.log1p(tolerance):
+        return "it is clearly slower only after correcting for the machine's speed"
+    if found != "regressed" and math.expm1(raw.center) > max(2 * tolerance, high):
         return "the reference workload slowed too: the machine, or a cause they share"
     return None
 

@@ -42,11 +42,11 @@ def from_launches(
     if max(current.launches or [current.value]) <= metric.floor >= baseline.value:
         return replace(estimate, center=0.0, standard_error=0.0)
     if current.drift and baseline.drift and current.drift.workload == baseline.drift.workload:
-        share, raw = baseline.drift.share, estimate.center
+        share, raw = baseline.drift.share, estimate
         ours, theirs = _costs(metric, current, share), _costs(metric, baseline, share)
         corrected = between_launches(ours, theirs, noise)
         estimate = _widened(
-            replace(corrected, raw=raw), _CORRECTION_ERROR * (raw - corrected.center)
+            replace(corrected, raw=raw), _CORRECTION_ERROR * (raw.center - corrected.center)
         )
     for stalls in filter(None, (current.stalls, baseline.stalls)):
         estimate = _widened(estimate, stalls.standard_error / (1 + stalls.share))

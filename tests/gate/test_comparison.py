@@ -157,6 +157,8 @@ def test_a_setting_that_the_baseline_predates_applies_at_its_default(value, expe
         (timed(1.05, 1.05), "unchanged", ""),
         (timed(1.5, 1.5), "inconclusive", "the reference workload slowed too"),
         (timed(1.0, 0.5), "inconclusive", "only after correcting"),
+        (timed(1.06, 0.8), "inconclusive", "only after correcting"),
+        (timed(1.2, 0.8), "regressed", ""),
         (timed(1.5, None), "regressed", "other threads were busy"),
         (timed(1.5, 1.5, workload="new numpy"), "regressed", "Python or NumPy differs"),
     ],

@@ -25,8 +25,8 @@ class Estimate:
     center: float
     standard_error: float
     degrees_of_freedom: float
-    raw: float | None = None
-    """The center before it was corrected for drift."""
+    raw: "Estimate | None" = None
+    """The estimate before it was corrected for drift."""
     whole_steps: float | None = None
     """Of an estimate from segments: the center that whole steps gave."""
 
