@@ -12,7 +12,13 @@ from pytest_recbench.cli.main import main
 
 BENCHMARK = "benchmarks/test_training_step.py"
 OTHER = "def test_other(recbench): recbench(int)\n"
-WITHOUT_DOCTOR = 'python() { [ "$3" = doctor ] || command python "$@"; }'
+WARM_PYTHON = """
+python() {{
+  if [ "$2" = pytest ]; then {pytest} "${{@:3}}"
+  elif [ "$3" != doctor ]; then command python "$@"
+  fi
+}}
+"""
 
 
 class Repository:
@@ -40,16 +46,20 @@ class Repository:
         self.project.git("switch", "-q", "main")
         self.project.git("merge", "-q", "--no-ff", f"change{self.pull_request}")
 
-    def check(self, *, doctor=False, **inputs):
-        """Returns whether the job passed, and the pull request's one comment."""
+    def check(self, *, cold=False, **inputs):
+        """Returns whether the job passed, and the pull request's one comment.
+
+        Unless it is `cold`, it has a warm pytest and no doctor, who always finds the same.
+        """
         git, runner = self.project.git, self.runners.mktemp("runner")
         git("switch", "-qC", "merged", "main")
         git("merge", "-q", "--no-ff", f"change{self.pull_request}")
         git("clone", "-q", "--depth=1", self.project.path.as_uri(), runner / "shop")
         git("switch", "-q", f"change{self.pull_request}")
         variables = {"RUNNER_TEMP": str(runner), "GITHUB_STEP_SUMMARY": str(runner / "summary")}
-        if not doctor:  # It takes as long as the check, and always finds the same.
-            (runner / "bashrc").write_text(WITHOUT_DOCTOR)
+        if not cold:
+            warm = WARM_PYTHON.format(pytest=self.project.warm_servers.shell_command)
+            (runner / "bashrc").write_text(warm)
             variables["BASH_ENV"] = str(runner / "bashrc")
         passed = run_action(
             runner / "shop",
@@ -77,7 +87,7 @@ def test_the_life_of_a_repository(project, tmp_path_factory):
         main(["init"])
         project.write("benchmarks/test_other.py", OTHER)
         project.commit()
-        passed, comment = repository.check(doctor=True)
+        passed, comment = repository.check(cold=True)
         assert (passed, "recbench: 2 new" in comment) == (True, True)
         repository.merge()
 

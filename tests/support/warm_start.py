@@ -14,6 +14,7 @@ import json
 import os
 import runpy
 import select
+import shlex
 import signal
 import socket
 import subprocess
@@ -25,6 +26,13 @@ from unittest import mock
 
 FREE_TO_DIFFER = ("CUDA_STAND_IN_GPUS", "HOME", "PYTEST_", "PYTHONPATH", "USERPROFILE")
 _LARGEST_REQUEST = 2**20
+_CLIENT = """
+import os, runpy, sys
+Forked = runpy.run_path(sys.argv[1])["Forked"]
+variables = {"PYTHONPATH": "", **os.environ}
+process = Forked(sys.argv[2], sys.argv[3:], os.getcwd(), variables, [sys.stdout, sys.stderr])
+sys.exit(process.wait(600))
+"""
 
 
 class Servers:
@@ -60,6 +68,11 @@ class Servers:
 
     def start(self, command, *, cwd, env, stdout, stderr):
         return Forked(f"{self._folder.name}/pytest", command[3:], cwd, env, [stdout, stderr])
+
+    @property
+    def shell_command(self):
+        """What a shell script can run in place of `python -m pytest`."""
+        return shlex.join([sys.executable, "-c", _CLIENT, __file__, f"{self._folder.name}/pytest"])
 
     def close(self):
         for process in self._processes:
