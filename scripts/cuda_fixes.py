@@ -30,14 +30,20 @@ class Fix:
 
 FIXES = {
     "fresh-processes": Fix(
-        "controller/trials/launch.py",
-        "                self._move_to_fresh_processes()",
-        "                pass",
+        "controller/trials/measured.py",
+        "            self.move_to_fresh_processes(*launches)",
+        "            pass",
         (
             "test_steps.py::test_a_step_is_timed_in_a_process_that_never_ran_a_profiler",
             "test_steps.py::test_peak_memory_is_the_devices_without_an_earlier_tests_workspaces",
         ),
         ("speed after counting", "an allocation"),
+    ),
+    "shared-groups": Fix(
+        "rank/leftovers.py",
+        "self._world.device.free_workspaces()",
+        "pass",
+        ("test_rounds.py::test_an_update_starts_at_most_ten_groups",),
     ),
     "attribution": Fix(
         "diagnosis/timeline.py",

@@ -12,5 +12,10 @@ def occupy_cuda_stream(clock_cycles: int) -> None:
     torch.cuda._sleep(clock_cycles)
 
 
+def free_cublas_workspaces() -> None:
+    """Hand them back to the allocator. The next matrix product on each stream takes a new one."""
+    torch._C._cuda_clearCublasWorkspaces()
+
+
 DataLoaderIterator = torch.utils.data.dataloader._BaseDataLoaderIter
 """The base of what `iter(loader)` returns. Its `__next__` is where a step waits for a batch."""

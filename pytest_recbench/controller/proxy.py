@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+from greenlet import getcurrent, greenlet
 
 from pytest_recbench._compat.pytest_internals import skip_at_the_test
 from pytest_recbench.controller import other_plugins
@@ -51,6 +52,10 @@ class Proxy:
     def __init__(self, item: pytest.Item, settings: Settings, services: Services) -> None:
         self.settings = settings
         self.following: Proxy | None = None
+        self.shares_groups = False
+        """Whether its trial may wait for a later round."""
+        self._trial: greenlet | None = None
+        """Where it shares groups, its call runs in this, which can stop and go on later."""
         self.launches: list[LaunchData] = []
         """Those of its trial, which are kept only if it is to be ranked."""
         self._evidence: Evidence | None = None
@@ -75,9 +80,25 @@ class Proxy:
     def shape(self) -> tuple[DeviceKind, int]:
         return self.settings.device, self.settings.world_size
 
+    @property
+    def usual_launches(self) -> int:
+        options = self._services.options
+        return options.trial.usual_launches(self.settings.budget, options.policy)
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether its trial has stopped part of the way, to go on in the next round."""
+        return self._trial is not None and not self._trial.dead
+
+    def abandon(self) -> None:
+        if self._trial:
+            self._trial.throw()
+
     def _setup(self) -> None:
         settings = self.settings
         self._services.progress.start(self._item.name)
+        if self.is_waiting:
+            return
         with self._phase("setup"):
             if why := self._services.options.devices.shortage(settings.device, settings.world_size):
                 raise RanksError("unsupported", why)
@@ -106,6 +127,32 @@ class Proxy:
         self._ignored = f"ignored in {path.name}: {file.ignored}" if file.ignored else ""
 
     def _call(self) -> None:
+        if not self.shares_groups:
+            self._measure()
+            return
+        self._trial = self._trial or greenlet(self._measure)
+        self._trial.switch()
+
+    def _await_round(self) -> None:
+        ranks = self._services.ranks
+        sides = [ranks.side]
+        ranks.side.teardown()
+        if self._services.options.pairing:
+            sides.append(ranks.control.side)
+            # The control's teardown is no part of the test under way.
+            with contextlib.suppress(RanksError):
+                ranks.control.side.teardown()
+        self._services.progress.clear()
+        with contextlib.ExitStack() as stack:
+            for transcript in ranks.transcripts:
+                stack.enter_context(transcript.set_aside())
+            protocol = getcurrent().parent
+            assert protocol is not None
+            protocol.switch()
+        for side in sides:
+            side.return_to(self.test())
+
+    def _measure(self) -> None:
         side, runner = self._services.ranks.side, self._services.runner
         self._services.progress.set("running")
         with self._phase("call"):
@@ -113,7 +160,9 @@ class Proxy:
                 runner.check_needs_no_measuring(self._item)
                 return
             launch = Launch(side, ready)
-            trial = runner.trial_for(launch, self.settings)
+            trial = runner.trial_for(
+                launch, self.settings, self._await_round if self.shares_groups else None
+            )
             evidence = trial.run()
             if self.settings.versus:
                 self.launches = [one.data for one in trial.launches]
@@ -144,6 +193,8 @@ class Proxy:
         ]
 
     def _teardown(self) -> None:
+        if self.is_waiting:
+            return
         reached, self._reached_ranks = self._reached_ranks, False
         if not reached:
             return
@@ -154,6 +205,11 @@ class Proxy:
     def note_report(self, report: pytest.TestReport) -> None:
         """Called with pytest's report of each phase, after other plugins have had their say."""
         self._reports.append(report)
+        if self.is_waiting and report.when == "teardown":
+            self._reports.clear()
+        elif self.is_waiting and not report.passed:
+            # Another plugin has skipped or failed the test, and would do so in every round.
+            self.abandon()
 
     def conclude(self) -> TestConclusion:
         """After the teardown's report. The proxy is then ready for a rerun of its test."""

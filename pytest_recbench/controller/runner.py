@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shlex
+from collections.abc import Callable
 from functools import cached_property
 
 import pytest
@@ -101,7 +102,9 @@ class BenchmarkRunner:
                 "not meant to be a benchmark, rename it and run --recbench-prune"
             )
 
-    def trial_for(self, launch: Launch, settings: Settings) -> Trial:
+    def trial_for(
+        self, launch: Launch, settings: Settings, await_round: Callable[[], None] | None
+    ) -> Trial:
         self._progress.set("measuring")
         run = self._options
         options = TrialOptions(
@@ -114,6 +117,7 @@ class BenchmarkRunner:
             ),
             budget=settings.budget,
             progress=self._progress.set,
+            await_round=await_round,
             commit=self._commit,
             baselines=self.baselines,
             control=self._ranks.control if run.pairing else None,

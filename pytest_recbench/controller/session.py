@@ -15,6 +15,7 @@ from pytest_recbench.controller.expectations import RunPlan
 from pytest_recbench.controller.ledger import Outlook
 from pytest_recbench.controller.progress import Progress
 from pytest_recbench.controller.proxy import Proxy, Services
+from pytest_recbench.controller.rounds import Rounds, sharing_groups
 from pytest_recbench.controller.run_options import read_options
 from pytest_recbench.controller.runner import BenchmarkRunner
 from pytest_recbench.controller.summary import Summary
@@ -75,6 +76,7 @@ class Controller:
         self._proxies: dict[pytest.Item, Proxy] = {}
         self._following: dict[pytest.Item, Proxy] = {}
         self._elsewhere: dict[str, DeviceKind] = {}
+        self._rounds: Rounds | None = None
         if config.option.debug:
             _log_protocol(config)
         config.pluginmanager.register(rank_manager, "recbench-hosts")
@@ -145,6 +147,13 @@ class Controller:
                 )
             if self._will_run:
                 self._ranks.warm_up()
+                self._plan_rounds(items)
+
+    def _plan_rounds(self, items: list[pytest.Item]) -> None:
+        if sharing := sharing_groups(self._config, items):
+            proxies = {item: self._proxies[item] for item in sharing}
+            self._rounds = Rounds(proxies, self._services.progress)
+            self._config.pluginmanager.register(self._rounds, "recbench-rounds")
 
     def _plan(self) -> RunPlan:
         return RunPlan(
@@ -191,7 +200,7 @@ class Controller:
     def pytest_runtest_protocol(
         self, item: pytest.Item, nextitem: pytest.Item | None
     ) -> Generator[None, Any, Any]:
-        if proxy := self._proxies.get(item):
+        if (proxy := self._proxies.get(item)) and not proxy.is_waiting:
             # An xdist worker learns its tests one by one.
             scheduled = self._proxies.get(nextitem) if nextitem else None
             proxy.following = scheduled if self._options.under_xdist else self._following.get(item)
@@ -204,20 +213,24 @@ class Controller:
         report = yield
         if proxy := self._proxies.get(item):
             proxy.note_report(report)
-            if call.when == "teardown":
+            if call.when == "teardown" and not proxy.is_waiting:
                 conclusion = proxy.conclude()
                 # Plain data on the report is what xdist carries to the main process.
                 report.recbench = conclusion.model_dump(mode="json")  # type: ignore[attr-defined]
         return report
 
     @pytest.hookimpl(wrapper=True, trylast=True)
-    def pytest_runtestloop(self) -> Generator[None, Any, Any]:
+    def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, Any, Any]:
         try:
             outcome = yield
+            if self._rounds:
+                self._rounds.finish(session)
             self._rank_variants()
             self._account_for_the_control()
             return outcome
         finally:
+            if self._rounds:
+                self._rounds.abandon()
             # Within the loop's other wrappers, so that pytest-cov finds the ranks' data.
             self.summary.remarks += self._ranks.stop_ranks()
 

@@ -1,8 +1,11 @@
 """What ranks print, log, warn of and record during a test, replayed in the controller."""
 
+import contextlib
 import re
 import warnings
 from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import pytest
@@ -21,6 +24,15 @@ _PROFILER_CHATTER = re.compile(
 )
 
 
+@dataclass
+class _Gathered:
+    texts: dict[str, BoundedText] = field(default_factory=lambda: defaultdict(BoundedText))
+    warnings: dict[RankWarning, None] = field(default_factory=dict)
+    properties: list[tuple[str, Any]] = field(default_factory=list)
+    subtests: dict[tuple[str, int], dict[str, Any]] = field(default_factory=dict)
+    xfail: tuple[str, bool] | None = None
+
+
 class Transcript:
     """Gathers one side's output during a phase, and hands it to pytest when the phase ends."""
 
@@ -37,11 +49,7 @@ class Transcript:
         self._progress = progress
         self._terminal = terminal
         self._control = control
-        self._texts: dict[str, BoundedText] = defaultdict(BoundedText)
-        self._warnings: dict[RankWarning, None] = {}
-        self._properties: list[tuple[str, Any]] = []
-        self._subtests: dict[tuple[str, int], dict[str, Any]] = {}
-        self._xfail: tuple[str, bool] | None = None
+        self._gathered = _Gathered()
 
     def _label(self, rank: int) -> str:
         return f"rank {rank} at {self._control}" if self._control else f"rank {rank}"
@@ -50,7 +58,7 @@ class Transcript:
         if "profil" in text and not (text := _PROFILER_CHATTER.sub("", text)):
             return
         if self._config.getoption("capture", "no") != "no":
-            self._texts[f"{stream} {self._label(rank)}"].add(text)
+            self._gathered.texts[f"{stream} {self._label(rank)}"].add(text)
             return
         for line in text.splitlines():
             self._progress.write_line(f"[{self._label(rank)}] {line}")
@@ -65,24 +73,26 @@ class Transcript:
     def phase_done(self, rank: int, phase: PhaseDone) -> None:
         for title, text in phase.sections:
             kind = title.removeprefix("Captured ").rpartition(" ")[0] or title
-            self._texts[f"{kind} {self._label(rank)}"].add(text)
+            self._gathered.texts[f"{kind} {self._label(rank)}"].add(text)
         if self._control:
             return
-        self._warnings |= dict.fromkeys(phase.warnings)
-        self._properties += phase.properties if rank == 0 else []
-        self._xfail = phase.xfail or self._xfail
+        self._gathered.warnings |= dict.fromkeys(phase.warnings)
+        self._gathered.properties += phase.properties if rank == 0 else []
+        self._gathered.xfail = phase.xfail or self._gathered.xfail
         seen: Counter[str] = Counter()
         for subtest in phase.subtests:
             context = pytest_internals.subtest_context(subtest)
             seen[context] += 1
             key = (context, seen[context])
-            known = self._subtests.get(key, subtest)
-            self._subtests[key] = max(known, subtest, key=lambda s: _SEVERITY.index(s["outcome"]))
+            known = self._gathered.subtests.get(key, subtest)
+            self._gathered.subtests[key] = max(
+                known, subtest, key=lambda s: _SEVERITY.index(s["outcome"])
+            )
 
     def replay(self, item: pytest.Item, when: str) -> None:
-        for title, text in sorted(self._texts.items()):
+        for title, text in sorted(self._gathered.texts.items()):
             item.add_report_section(when, title, condensed(text.take()))
-        for data in self._subtests.values():
+        for data in self._gathered.subtests.values():
             report = self._config.hook.pytest_report_from_serializable(
                 config=self._config, data=data
             )
@@ -90,7 +100,7 @@ class Transcript:
                 report.longrepr = tuple(report.longrepr)  # a skip's, which has been through JSON
             with self._progress.uncaptured():
                 item.ihook.pytest_runtest_logreport(report=report)
-        for warning in self._warnings:
+        for warning in self._gathered.warnings:
             category = type(warning.category, (Warning,), {})
             message = warnings.WarningMessage(
                 category(warning.text), category, warning.filename, warning.lineno
@@ -103,13 +113,23 @@ class Transcript:
                     "location": None,
                 }
             )
-        for pair in self._properties:
+        for pair in self._gathered.properties:
             if pair not in item.user_properties:
                 item.user_properties.append(pair)
-        if self._xfail:
+        if self._gathered.xfail:
             # The mark may have been added while the test ran, where only the ranks saw it.
-            item.add_marker(pytest.mark.xfail(reason=self._xfail[0], strict=self._xfail[1]))
+            item.add_marker(
+                pytest.mark.xfail(reason=self._gathered.xfail[0], strict=self._gathered.xfail[1])
+            )
         if self._terminal:
             self._terminal.owner = None
-        self._texts.clear()
-        self._subtests, self._warnings, self._properties, self._xfail = {}, {}, [], None
+        self._gathered = _Gathered()
+
+    @contextlib.contextmanager
+    def set_aside(self) -> Iterator[None]:
+        """While other tests run in the middle of this one's phase."""
+        gathered, self._gathered = self._gathered, _Gathered()
+        try:
+            yield
+        finally:
+            self._gathered = gathered

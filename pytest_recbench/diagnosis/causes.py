@@ -76,8 +76,7 @@ def diagnose(comparison: Comparison, clues: Clues) -> list[str]:
 
 
 def _measured_on_segments(comparison: Comparison) -> bool:
-    estimate = comparison.paired.get("step_time")
-    return estimate is not None and estimate.whole_steps is not None
+    return comparison.estimate("step_time").whole_steps is not None
 
 
 def _with_spot(

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean, median
 
-from pytest_recbench.gate import recorded
+from pytest_recbench.gate import levelling, recorded
 from pytest_recbench.gate.launches import LaunchData
 from pytest_recbench.gate.stats.stalls import StallFindings
 from pytest_recbench.gate.stats.turns import typical
@@ -81,6 +81,15 @@ def _measured(launches: Sequence[LaunchData], stalls: StallFindings) -> dict[str
         readings["mean_step_time"].stalls = _as_stored(stalls)
     if "setup_time" in readings:
         readings["setup_time"].sites = launches[-1].setup_sites.get("setup_time", [])
+    # Whether a stall falls among the few steps whose segments are timed is chance.
+    if launches and all(launch.work for launch in launches) and not stalls.matter:
+        readings["step_time"].work = levelling.summarize(
+            [launch.work for launch in launches], [launch.turns for launch in launches]
+        )
+    if any(launch.head_start is not None for launch in launches):
+        readings["setup_time"].leftovers = [_rounded(one.head_start or 0) for one in launches]
+        if peak := readings.get("peak_memory"):
+            peak.leftovers = [_rounded(launch.leftover_memory) for launch in launches]
     if peak := readings.get("peak_memory"):
         if not launches[0].platform.device_type.accelerator:
             _divide_memory(peak, launches)
@@ -110,6 +119,8 @@ def _divide_memory(peak: Reading, launches: Sequence[LaunchData]) -> None:
     peak.idle = _rounded(idle) or None
     peak.shared = _rounded(max(0.0, idle - sum(own.values()))) if idle else None
     peak.children = _rounded(typical([launch.child_memory for launch in launches]))
+    if any(launch.code_memory for launch in launches):
+        peak.code = [_rounded(launch.code_memory) for launch in launches]
     peak.parts = own
     peak.sites = launches[-1].setup_sites.get("peak_memory", [])
 

@@ -2,15 +2,21 @@
 
 import math
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from pytest_recbench.gate import differences, excuses
+from pytest_recbench.gate import differences, excuses, leftovers
 from pytest_recbench.gate.counted import judge_count
 from pytest_recbench.gate.doubts import doubt_about_correction, doubt_about_stalls
-from pytest_recbench.gate.estimates import child_load_differs, from_launches, memory_left_out
+from pytest_recbench.gate.estimates import (
+    child_load_differs,
+    from_launches,
+    from_stored_segments,
+    memory_left_out,
+)
 from pytest_recbench.gate.identity import Identity
 from pytest_recbench.gate.policy import Rules
+from pytest_recbench.gate.sharpening import sharpened
 from pytest_recbench.gate.stats.intervals import ALPHA, Estimate
 from pytest_recbench.gate.verdicts import verdict
 from pytest_recbench.records.baselines import Baseline, Entry, Reading, metric_of, metrics_of
@@ -60,6 +66,10 @@ class Comparison:
     """The least that each unstable counter came to."""
     unconfirmed: Collection[str] = ()
     """Metrics whose regression did not show again in fresh processes."""
+    confirming: bool = False
+    """Whether it holds only the launches that are to confirm a suspicion."""
+    same_run: bool = False
+    """Whether the baseline was measured in this run, and so on the machine as it is now."""
     one_pair: bool = False
     """Whether a paired run has launched each side only once."""
     obstacle: str | None = None
@@ -209,8 +219,20 @@ class Comparison:
         assert baseline is not None
         if child_load_differs(self.current, baseline):
             new = new.model_copy(update={"drift": None})
-        old = baseline.metrics[name]
-        return self.paired.get(name) or from_launches(metric, new, old, self.platform.device_type)
+        if name in self.paired:
+            return self.paired[name]
+        new, old = leftovers.like_for_like(
+            name, new, baseline.metrics[name], confirming=self.confirming
+        )
+        whole = from_launches(metric, new, old, self.platform.device_type)
+        # What keeps the reference from measuring the machine keeps the segments from it too.
+        if whole.raw and (segments := from_stored_segments(name, self.current, baseline)):
+            if self.same_run:
+                segments = replace(segments, acquits_below=1)
+            if self.rules.allowances:
+                segments = replace(segments, local=None)  # It may be only part of a slowdown.
+            return sharpened(whole, segments, self.rules.tolerance_of(name, new), self.alpha)
+        return whole
 
     def _compare_measured(self, metric: Metric, new: Reading, baseline: Entry) -> _Finding:
         old, estimate = baseline.metrics[metric.name], self.estimate(metric.name)
@@ -245,6 +267,10 @@ class Comparison:
         if estimate.whole_steps is not None:
             whole = percent(math.expm1(metric.sign * estimate.whole_steps))
             return [f"measured on the step's segments; whole steps read {whole}"]
+        hidden = leftovers.unseen(metric.name, new, old)
+        if hidden > self.rules.tolerance_of(metric.name, new) * max(old.value, metric.floor):
+            size = quantity(hidden, metric.unit)
+            return [f"other tests ran before it than for the baseline, which can hide up to {size}"]
         shift = memory_left_out(new, old)
         if abs(shift) > 0.01 * old.value:
             size = f"{quantity(abs(shift), 'B')} {'more' if shift > 0 else 'less'}"

@@ -15,7 +15,7 @@ def doubt_about_correction(
     A machine's neighbours can slow the step while the reference gets faster. So the raw times must
     show a regression by their own interval.
     """
-    if (raw := estimate.raw) is None:
+    if (raw := estimate.raw) is None or estimate.whole_steps is not None:
         return None
     raw_low, _ = raw.bounds(alpha)
     if found == "regressed" and raw_low <= math.log1p(tolerance):

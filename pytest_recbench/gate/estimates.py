@@ -6,7 +6,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import compress
 
+from pytest_recbench.gate import levelling
 from pytest_recbench.gate.launches import LaunchData
+from pytest_recbench.gate.segments import local_change
+from pytest_recbench.gate.sharpening import FromSegments
 from pytest_recbench.gate.stats import strays
 from pytest_recbench.gate.stats.intervals import (
     Estimate,
@@ -21,9 +24,13 @@ from pytest_recbench.records.metrics import METRICS, PHASE, Metric
 
 STEP_TIME_AND_RATES = ["step_time", *(name for name, one in METRICS.items() if one.rate_of)]
 """Throughput and bandwidths follow from the step time, so their costs change alike."""
+LEVELLED = [*STEP_TIME_AND_RATES, "mean_step_time"]
 _PAIRED_LAUNCH_SPREAD = 0.02
 _PAIRED_LAUNCH_WEIGHT = 3
 """The most that keeps the intervals honest while launches really differ by up to 5%."""
+_LEVELLED_LAUNCH_SPREAD = 0.015
+_LEVELLED_LAUNCH_WEIGHT = 6
+"""Most of a levelled pair's error is within the pair, where its own blocks show it."""
 _CORRECTION_ERROR = 0.25
 """The reference is not the step, so a correction is itself uncertain, by this share of its size."""
 _LIGHT_LOAD = 0.1
@@ -51,6 +58,19 @@ def from_launches(
     for stalls in filter(None, (current.stalls, baseline.stalls)):
         estimate = _widened(estimate, stalls.standard_error / (1 + stalls.share))
     return estimate
+
+
+def from_stored_segments(name: str, current: Entry, baseline: Entry) -> FromSegments | None:
+    """Only for the same libraries, since an upgrade can change every segment alike."""
+    if name not in LEVELLED or current.versions != baseline.versions:
+        return None
+    new, old = (entry.metrics.get("step_time") for entry in (current, baseline))
+    if not (new and old and new.work and old.work):
+        return None
+    if (found := levelling.against_stored(new.work, old.work)) is None:
+        return None
+    levelled, local = found
+    return FromSegments(local, levelled, acquits_below=2)
 
 
 def child_load_differs(current: Entry, baseline: Entry) -> bool:
@@ -144,3 +164,24 @@ def from_pairs(
             mean = _widened(mean, math.log1p(share) / 4)
         estimates["mean_step_time"] = mean
     return estimates
+
+
+def levelled_pair(ours: LaunchData, theirs: LaunchData) -> levelling.Levelled | None:
+    if not (ours.work and theirs.work):
+        return None
+    new, old = (levelling.summarize([one.work], [one.turns]) for one in (ours, theirs))
+    return levelling.of_pair(new, old, ours.turns, theirs.turns) if new and old else None
+
+
+def from_paired_segments(
+    ours: Sequence[LaunchData], theirs: Sequence[LaunchData], *, may_acquit: bool
+) -> FromSegments:
+    local = local_change([launch.segment_change for launch in ours if launch.segment_change])
+    if not (pairs := list(filter(None, map(levelled_pair, ours, theirs)))):
+        return FromSegments(local, None)
+    least, most = (
+        across_paired_launches(estimates, _LEVELLED_LAUNCH_SPREAD, _LEVELLED_LAUNCH_WEIGHT)
+        for estimates in ([pair.least for pair in pairs], [pair.most for pair in pairs])
+    )
+    acquits = may_acquit and len(pairs) > 1
+    return FromSegments(local, levelling.Levelled(least, most), 1 if acquits else None)

@@ -8,6 +8,7 @@ from statistics import fmean, median
 
 import numpy as np
 
+from pytest_recbench.gate.levelling import RankWork
 from pytest_recbench.gate.segments import SegmentChange
 from pytest_recbench.gate.stats.stalls import StallFindings, find_stalls, large_spikes
 from pytest_recbench.gate.stats.turns import Turn, typical, typical_costs
@@ -46,9 +47,13 @@ class LaunchData:
     setup_sites: dict[str, list[Site]] = field(default_factory=dict)
     """The lines that took time or memory before the first step, by metric."""
     child_memory: int = 0
+    code_memory: int = 0
     child_cpu_time: float = 0.0
     """Per timed step."""
     setup_time: float = 0.0
+    head_start: float | None = None
+    """What earlier tests in its processes may have saved of that. None if there were none."""
+    leftover_memory: int = 0
     counts: Sequence[RankCounts] = ()
     """By rank."""
     unavailable: dict[str, str] = field(default_factory=dict)
@@ -60,6 +65,8 @@ class LaunchData:
     """Those that its figures are made of."""
     series: dict[int, float] = field(default_factory=dict)
     """Every step that was timed after the warm-up, by number."""
+    work: Sequence[RankWork] = ()
+    """By rank, if its segments were timed."""
     segment_change: SegmentChange | None = None
     """On the working tree's side of a pair whose segments were timed."""
     transfer: Transfer | None = None

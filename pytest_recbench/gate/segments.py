@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from statistics import fmean
 
 from pytest_recbench.gate.stats.intervals import Estimate, across_paired_launches, look_alpha
@@ -12,10 +12,8 @@ from pytest_recbench.records.counts import Line
 
 _LAUNCH_SPREAD = 0.003
 _LAUNCH_WEIGHT = 6
-_SCALE_ERROR = 0.15
+_SCALE_ERROR = 0.12
 """Of the change itself: the machine's pace differs between timing whole steps and segments."""
-_AGREEMENT = 2.0
-"""In standard errors."""
 _MOST_OF_TOTAL = 1.3
 
 
@@ -93,27 +91,14 @@ def needs_segments(whole: Estimate, changes: Sequence[SegmentChange], tolerance:
     return whole.bounds(look_alpha(0))[0] <= least < whole.center + whole.standard_error
 
 
-def sharpened(
-    whole: Estimate, changes: Sequence[SegmentChange], tolerance: float, alpha: float
-) -> Estimate:
-    """The segments' estimate, if it shows a regression that whole steps agree with and cannot show.
-
-    Segments see neither waiting nor a slowdown of everything, so they never clear a change. Nor do
-    they see that added work is hidden behind a wait, so whole steps must have slowed about as much.
-    """
-    least = math.log1p(tolerance)
-    if not changes or whole.bounds(alpha)[0] > least:
-        return whole
+def local_change(changes: Sequence[SegmentChange]) -> Estimate | None:
+    if not changes:
+        return None
     # A step that is mostly gone can read as less than nothing, since timing lengthens it.
     centers = [math.log1p(max(change.share, -0.5)) for change in changes]
     spread = math.hypot(_LAUNCH_SPREAD, _SCALE_ERROR * fmean(centers))
     launches = [Estimate(center, 0.0, 0) for center in centers]
-    local = across_paired_launches(launches, spread, _LAUNCH_WEIGHT)
-    error = math.hypot(whole.standard_error, local.standard_error)
-    agrees = abs(whole.center - local.center) < _AGREEMENT * error
-    if agrees and whole.center > max(least, local.center / 2) and local.bounds(alpha)[0] > least:
-        return replace(local, whole_steps=whole.center)
-    return whole
+    return across_paired_launches(launches, spread, _LAUNCH_WEIGHT)
 
 
 def slowest_spot(changes: Sequence[SegmentChange]) -> tuple[Spot, float] | None:

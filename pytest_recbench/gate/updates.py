@@ -7,6 +7,7 @@ from functools import partial
 
 from pytest_recbench.gate.comparison import Comparison, exceeds_tolerance
 from pytest_recbench.gate.differences import library_changes
+from pytest_recbench.gate.estimates import LEVELLED
 from pytest_recbench.gate.excuses import other_environment
 from pytest_recbench.gate.identity import Identity
 from pytest_recbench.gate.policy import Rules, given_tolerances
@@ -43,6 +44,7 @@ def revised(old: Entry | None, result: BenchmarkResult, kind: Kind) -> Entry | N
         or (renewed and not known[name].timed)
         or _has_moved(name, metric, old)
         or _has_another_reference(old.metrics.get(name), metric)
+        or (name in LEVELLED and _needs_new_work(metric, old, new))
     }
     kept = {
         name: _better_watched(reading, new.metrics.get(name))
@@ -75,6 +77,14 @@ def _not_taken(old: Entry, result: BenchmarkResult) -> list[str]:
 def _has_another_reference(old: Reading | None, new: Reading) -> bool:
     """After an upgrade of Python or NumPy, the old one could never again correct for drift."""
     return bool(old and old.drift and new.drift and old.drift.workload != new.drift.workload)
+
+
+def _needs_new_work(metric: MetricResult, old: Entry, new: Entry) -> bool:
+    """A step's work is stored only with its time, or the two would be of different code."""
+    had, has = (one.metrics.get("step_time") for one in (old, new))
+    if had and had.work:
+        return old.versions != new.versions
+    return bool(has and has.work) and metric.verdict == "inconclusive"
 
 
 def _has_moved(name: str, metric: MetricResult, old: Entry) -> bool:

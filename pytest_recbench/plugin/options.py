@@ -121,6 +121,11 @@ def add_options(parser: pytest.Parser) -> None:
         help="Keep both sides alive, or alternate their launches. Default: live.",
     )
     add(
+        "--recbench-no-rounds",
+        action="store_true",
+        help="Finish each benchmark before the next, instead of sharing fresh ranks between them.",
+    )
+    add(
         "--recbench-tests",
         choices=["own", "current"],
         help="Which benchmarks the other revision runs: its own, or today's. Default: own.",

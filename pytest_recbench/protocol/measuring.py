@@ -19,6 +19,9 @@ class SetUp(BaseModel):
     """Since the test began, without the waits for the controller."""
     queued: float = 0.0
     """The part of those that the device still needed once the host was done."""
+    head_start: float | None = None
+    """The seconds that earlier tests' caches may have saved it. None in a fresh process."""
+    leftover_memory: int = 0
     time_sites: list[Site] = []
     import_memory: dict[str, int] = {}
     """What it took to import the test's file, its conftests, and their project modules."""
@@ -143,6 +146,8 @@ class Surveyed(Message):
     thread_cpu_time: float
     """Of the rank's other threads. Both times are totals so far."""
     child_memory: int
+    code_memory: int = 0
+    """Libraries' code that a CPU rank has read in since it was idle."""
     busiest_child: Line | None = None
     largest_child: Line | None = None
     """Where the children with the most CPU time, and with the most memory, were started."""

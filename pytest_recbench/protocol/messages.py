@@ -69,6 +69,8 @@ class Proceed(Message):
     """Go on to the test's next phase."""
 
     skip_call: bool = False
+    times_next: bool = False
+    """Whether the next test is to be timed here, so that leftovers must be cleared away."""
     last: bool = False
     """The ranks will be stopped after this test, so they need not tidy up for another."""
 
@@ -114,6 +116,8 @@ class PhaseDone(Message):
     recorded: dict[str, Reading] = {}
     """What the test has given to `recbench.record`."""
     reusable: bool = True
+    cluttered: bool = False
+    """Whether the rank holds much memory that is not the next test's own."""
     collectives_issued: dict[str, int] = {}
     """By process group."""
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from pytest_recbench._compat.torch_runtime import occupy_cuda_stream
+from pytest_recbench._compat.torch_runtime import free_cublas_workspaces, occupy_cuda_stream
 from pytest_recbench.errors import RecbenchError
 from pytest_recbench.records.device_types import DEVICE_TYPES, DeviceKind, DeviceType
 from pytest_recbench.stack import explain_import_failure
@@ -95,6 +95,9 @@ class Device:
     def release_memory(self) -> None:
         pass
 
+    def free_workspaces(self) -> None:
+        """Those that libraries keep for later calls. A captured graph may still point into them."""
+
     @contextlib.contextmanager
     def counting_kernels(self, totals: dict[str, Counter[str]]) -> Iterator[None]:
         yield
@@ -168,6 +171,9 @@ class CudaDevice(Device):
 
     def release_memory(self) -> None:
         torch.cuda.empty_cache()
+
+    def free_workspaces(self) -> None:
+        free_cublas_workspaces()
 
     @contextlib.contextmanager
     def counting_kernels(self, totals: dict[str, Counter[str]]) -> Iterator[None]:

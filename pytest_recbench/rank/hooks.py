@@ -66,6 +66,7 @@ class RankPlugin:
     def __init__(self, job: Job, channel: Channel, world: "World", sharing: Sharing) -> None:
         from pytest_recbench.rank.import_memory import ImportMemory
         from pytest_recbench.rank.leaked_state import LeakedState
+        from pytest_recbench.rank.leftovers import Leftovers
 
         self.world = world
         self.collected = False
@@ -73,6 +74,7 @@ class RankPlugin:
         self._channel = channel
         self._sharing = sharing
         self._leaked = LeakedState(world)
+        self._leftovers = Leftovers(world)
         self._items: list[pytest.Item] = []
         self._errors: dict[str, str] = {}
         self._broken: list[str] = []
@@ -83,7 +85,7 @@ class RankPlugin:
         self._file_ids = {path: id_ for id_, path in job.files.items()}
         self._files_read = set(job.files.values())
         self._debug_failures = False
-        self._stopping = self._last_test = self._abandoned = False
+        self._stopping = self._last_test = self._times_next = self._abandoned = False
         self._setup_cost: SetupCost | None = None
         self._state: TestState | None = None
         root = redirected(job.rootdir, job.redirect) if job.redirect else job.rootdir
@@ -240,6 +242,7 @@ class RankPlugin:
         self._files_read |= set(map(str, configs_read(session.config)))
         self._clean_states["session"] = self._leaked.global_state()
         self.world.note_idle_memory()
+        self._leftovers.note_idle()
         selected = session.items if self._job.survey else []
         benchmarks = survey.benchmarks({self._controllers_id(item): item for item in selected})
         reply: messages.Message = messages.Collected(
@@ -255,20 +258,28 @@ class RankPlugin:
         from pytest_recbench.rank.setup_cost import SetupCost
 
         self._tests_begun += 1
+        self._abandoned = False
         self._setup_cost = SetupCost(self._root, item.path, self._import_memory)
         if "recbench" in getattr(item, "fixturenames", ()):
             self._setup_cost.sample_lines()
         self.world.before_test()
         # The test that was announced as the next one may have been skipped by the controller.
         pytest_internals.tear_down_other_scopes(item)
+        self._setup_cost.earlier_fixtures = lambda: self._leftovers.fixture_time(item)
+        if self._tests_begun > 1:
+            self._setup_cost.head_start = self._leftovers.longest_setup
+            self._setup_cost.leftover_memory = self._leftovers.memory(item)
         # Through this hook, since assertion diffs and warning filters are set up in its wrappers.
         item.config.hook.pytest_runtest_protocol(item=item, nextitem=following)
         self._setup_cost.end()
+        self._leftovers.note_setup(self._setup_cost.seconds or 0.0)
         self._state = None
         if reporter := item.config.pluginmanager.get_plugin("terminalreporter"):
             reporter.stats.clear()
         if not self._last_test:
             self.world.release_memory()
+        if self._times_next:
+            self._leftovers.clear_away()
         if following is None or following.path != item.path:
             self._clean_states.pop("module", None)
         leaked_state = self._leaked
@@ -277,6 +288,7 @@ class RankPlugin:
             update={
                 "warnings": self._recorder.take_warnings(),
                 "reusable": clean and not (has_compiled() or leaked_state.sent_point_to_point),
+                "cluttered": self._times_next and self._leftovers.are_too_many_for(following),
                 "collectives_issued": leaked_state.collectives_issued(),
             }
         )
@@ -291,11 +303,13 @@ class RankPlugin:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[Any]) -> Generator[None, Any, Any]:
-        value = yield
+        if fixturedef.scope == "function":
+            return (yield)
+        with self._leftovers.setting_up(fixturedef):
+            value = yield
         # What a wider fixture sets up is meant to stay, for as long as its scope lasts.
-        if fixturedef.scope != "function":
-            scope = "module" if fixturedef.scope in ("class", "module") else "session"
-            self._clean_states[scope] = self._leaked.global_state()
+        scope = "module" if fixturedef.scope in ("class", "module") else "session"
+        self._clean_states[scope] = self._leaked.global_state()
         return value
 
     @pytest.hookimpl(trylast=True)
@@ -317,6 +331,6 @@ class RankPlugin:
             phase.recorded = self._state.figures.take()
         command = self.exchange(phase)
         assert isinstance(command, messages.Proceed)
-        self._last_test = command.last
+        self._last_test, self._times_next = command.last, command.times_next
         if command.skip_call and report.passed:
             report.outcome = "skipped"  # pytest looks at this to decide on the call phase

@@ -45,6 +45,12 @@ def resident_memory() -> int:
     return psutil.Process().memory_info().rss
 
 
+def code_memory() -> int:
+    """The part of the resident set that was read in from shared libraries. It takes some 15 ms."""
+    files = psutil.Process().memory_maps()
+    return sum(file.rss - file.anonymous for file in files if ".so" in Path(file.path).suffixes)
+
+
 def release_memory() -> None:
     """glibc keeps freed memory, which would count towards the next test's peak."""
     with contextlib.suppress(AttributeError):  # musl has no malloc_trim

@@ -169,7 +169,7 @@ class Server:
                 case TimeSegments():
                     reply = time_segments(step, command, world, places)
                 case Survey():
-                    reply = survey(places)
+                    reply = survey(places, state.world)
                 case FindSlowLine():
                     reply = find_slow_line(timed[None], command, world, places)
                 case Abandon():

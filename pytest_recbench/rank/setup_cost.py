@@ -1,6 +1,7 @@
 """What a test takes before its first step, its imports included."""
 
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from pytest_recbench.protocol.measuring import SetUp
@@ -15,6 +16,12 @@ class SetupCost:
 
     def __init__(self, project: Path, test_file: Path, imports: ImportMemory) -> None:
         self._began = time.monotonic()
+        self.seconds: float | None = None
+        """On the host, once it has ended."""
+        self.earlier_fixtures: Callable[[], float] = lambda: 0.0
+        """The time of its fixtures that were set up for an earlier test, and not replaced since."""
+        self.head_start: float | None = None
+        self.leftover_memory = 0
         self.test_file = test_file
         self._imports = imports
         self.places = Places(project)
@@ -31,6 +38,8 @@ class SetupCost:
 
     def end(self) -> None:
         self._sampler.stop()
+        if self.seconds is None:
+            self.seconds = time.monotonic() - self._began
 
     def report(self, device: Device) -> SetUp:
         """What the set-up has queued on the device is part of it, such as filling the tables."""
@@ -38,8 +47,10 @@ class SetupCost:
         device.wait_for_stream()
         queued = time.perf_counter() - since
         return SetUp(
-            seconds=on_host + queued,
+            seconds=self.earlier_fixtures() + on_host + queued,
             queued=queued,
+            head_start=self.head_start,
+            leftover_memory=self.leftover_memory,
             time_sites=self._sampler.time_sites(),
             import_memory=self._imports.by_file(self.test_file),
             memory_sites=[*self._imports.by_line(self.test_file), *self._sampler.memory_sites()],

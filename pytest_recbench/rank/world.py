@@ -62,7 +62,7 @@ class World:
     def __init__(self, spawn: Spawn, meeting: Meeting) -> None:
         self.rank = rank = spawn.rank
         self.size = size = spawn.world_size
-        self.idle_memory = 0
+        self.idle_memory = self._idle_code = 0
         self._threads_at_start = torch.get_num_threads()
         self.device = open_device(spawn.device, int(os.environ["LOCAL_RANK"]))
         # Forks inherit one random state, whereas processes under torchrun each have their own.
@@ -140,3 +140,8 @@ class World:
         gc.collect(1)  # A full collection takes a third of a second, and would find little more.
         host.release_memory()
         self.idle_memory = host.resident_memory()
+        self._idle_code = host.code_memory()
+
+    def code_since_idle(self) -> int:
+        """Libraries' code is read in as it is first used, and stays for every later test."""
+        return max(0, host.code_memory() - self._idle_code) if self.device.uses_host_memory else 0

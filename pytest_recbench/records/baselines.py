@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, JsonValue, model_validator
+from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, JsonValue, model_validator
 
 from pytest_recbench.records.counts import Site
 from pytest_recbench.records.metrics import (
@@ -65,6 +65,21 @@ class Stalls(Stored):
     """Seconds by which every step is slower than the one before, if they grow steadily."""
 
 
+class StepWork(Stored):
+    """What a step's main thread spends its CPU time on, by which a later run tells its own pace."""
+
+    by_rank: list[dict[str, Amount]]
+    """Seconds per step in each of the larger operators, and in the gaps before it."""
+    operators: Positive
+    """How many a step calls."""
+    overhead: Positive
+    """How many times longer the work takes while its segments are timed."""
+    waiting: Positive
+    """The step time over the CPU time of the busiest rank's main thread."""
+    launches: Annotated[list[FiniteFloat], Field(min_length=1)]
+    """The logarithm of each launch's step time over the usual work, at the same pace."""
+
+
 class Recording(Stored):
     """How a figure that the test gave to `recbench.record` is to be judged."""
 
@@ -89,7 +104,12 @@ class Reading(Stored):
     """The part of a CPU rank's peak memory that its child processes hold."""
     in_graph: Amount | None = None
     """The part of a GPU's peak memory that is the temporaries of `cuda_graph`'s graph."""
+    leftovers: list[Amount] = []
+    """By launch, if any followed other tests: the memory that those had left, or their set-up."""
+    code: list[Amount] = []
+    """By launch, the part of a CPU rank's peak memory that is libraries' code, beyond `idle`."""
     stalls: Stalls | None = None
+    work: StepWork | None = None
     by_rank: list[Amount] = []
     costly_by_rank: list[Amount] = []
     """A counter without its `free` parts. There is one figure if all ranks have the same."""
@@ -113,6 +133,8 @@ class Reading(Stored):
     def _one_reference_per_launch(self) -> "Reading":
         if self.drift and len(self.drift.seconds) != len(self.launches):
             raise ValueError("drift.seconds and launches differ in length")
+        if {len(self.leftovers), len(self.code)} - {0, len(self.launches)}:
+            raise ValueError("leftovers, code and launches differ in length")
         return self
 
 

@@ -68,8 +68,9 @@ def test_the_straggler_is_the_rank_that_arrives_last():
     assert find_straggler([late, late, waiting]) is None
 
 
-def test_all_looks_together_spend_no_more_than_alpha():
-    early = sum(map(intervals.look_alpha, range(10_000)))
+@pytest.mark.parametrize("alpha_of", [intervals.look_alpha, intervals.paired_look_alpha])
+def test_all_looks_together_spend_no_more_than_alpha(alpha_of):
+    early = sum(map(alpha_of, range(10_000)))
     assert early + 2 * intervals.LAST_LOOK_ALPHA <= intervals.ALPHA
 
 

@@ -26,7 +26,7 @@ class Machine:
         self.step_noise = step_noise
         self.launch_noise = launch_noise
         clock = SimpleNamespace(monotonic=lambda: self.now)
-        for module in ("launch", "live", "contest", "rotation", "segments"):
+        for module in ("launch", "live", "contest", "rotation", "stored", "measured"):
             monkeypatch.setattr(f"pytest_recbench.controller.trials.{module}.time", clock)
         for module in ("live", "rotation"):
             monkeypatch.setattr(f"pytest_recbench.controller.trials.{module}._order", self.random)
@@ -86,7 +86,8 @@ class SimulatedSide:
         self._bias = self.machine.noise(self.machine.launch_noise)
         return [self.ready] * 2
 
-    relaunch = call
+    def relaunch(self, *, timed=True):
+        return self.call()
 
     def launch(self, test):
         return self.call()
@@ -131,13 +132,15 @@ class SimulatedSide:
         machine.now += time
         return time
 
-    def _segmented(self):
+    def _segmented(self, steps):
         if not self.segments:
-            self._step += 1
+            self._step += steps
             return measuring.Segmented()
-        self._take_step()
-        pace = self.machine.noise(self.machine.step_noise)
-        times = [time * pace * self.machine.noise(0.05) for time in self.segments(self.launches)]
+        noise, times = self.machine.noise, []
+        for _ in range(steps):
+            self._take_step()
+            pace = noise(self.machine.step_noise)
+            times += [time * pace * noise(0.05) for time in self.segments(self.launches)]
         return measuring.Segmented(
             operators=["add"] * (len(times) // 2),
             nanoseconds=[round(1e9 * time) for time in times],
@@ -167,7 +170,7 @@ class SimulatedSide:
             line = Line(file="train.py", number=7, code="save()")
             return [measuring.SlowLine(line=line, seconds=max(times[command.skip :]))] * 2
         if isinstance(command, measuring.TimeSegments):
-            return [self._segmented()] * 2
+            return [self._segmented(command.steps)] * 2
         if isinstance(command, measuring.TakeProfile):
             self._step += command.steps
             return [measuring.Profiled(summary=None)] * 2

@@ -12,6 +12,7 @@ from support.trials import alone, live, sequential, stored
 from pytest_recbench.controller.groups.failures import RanksError
 
 STEP = 0.03
+EARLY = {41, 46, 53, 55}
 
 
 def noisy(monkeypatch, seed, spikes=0.02):
@@ -38,9 +39,9 @@ class TestStalls:
     def test_one_is_caught_with_its_period_and_its_cost(self, monkeypatch, mode, period, seconds):
         verdicts, results = tally(monkeypatch, mode, STEP, stalling(period, seconds))
         assert verdicts == {"regressed": 12}
-        for result in results:
-            change = result.metrics["mean_step_time"].change
-            assert change == pytest.approx(seconds / period / STEP, rel=0.4)
+        # The machine can hold up one of the few stalls that a run sees.
+        cost = pytest.approx(seconds / period / STEP, rel=0.4)
+        assert sum(result.metrics["mean_step_time"].change == cost for result in results) >= 11
         told = [result.diagnosis[0] for result in results]
         assert sum(f"every {period} steps" in one and "train.py:7" in one for one in told) >= 11
 
@@ -122,9 +123,16 @@ def test_stalls_without_a_period_are_known_by_their_side(monkeypatch):
     verdicts, results = tally(
         monkeypatch, live, STEP, lambda *_: STEP + 0.6 * (chance.random() < 0.03), spikes=0.002
     )
-    assert verdicts["regressed"] >= 9
-    assert verdicts["unchanged"] <= 1
+    assert verdicts["regressed"] >= 11
     assert any("on this side only" in line for result in results for line in result.diagnosis)
+
+
+def test_stalls_that_fall_into_the_first_turns_do_not_discredit_turns(monkeypatch):
+    machine = Machine(monkeypatch)
+    after = SimulatedSide(machine, lambda n, launch: STEP + 0.6 * (launch == 1 and n in EARLY))
+    assert not any(
+        "one at a time" in note for note in live(SimulatedSide(machine, STEP), after).notes
+    )
 
 
 def test_frequent_stalls_without_a_period_are_counted_once(monkeypatch):

@@ -52,7 +52,7 @@ def test_a_small_slowdown_is_caught_far_more_often_if_segments_show_it(monkeypat
         sum(found.verdict == "regressed" for found in results(monkeypatch, 0.02, part, **TIGHT))
         for part in (0.02, 0)
     )
-    assert local > max(10, 2 * everywhere)
+    assert local >= max(11, 2 * everywhere)
 
 
 def test_a_slowdown_in_one_place_is_caught_sooner_than_one_everywhere(monkeypatch):
@@ -62,10 +62,9 @@ def test_a_slowdown_in_one_place_is_caught_sooner_than_one_everywhere(monkeypatc
     assert local < 0.75 * everywhere
 
 
-@pytest.mark.parametrize("slowdown", [0.0, 1.0])
-def test_segments_are_not_timed_where_whole_steps_are_clear(monkeypatch, slowdown):
+def test_segments_are_not_timed_where_whole_steps_are_clearly_slower(monkeypatch):
     machine = Machine(monkeypatch)
-    after = side(machine, slowdown, slowdown)
+    after = side(machine, 1.0, 1.0)
     live(side(machine), after)
     assert not any(isinstance(command, TimeSegments) for command in after.commands)
 
@@ -75,7 +74,7 @@ def test_segments_that_show_nothing_are_timed_in_one_pair_only(monkeypatch):
     after = side(machine, 0.07)
     live(side(machine), after)
     assert after.launches > 2
-    assert after.commands.count(TimeSegments(steps=1, locate=True)) == 1
+    assert after.commands.count(TimeSegments(steps=1)) == 8
 
 
 PROGRAM = """

@@ -34,6 +34,7 @@ from pytest_recbench.protocol.messages import (
 )
 from pytest_recbench.protocol.software import code_differences
 from pytest_recbench.records.baselines import Reading
+from pytest_recbench.records.device_types import DEVICE_TYPES
 from pytest_recbench.records.measurement import Measurement
 
 _Reply = TypeVar("_Reply", bound=Message)
@@ -51,7 +52,7 @@ class Side:
 
     It owns at most one group of ranks at a time, and walks it through a test: `get_ready`,
     `begin`, `call`, any number of `ask`s, `finish` and `teardown`. The group is kept for the next
-    test unless this one failed, was profiled, or changed the process's global state.
+    test unless this one failed, or changed the process's global state.
     """
 
     def __init__(self, starter: GroupStarter, timesheet: Timesheet) -> None:
@@ -62,9 +63,13 @@ class Side:
         self._group: RankGroup | None = None
         self._collections: list[Collected] = []
         self._test: Test | None = None
+        self._has_run: list[str] = []
+        """The tests that the group has begun, in order."""
         self._in_test = False
         self._measuring = False
         self._tainted = False
+        self._fit_to_time = False
+        """Whether the group was started for a round of timed launches, and can serve the next."""
 
     @property
     def test(self) -> Test:
@@ -84,7 +89,8 @@ class Side:
         """Have a healthy group of the test's shape. Returns what its first rank has collected."""
         if not self._can_run(test):
             self.stop()
-            self._tainted = False
+            self._tainted = self._fit_to_time = False
+            self._has_run = []
             self.timesheet.groups += 1
             with self._watching(), self.timesheet.booking("starting"):
                 self._group, self._collections = self._starter.start(test)
@@ -99,6 +105,7 @@ class Side:
 
     def begin(self) -> None:
         self._in_test = True
+        self._has_run.append(self.test.id)
         self.ask(Setup(id=self.test.id, next_id=self.test.next_id), PhaseDone)
 
     def call(self) -> list[Ready]:
@@ -126,8 +133,8 @@ class Side:
         return [rank.recorded for rank in done]
 
     def abandon(self) -> None:
-        """Leave `recbench(step)` without a result. The ranks clean up, and run no other test."""
-        self._measuring, self._tainted = False, True
+        """Leave `recbench(step)` without a result. The ranks clean up as after a skip."""
+        self._measuring = False
         self.ask(Abandon(), PhaseDone)
 
     @contextlib.contextmanager
@@ -152,16 +159,24 @@ class Side:
             return
         try:
             self._tainted |= last
-            done = self.ask(Proceed(skip_call=True, last=self._tainted), PhaseDone)
+            command = Proceed(skip_call=True, last=self._tainted, times_next=self._fit_to_time)
+            done = self.ask(command, PhaseDone)
             self._tainted = self._tainted or not (_in_step(done) and self._settles())
+            self._fit_to_time &= not any(rank.cluttered for rank in done)
         finally:
             if self._tainted:
                 self.stop()
 
-    def relaunch(self) -> list[Ready]:
-        """Run the test again, up to `recbench(step)`, in fresh processes."""
-        self.rest()
+    def return_to(self, test: Test) -> None:
+        """Make this the test to relaunch, after its teardown and perhaps other tests."""
+        self._test = test
+
+    def relaunch(self, *, timed: bool = True) -> list[Ready]:
+        """Run the test again, up to `recbench(step)`, in processes that have not run it."""
+        if self.test.id in self._has_run or (timed and not self._fit_to_time):
+            self.rest()
         if ready := self.launch(self.test):
+            self._fit_to_time = timed
             return ready
         raise RanksError("failed", "run again, the test did not call recbench(...)")
 
@@ -172,8 +187,9 @@ class Side:
 
     def ask(self, command: Message, expected: type[_Reply], extra_time: float = 0) -> list[_Reply]:
         assert self._group is not None
-        # A profiler leaves memory behind, and on CUDA a cost on every launch.
-        self._tainted |= isinstance(command, TakeProfile | TakeTrace)
+        # A profiler attaches CUPTI, which cannot safely be detached and slows every later launch.
+        if isinstance(command, Count | TakeProfile | TakeTrace):
+            self._fit_to_time &= not DEVICE_TYPES[self.test.device].accelerator
         with self._watching(), self.timesheet.booking(_ACTIVITIES.get(type(command), "measuring")):
             self._group.broadcast(command)
             replies = self._group.gather(self.test.timeout + extra_time)
@@ -215,7 +231,8 @@ class Side:
         except LauncherError as error:
             faults = [str(error)]
         if faults:
-            self.remarks.append(f"after {self.test.id} had ended, {faults[0]}")
+            latest = self._has_run[-1] if self._has_run else self.test.id
+            self.remarks.append(f"after {latest} had ended, {faults[0]}")
             self.kill()
         has_file = test.file in group.job.files or group.job.survey is not None
         return not faults and has_file and group.job.world == test.world

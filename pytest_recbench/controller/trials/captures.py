@@ -50,8 +50,6 @@ def take_profile(launch: Launch) -> None:
         launch.ready.notes.append("not profiled: the test runs a profiler of its own")
         return
     profile = launch.data.profile = join_ranks(summaries, block)
-    profile.growth = launch.data.memory_growth()
-    profile.thread_time = launch.background.python_threads
     for name in dict.fromkeys(name for reply in replies for name in reply.state):
         ranks: dict[str, list[int]] = {}
         for rank, reply in enumerate(replies):

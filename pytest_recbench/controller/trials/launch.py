@@ -79,7 +79,7 @@ class Launch:
     """One call of `recbench(step)` in one group of processes, as the controller drives it.
 
     It goes through `begin`, `warm_up`, any number of turns and `finish`, and keeps what it sees
-    in `data`. `again` makes the next launch, in fresh processes.
+    in `data`. `again` makes the next launch, in processes that have not run the test.
     """
 
     def __init__(
@@ -119,9 +119,16 @@ class Launch:
         self._untimed = 0.0
         self.before_finish: list[Callable[[Launch], None]] = []
         """For work that must not disturb the timing, and needs the step."""
+        self.profilers: list[Callable[[Launch], None]] = []
+        """Such work that runs torch's profiler."""
         self.for_next_launch: list[Callable[[Launch], None]] = []
         self._warmup: dict[int, float] = {}
         self._warm = False
+
+    @property
+    def shared(self) -> bool:
+        """Whether its processes have run other tests."""
+        return self.data.head_start is not None
 
     def _note_setup(self, ready: Sequence[Ready]) -> None:
         fullest = max(ready, key=lambda rank: rank.idle_memory)
@@ -130,6 +137,8 @@ class Launch:
         self.data.idle_memory = fullest.idle_memory
         self.data.import_memory = fullest.setup.import_memory
         self.data.setup_time, self.queued_setup = slowest.seconds, slowest.queued
+        self.data.head_start = slowest.head_start
+        self.data.leftover_memory = max(rank.setup.leftover_memory for rank in ready)
         self.data.setup_sites = {"setup_time": slowest.time_sites, "peak_memory": memory_sites}
 
     def run(
@@ -172,13 +181,11 @@ class Launch:
             self.data.series |= dict(zip(turn.numbers, turn.step_times(), strict=True))
         return turn
 
-    def begin(self, *, count: bool, timed: bool = True) -> None:
+    def begin(self, *, count: bool) -> None:
         """The first steps, then the counters: always at the same step numbers, and so batches."""
         self._take_first_steps()
         if count:
             self._count()
-            if timed and self.data.platform.device_type.accelerator:
-                self._move_to_fresh_processes()
 
     def _take_first_steps(self) -> None:
         # One at a time: nothing is known of their length, and each one is progress.
@@ -186,16 +193,22 @@ class Launch:
             self._warmup_turn(1)
         self.data.setup_time += self._warmup[0]
 
-    def _move_to_fresh_processes(self) -> None:
-        """A GPU is timed only in processes that have run neither a profiler nor another test.
-
-        Counting kernels attaches CUPTI, which cannot safely be detached and slows every later
-        launch. And cuBLAS keeps earlier tests' workspaces, which would count as this one's memory.
-        """
+    def leave_processes(self, warm_up_limit: float) -> None:
+        """For a GPU that has counted. It is profiled here too, so that fresh processes stay so."""
+        if self.profilers:
+            self._settle(warm_up_limit)
+            self._profile()
         self.side.abandon()
+
+    def resume(self) -> None:
+        """Start again, in processes that have not counted."""
         self._note_setup(self.side.relaunch())
         self.steps_done, self._warmup = 0, {}
         self._take_first_steps()
+
+    def _profile(self) -> None:
+        while self.profilers:
+            self.profilers.pop(0)(self)
 
     def _count(self) -> None:
         command = counting(self.ready.counting_cycle, own_loop=self.own_loop)
@@ -246,12 +259,22 @@ class Launch:
         ranks = self.side.ask(Survey(), Surveyed)
         self.has_background = any(rank.has_background for rank in ranks)
         self.data.child_memory = max(self.data.child_memory, *(rank.child_memory for rank in ranks))
+        self.data.code_memory = max(rank.code_memory for rank in ranks)
         self.busiest_child = max(ranks, key=lambda rank: rank.child_cpu_time).busiest_child
         self.largest_child = max(ranks, key=lambda rank: rank.child_memory).largest_child
         return ranks
 
     def warm_up(self, limit: float) -> None:
         """Step until the times settle, for at most `limit` seconds more."""
+        self._settle(limit)
+        self._warm, cycle = True, self.ready.cycle
+        if self.ready.parts and self._counted is self.data:
+            shape = TurnShape(round_up(_TURN_TIME / 4 / self.step_time, cycle), cycle, cycle)
+            self.data.overlap = measure_overlap(
+                lambda part: self.run(shape, part=part), self.ready.parts, limit
+            )
+
+    def _settle(self, limit: float) -> None:
         cycle, spent = self.ready.cycle, 0.0
         while True:
             times = list(self._warmup.values())
@@ -265,12 +288,6 @@ class Launch:
         self.data.warmup_steps = warmup_length(cycles) * cycle
         self.data.warmup_time = sum(times[: self.data.warmup_steps])
         self.data.warmed_up = settled or len(cycles) < 2 * MIN_SERIES
-        self._warm = True
-        if self.ready.parts and self._counted is self.data:
-            shape = TurnShape(round_up(_TURN_TIME / 4 / self.step_time, cycle), cycle, cycle)
-            self.data.overlap = measure_overlap(
-                lambda part: self.run(shape, part=part), self.ready.parts, limit
-            )
 
     def _warmup_turn(self, steps: int) -> float:
         with self.side.timesheet.booking("warm-up"):
@@ -284,6 +301,11 @@ class Launch:
         timed = max(1e-8, min(recent) if early and cycle == 1 else fmean(recent))
         self.step_time = timed + self._untimed
         return turn.seconds + steps * self._untimed
+
+    def revise_step_time(self) -> None:
+        """A stall in the warm-up makes steps seem too slow to watch as many as could be."""
+        timed = fmean(turn.seconds / turn.steps for turn in self.data.turns)
+        self.step_time = min(self.step_time, timed + self._untimed)
 
     def steps_to_reach(self, step: int, limit: float) -> int:
         """How many more steps get to that step number, or as far as `limit` seconds allow."""
@@ -335,10 +357,14 @@ class Launch:
     def finish(self) -> None:
         while self.before_finish:
             self.before_finish.pop(0)(self)
+        self._profile()
+        if profile := self.data.profile:
+            profile.growth = self.data.memory_growth()
+            profile.thread_time = self.background.python_threads
         self.data.recorded = self.side.finish(self.data.measurement(self._counted))
 
-    def again(self) -> "Launch":
-        """The same benchmark in fresh processes."""
-        launch = Launch(self.side, self.side.relaunch(), self._counted)
-        launch.before_finish, self.for_next_launch = self.for_next_launch, []
+    def again(self, *, timed: bool = True) -> "Launch":
+        """The next launch. Processes that only count need not be fit to time."""
+        launch = Launch(self.side, self.side.relaunch(timed=timed), self._counted)
+        launch.profilers, self.for_next_launch = self.for_next_launch, []
         return launch

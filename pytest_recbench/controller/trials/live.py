@@ -8,25 +8,34 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from pytest_recbench.controller.trials.launch import DRAIN_STEPS, Launch, horizon
-from pytest_recbench.controller.trials.measured import data_of, segment_changes
+from pytest_recbench.controller.trials.measured import MeasuredTrial, data_of, segment_changes
 from pytest_recbench.controller.trials.paired import imports_of
 from pytest_recbench.controller.trials.segments import compare_segments
 from pytest_recbench.controller.trials.sequential import SequentialTrial
 from pytest_recbench.controller.trials.shapes import TurnShape, turn_shape
 from pytest_recbench.controller.trials.solo import Solo, background_difference, disagreement
+from pytest_recbench.controller.trials.stored import planned_launches
 from pytest_recbench.controller.trials.trial import TrialOptions
 from pytest_recbench.gate.comparison import Comparison
-from pytest_recbench.gate.estimates import STEP_TIME_AND_RATES, from_pairs
-from pytest_recbench.gate.segments import needs_segments, sharpened
+from pytest_recbench.gate.estimates import (
+    LEVELLED,
+    STEP_TIME_AND_RATES,
+    from_paired_segments,
+    from_pairs,
+    levelled_pair,
+)
+from pytest_recbench.gate.segments import needs_segments
+from pytest_recbench.gate.sharpening import sharpened
 from pytest_recbench.gate.stats import strays
-from pytest_recbench.gate.stats.intervals import Estimate
+from pytest_recbench.gate.stats.intervals import Estimate, paired_look_alpha
 from pytest_recbench.gate.stats.stalls import longest_run
 from pytest_recbench.gate.stats.turns import Turn, join, split
 from pytest_recbench.protocol.schedule import BLOCK_STEPS, round_up
 from pytest_recbench.records.metrics import METRICS
 
-_PAIR_TIME = 2.0
-"""Seconds of turns for each pair of launches, or more where launching takes long."""
+_EARLY_PAIR_TIME, _LATER_PAIR_TIME = 1.5, 3.0
+"""Seconds of turns for each of the first two pairs of launches, and for the others."""
+_MOST_PAIRS = 4
 _SHORTEST_TURN = 0.005
 _BLOCKS_PER_LAUNCH = 5
 _FEWEST_BLOCKS = 3
@@ -54,6 +63,8 @@ class LiveTrial(SequentialTrial):
         self._tries_segments = not options.rules.allowances and any(
             options.rules.gates(METRICS[name], first.data.platform) for name in STEP_TIME_AND_RATES
         )
+        self._levels = True
+        """Whether the segments measure the machine for this step, as far as is known."""
         self._block_time = self._pair_time = 0.0
 
     def comparison(self, alpha: float, since: int = 0) -> Comparison:
@@ -61,13 +72,37 @@ class LiveTrial(SequentialTrial):
         if not self._in_turns:
             return comparison
         paired = self._from_turns(since)
-        if whole := paired.get("step_time"):
-            changes = segment_changes(self.launches[since:])
-            for name in STEP_TIME_AND_RATES:
-                paired[name] = sharpened(
-                    whole, changes, self.options.rules.tolerance_of(name), alpha
-                )
+        if "step_time" in paired:
+            ours, theirs = data_of(self.launches[since:]), data_of(self._theirs[since:])
+            segments = from_paired_segments(ours, theirs, may_acquit=self._may_acquit())
+            if self._has_stalls():
+                segments = replace(segments, levelled=None)
+            for name in LEVELLED if segments.levelled else STEP_TIME_AND_RATES:
+                tolerance = self.options.rules.tolerance_of(name)
+                paired[name] = sharpened(paired[name], segments, tolerance, alpha)
         return replace(comparison, paired=paired)
+
+    def _may_acquit(self) -> bool:
+        """Other libraries, or work in the background, can slow every segment alike."""
+        ours, theirs = self.first_launches()
+        same_libraries = ours.data.conditions.versions == theirs.data.conditions.versions
+        return same_libraries and not (ours.has_background or theirs.has_background)
+
+    def _has_stalls(self) -> bool:
+        """Whether one falls among the few steps whose segments are timed is chance."""
+        ours, theirs = self.stalls(self.launches), self.stalls(self._theirs)
+        one_sided = strays.are_one_sided(ours, theirs) or strays.lean_our_way(ours, theirs)
+        return ours.matter or theirs.matter or one_sided
+
+    def look_alpha(self, look: int) -> float:
+        return paired_look_alpha(look) if self._in_turns else super().look_alpha(look)
+
+    def has_had_its_launches(self) -> bool:
+        if not self._in_turns:
+            return super().has_had_its_launches()
+        # Each pair takes two groups, and a GPU's counters have taken a pair of their own.
+        pairs = max(_MOST_PAIRS, planned_launches(self.options.budget) // 2) - self.on_accelerator
+        return len(self.launches) >= pairs and not self.stalls_in_doubt()
 
     def _from_turns(self, since: int = 0) -> dict[str, Estimate]:
         sides = (self.launches, self._theirs)
@@ -87,8 +122,11 @@ class LiveTrial(SequentialTrial):
         one_sided = strays.are_one_sided(ours, self.stalls(self._theirs))
         return ours.steps // len(ours.strays) if one_sided else None
 
+    def shares_groups(self) -> bool:
+        return self._in_turns and MeasuredTrial.shares_groups(self)
+
     def begin(self) -> None:
-        self._prepare(count=True, started=time.monotonic())
+        self._prepare(count=True)
         self._check_imports(imports_of(self.launches[0].side))
         if self.timed:
             self._take_turns()
@@ -103,9 +141,8 @@ class LiveTrial(SequentialTrial):
         if not self._in_turns:
             super().relaunch(count=count)
             return
-        started = time.monotonic()
-        self.launch_again()
-        self._prepare(count=count, started=started)
+        self.launch_again(count=count)
+        self._prepare(count=count)
         if self.timed:
             self._take_turns()
         self._time_segments()
@@ -125,29 +162,29 @@ class LiveTrial(SequentialTrial):
 
     def _finish(self) -> None:
         for launch in self._pair:
-            with self._blaming(launch):
+            with self.blaming(launch):
                 launch.finish()
 
-    def _prepare(self, *, count: bool, started: float) -> None:
-        self._pair = (self.launches[-1], self._launch_theirs())
-        for launch in self._pair:
-            with self._blaming(launch):
-                launch.begin(count=count, timed=self.timed)
-                if self.timed:
-                    launch.warm_up(self.options.budget / 4)
+    def _prepare(self, *, count: bool) -> None:
+        self._pair = (self.launches[-1], self._launch_theirs(count=count))
+        self.start(*self._pair, count=count)
         if not self.timed:
             return
+        for launch in self._pair:
+            with self.blaming(launch):
+                launch.warm_up(self.options.budget / 4)
         # At equal step numbers, the slow steps of a cycle fall into the same pair.
         for launch in self._pair:
             behind = max(other.steps_done for other in self._pair) - launch.steps_done
             if behind * launch.step_time > 1:
                 behind %= math.lcm(BLOCK_STEPS, launch.ready.cycle)
             if behind:
-                with self._blaming(launch):
+                with self.blaming(launch):
                     launch.run(TurnShape(behind))
         self._plan_turns()
-        launching = time.monotonic() - started
-        self._pair_time = min(max(_PAIR_TIME, launching / 3), self.options.budget / 4)
+        launching = time.monotonic() - self.launching_since
+        usual = _EARLY_PAIR_TIME if len(self.launches) <= 2 else _LATER_PAIR_TIME
+        self._pair_time = min(max(usual, launching / 3), self.options.budget / 4)
 
     def _plan_turns(self) -> None:
         ours, theirs = self._pair
@@ -208,7 +245,7 @@ class LiveTrial(SequentialTrial):
         for _ in range(self._turns_per_block):
             for launch in _order.sample(self._pair, 2):
                 first = not (launch.data.turns or turns[launch])
-                with self._blaming(launch):
+                with self.blaming(launch):
                     turns[launch].append(launch.run(self._shape, reset_peak=first))
         for launch, taken in turns.items():
             launch.data.turns.append(join(taken))
@@ -218,20 +255,24 @@ class LiveTrial(SequentialTrial):
         whole = self._from_turns().get("step_time") if self.timed else None
         tolerance = self.options.rules.tolerance_of("step_time")
         changes = segment_changes(self.launches)
-        if not (self._tries_segments and whole and needs_segments(whole, changes, tolerance)):
+        if not (self._tries_segments and whole):
+            return
+        clearly_slower = whole.bounds(paired_look_alpha(0))[0] > math.log1p(tolerance)
+        if clearly_slower or not (self._levels or needs_segments(whole, changes, tolerance)):
             return
         start = time.monotonic()
         change = self._pair[0].data.segment_change = compare_segments(
-            *self._pair, self._blaming, self._pair_time / 2, self.options.budget / 4
+            *self._pair, self.blaming, self.options.budget / 4, tolerance / 2
         )
-        self._tries_segments = bool(change or changes)
+        self._levels = levelled_pair(*data_of(self._pair)) is not None and not self._has_stalls()
+        self._tries_segments = bool(change or changes) or self._levels
         self.spent += time.monotonic() - start
 
     def _solo(self, launch: Launch, steps: int) -> Solo:
         (other,) = set(self._pair) - {launch}
         shape = TurnShape(round_up(steps, self._block_steps), self._shape.stride)
         start = time.monotonic()
-        with other.side.paused(), self._blaming(launch), launch.surveying() as background:
+        with other.side.paused(), self.blaming(launch), launch.surveying() as background:
             turn = launch.run(shape)
         self.spent += time.monotonic() - start
         blocks = split(turn, self._block_steps // shape.stride)
@@ -241,12 +282,15 @@ class LiveTrial(SequentialTrial):
 
     def _check_turns(self) -> None:
         """Runs each side alone, which also times enough steps in a row to show stalls."""
+        for launch in self._pair:
+            launch.revise_step_time()
         slowest = max(launch.step_time for launch in self._pair)
         affordable = max(1, int(self.options.budget / 5 / slowest))
         drain = min(affordable, max(DRAIN_STEPS, int(_SHORTEST_SOLO / slowest)))
         in_a_row = 0 if self._shape.lead_in else longest_run(self._pair[0].data.series)
         steps = min(affordable, max(drain, horizon(self.options.budget) - in_a_row))
-        ours, theirs = (self._solo(launch, steps) for launch in self._pair)
+        ours = self._solo(self._pair[0], steps)
+        theirs = self._solo_of_control(ours, steps)
         tolerance = self.options.rules.tolerance_of("step_time")
         reason = background_difference(self._pair, (ours, theirs), tolerance)
         if not reason and not self._keeps_disagreeing(ours, theirs, drain):
@@ -258,8 +302,20 @@ class LiveTrial(SequentialTrial):
         self._finish()
         self._in_turns = False
         for launch in self._pair:
-            with self._blaming(launch):
+            with self.blaming(launch):
                 launch.side.rest()
+
+    def _solo_of_control(self, ours: Solo, steps: int) -> Solo:
+        """As long as ours, unless there is nothing in ours that the control could explain."""
+        control, found = self._pair[1], self.stalls(self.launches)
+        short = max(BLOCK_STEPS * _FEWEST_BLOCKS, int(_SHORTEST_SOLO / control.step_time))
+        plain = not (found.patterns or found.strays or found.is_open or found.growth)
+        if plain and short < steps / 2 and not any(one.has_background for one in self._pair):
+            theirs = self._solo(control, short)
+            if abs(disagreement(self._pair, ours, theirs)) < _DISAGREEMENT:
+                return theirs
+            steps -= short
+        return self._solo(control, steps)
 
     def _keeps_disagreeing(self, ours: Solo, theirs: Solo, steps: int) -> bool:
         direction = math.copysign(1, disagreement(self._pair, ours, theirs))
@@ -273,12 +329,8 @@ class LiveTrial(SequentialTrial):
     def _surveying(self, launch: Launch) -> Iterator[None]:
         """Blames the control for a failure of its survey, and not for one of the turns within."""
         with contextlib.ExitStack() as survey:
-            with self._blaming(launch):
+            with self.blaming(launch):
                 survey.enter_context(launch.surveying())
             yield
-            with self._blaming(launch):
+            with self.blaming(launch):
                 survey.close()
-
-    def _blaming(self, launch: Launch) -> contextlib.AbstractContextManager[None]:
-        theirs = launch.side is self._control
-        return self._blaming_control() if theirs else contextlib.nullcontext()

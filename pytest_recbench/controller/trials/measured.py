@@ -2,8 +2,10 @@
 
 import contextlib
 import itertools
+import time
 from abc import abstractmethod
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 
 from pytest_recbench.controller.groups.spinners import cores_awake
@@ -50,6 +52,7 @@ class MeasuredTrial(Trial):
 
     def __init__(self, first: Launch, options: TrialOptions) -> None:
         super().__init__(first, options)
+        self.on_accelerator = first.data.platform.device_type.accelerator
         self.spent = 0.0
         """Seconds of the budget."""
         self.notes: list[str] = []
@@ -58,6 +61,10 @@ class MeasuredTrial(Trial):
         self._stalls: dict[tuple[Launch, int], StallFindings] = {}
         self._slow_line: SlowLine | None = None
         self._looks = itertools.count()
+        self._on_its_own = False
+        """Whether it is under suspicion, and so has left the rounds."""
+        self._spinners = contextlib.ExitStack()
+        self.launching_since = time.monotonic()
         self._why_untimed = None
         wants_timing = options.rules.policy.mode != "counters"
         if wants_timing and options.disturbance:
@@ -88,6 +95,16 @@ class MeasuredTrial(Trial):
         """The first launch of each side being compared."""
         return self.launches[:1]
 
+    def look_alpha(self, look: int) -> float:
+        return look_alpha(look)
+
+    @abstractmethod
+    def has_had_its_launches(self) -> bool:
+        """Whether a benchmark under no suspicion must do with those that it has had."""
+
+    def latest_launches(self) -> list[Launch]:
+        return self.launches[-1:]
+
     def unstable_counters(self) -> dict[str, str]:
         return combine(data_of(self.launches), StallFindings()).unstable
 
@@ -115,10 +132,48 @@ class MeasuredTrial(Trial):
         """The usual number of steps between our stalls, if they have no period."""
         return None
 
-    def launch_again(self) -> Launch:
+    def shares_groups(self) -> bool:
+        """A confirmation has processes of its own, so that no other test can cause a failure."""
+        return not self._on_its_own
+
+    def _await_round(self) -> None:
+        if self.options.await_round and self.shares_groups():
+            self._spinners.close()
+            self.options.await_round()
+            self._keep_cores_awake()
+        self.launching_since = time.monotonic()
+
+    def launch_again(self, *, count: bool) -> Launch:
+        self._await_round()
         self.options.progress(f"launch {len(self.launches) + 1}")
-        self.launches.append(self.launches[0].again())
+        self.launches.append(self.launches[0].again(timed=self.times_in_place(count=count)))
         return self.launches[-1]
+
+    def times_in_place(self, *, count: bool) -> bool:
+        """Counting kernels attaches CUPTI, which cannot safely be detached and slows a GPU."""
+        return self.timed and not (count and self.on_accelerator)
+
+    def start(self, *launches: Launch, count: bool) -> None:
+        """Take their first steps and counters, and leave them in processes that can be timed."""
+        for launch in launches:
+            with self.blaming(launch):
+                launch.begin(count=count)
+        if self.timed and not self.times_in_place(count=count):
+            self.move_to_fresh_processes(*launches)
+
+    def move_to_fresh_processes(self, *launches: Launch) -> None:
+        # Ours leaves last and returns first, so it can go on alone if the control fails.
+        for launch in reversed(launches):
+            with self.blaming(launch):
+                launch.leave_processes(self.options.budget / 4)
+        self._await_round()
+        for launch in launches:
+            with self.blaming(launch):
+                launch.resume()
+
+    def blaming(self, launch: Launch) -> contextlib.AbstractContextManager[None]:
+        """Around work on that launch, so that a failure is put down to its side."""
+        return contextlib.nullcontext()
 
     def compare(
         self, baselines: Mapping[Kind, Baseline | None], alpha: float, since: int = 0
@@ -134,23 +189,31 @@ class MeasuredTrial(Trial):
             self.options.rules,
             alpha,
             unstable_minima=ours.unstable_minima,
+            confirming=since > 0,
         )
 
     def run(self) -> Evidence:
         first, options = self.launches[0], self.options
         if self.timed and options.wants_profile:
-            first.before_finish.append(take_profile)
+            self.plan_profile()
         if self.timed:
-            first.before_finish.insert(0, Launch.confirm_straggler)
+            first.before_finish.append(Launch.confirm_straggler)
         if options.profile_folder:
-            first.before_finish.append(partial(save_traces, options.profile_folder))
+            first.profilers.append(partial(save_traces, options.profile_folder))
         if options.trace_folder:
             first.before_finish.append(partial(record_trace, options.trace_folder))
-        with contextlib.ExitStack() as stack:
-            # Spinning changes the step's time, and a user's own loop is to read as under torchrun.
-            if self.timed and options.on_this_host and not first.own_loop:
-                stack.enter_context(cores_awake(first.data.platform))
+        with self._spinners:
+            self._keep_cores_awake()
             return self._evidence(self.measure())
+
+    def plan_profile(self) -> None:
+        self.launches[0].profilers.append(take_profile)
+
+    def _keep_cores_awake(self) -> None:
+        first = self.launches[0]
+        # Spinning changes the step's time, and a user's own loop is to read as under torchrun.
+        if self.timed and self.options.on_this_host and not first.own_loop:
+            self._spinners.enter_context(cores_awake(first.data.platform))
 
     def measure(self) -> Comparison:
         """Returns the comparison of the last look."""
@@ -195,7 +258,11 @@ class MeasuredTrial(Trial):
         return self.failure
 
     def _look(self) -> Comparison:
-        return self.comparison(look_alpha(next(self._looks)))
+        look = self.comparison(self.look_alpha(next(self._looks)))
+        if self.options.await_round and not self._on_its_own:
+            lenient = replace(look, alpha=_FRESH_ALPHA)
+            self._on_its_own = bool(looks.failing(lenient)) or looks.beyond_a_limit(look)
+        return look
 
     def _start_confirming(self) -> None:
         """Only a launch made from now on can fail the test, so that is the one to profile."""
@@ -229,6 +296,8 @@ class MeasuredTrial(Trial):
                 self._start_confirming()
                 since = len(self.launches)
                 until = max(until, self.spent) + _CONFIRMATION_BUDGETS * budget
+            if since is not None and any(launch.shared for launch in self.latest_launches()):
+                since = len(self.launches)
             confirmed = self._confirmed(look, since)
             decided = confirmed or not (suspected or looks.is_open(look))
             if confirmed and self.stalls(self.launches).period_untested:
@@ -248,6 +317,8 @@ class MeasuredTrial(Trial):
         """A stall is rare, so showing it takes more than the budget, as a confirmation does."""
         if suspected:
             return until
+        if self.has_had_its_launches():
+            return 0.0
         return self.options.budget * (1 + _CONFIRMATION_BUDGETS * self.stalls_in_doubt())
 
     def _confirmed(self, look: Comparison, since: int | None) -> set[str]:

@@ -54,10 +54,14 @@ class PairedTrial(MeasuredTrial):
             reason = f"{error.outcome} at {self.compared_with}: {error.text}"
             raise _NoControlError(reason) from None
 
-    def _launch_theirs(self) -> Launch:
+    def blaming(self, launch: Launch) -> contextlib.AbstractContextManager[None]:
+        theirs = launch.side is self._control
+        return self._blaming_control() if theirs else contextlib.nullcontext()
+
+    def _launch_theirs(self, *, count: bool) -> Launch:
         with self._blaming_control():
             if self._theirs:
-                self._theirs.append(self._theirs[0].again())
+                self._theirs.append(self._theirs[0].again(timed=self.times_in_place(count=count)))
             elif ready := self._control.launch(self.launches[0].side.test):
                 self._theirs.append(Launch(self._control, ready))
             else:
@@ -66,6 +70,9 @@ class PairedTrial(MeasuredTrial):
 
     def first_launches(self) -> list[Launch]:
         return [self.launches[0], *self._theirs[:1]]
+
+    def latest_launches(self) -> list[Launch]:
+        return [self.launches[-1], *self._theirs[-1:]]
 
     def _check_imports(self, ours: Imports) -> None:
         """Both sides running the same code would pass anything."""
@@ -86,7 +93,7 @@ class PairedTrial(MeasuredTrial):
         theirs = combine(data_of(self._theirs[since:]), self.stalls(self._theirs))
         baseline = Baseline(theirs.entry, self._theirs[0].data.platform)
         comparison = self.compare(dict.fromkeys(KINDS, baseline), alpha, since)
-        return replace(comparison, one_pair=len(self.launches) == 1)
+        return replace(comparison, same_run=True, one_pair=len(self.launches) == 1)
 
     def reach(self, launch: Launch) -> int:
         if launch.side is not self._control:
@@ -125,7 +132,7 @@ class PairedTrial(MeasuredTrial):
         while (
             beyond_a_limit(self.compare({}, ALPHA)) and len(self.launches) < LAUNCHES_BEYOND_A_LIMIT
         ):
-            self.spent += run_alone(self.launch_again(), self, count=False)
+            self.spent += run_alone(self.launch_again(count=False), self, count=False)
         return replace(self.compare({}, ALPHA), obstacle=obstacle)
 
 

@@ -1,73 +1,97 @@
-"""Timing the segments of a pair's steps, in turns."""
+"""Timing the segments of a launch's steps, or of a pair's in turns."""
 
 import math
-import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 
 import numpy as np
 
 from pytest_recbench.controller.trials.launch import Launch
+from pytest_recbench.gate.levelling import RankWork
 from pytest_recbench.gate.segments import SegmentChange, Segments, segment_change
 from pytest_recbench.gate.stats.segments import typical_times
 from pytest_recbench.gate.stats.turns import typical_costs
 from pytest_recbench.protocol.measuring import Segmented, TimeSegments
+from pytest_recbench.protocol.schedule import round_up
 
-_FEWEST_TURNS = 7
-"""With fewer, none is trimmed."""
-_MOST_TURNS = 32
+_TURNS = 8
+"""A mean over this many steps holds all the work that `step_time` does, and one can be trimmed."""
 _SLOWED_BY_TRACING = 10
 _LEAST_ALIKE = 0.8
 """The share of turns that must have the same operators."""
+
+
+def _has_segments(launch: Launch) -> bool:
+    # On a GPU the host's time says little, and a bare collective has no other parts to go by.
+    return not (launch.data.platform.device_type.accelerator or launch.ready.transfer)
+
+
+def time_work(launch: Launch, limit: float) -> None:
+    """For a comparison with stored timings, unless it would take over `limit` seconds."""
+    steps = round_up(_TURNS, launch.ready.cycle)
+    if _has_segments(launch) and not launch.has_background and steps * launch.step_time <= limit:
+        _note_work(launch, [_take_turn(launch, steps)], steps)
 
 
 def compare_segments(
     ours: Launch,
     theirs: Launch,
     blaming: Callable[[Launch], AbstractContextManager[None]],
-    seconds: float,
     limit: float,
+    worth_naming: float,
 ) -> SegmentChange | None:
-    """Take turns for about `seconds`, unless too few of them would fit into `limit`."""
-    # On a GPU the host's time says little, and a bare collective has no other parts to go by.
-    if ours.data.platform.device_type.accelerator or ours.ready.transfer:
-        return None
+    """Unless it would take over `limit` seconds. Lines are found for a change `worth_naming`."""
     cycle = math.lcm(ours.ready.cycle, theirs.ready.cycle)
-    if _FEWEST_TURNS * cycle * (ours.step_time + theirs.step_time) > limit:
+    if not _has_segments(ours) or _TURNS * cycle * (ours.step_time + theirs.step_time) > limit:
         return None
     turns: dict[Launch, list[list[Segmented]]] = {ours: [], theirs: []}
-    start = time.monotonic()
-    for number in range(1 + _MOST_TURNS):
-        spent = time.monotonic() - start
-        if number > _FEWEST_TURNS and spent > seconds:
-            break
-        if spent > limit:
-            return None
-        for launch in (ours, theirs):
+    for _ in range(_TURNS):
+        for launch, taken in turns.items():
             with blaming(launch):
-                turns[launch].append(_take_turn(launch, cycle, locate=not number))
-        if not all(rank.operators for taken in turns.values() for rank in taken[-1]):
-            return None
-    new, old = (_typical_segments(turns[launch], cycle) for launch in (ours, theirs))
-    return segment_change(new, old, typical_costs(theirs.data.turns)["step_time"])
+                taken.append(_take_turn(launch, cycle))
+            if not all(rank.operators for rank in taken[-1]):
+                return None
+    for launch, taken in turns.items():
+        _note_work(launch, taken, _TURNS * cycle)
+    step_time = typical_costs(theirs.data.turns)["step_time"]
+    old = _typical_segments(turns[theirs], cycle, turns[theirs][-1])
+    change = segment_change(_typical_segments(turns[ours], cycle, turns[ours][-1]), old, step_time)
+    if change is None or change.share <= worth_naming:
+        return change
+    located = _take_turn(ours, cycle, locate=True)
+    return segment_change(_typical_segments(turns[ours], cycle, located), old, step_time) or change
 
 
-def _take_turn(launch: Launch, cycle: int, *, locate: bool) -> list[Segmented]:
-    launch.steps_done += cycle
-    command = TimeSegments(steps=cycle, locate=locate)
-    return launch.side.ask(command, Segmented, _SLOWED_BY_TRACING * cycle * launch.step_time)
+def _take_turn(launch: Launch, steps: int, *, locate: bool = False) -> list[Segmented]:
+    launch.steps_done += steps
+    command = TimeSegments(steps=steps, locate=locate)
+    return launch.side.ask(command, Segmented, _SLOWED_BY_TRACING * steps * launch.step_time)
 
 
-def _typical_segments(turns: Sequence[Sequence[Segmented]], cycle: int) -> list[Segments]:
-    """By rank, from a turn that located the segments and those that timed them.
+def _note_work(launch: Launch, turns: Sequence[Sequence[Segmented]], steps: int) -> None:
+    if all(rank.operators for turn in turns for rank in turn):
+        launch.data.work = [
+            RankWork.of(
+                [name for turn in rank for name in turn.operators],
+                [time for turn in rank for time in turn.nanoseconds],
+                steps,
+            )
+            for rank in zip(*turns, strict=True)
+        ]
+
+
+def _typical_segments(
+    turns: Sequence[Sequence[Segmented]], cycle: int, model: Sequence[Segmented]
+) -> list[Segments]:
+    """By rank, from the turns with the operators of `model`, and with its lines if it has them.
 
     It is empty if any rank's operators vary from turn to turn.
     """
     ranks = []
-    for located, *timed in zip(*turns, strict=True):
-        alike = [turn.nanoseconds for turn in timed if turn.operators == located.operators]
+    for own, *timed in zip(model, *turns, strict=True):
+        alike = [turn.nanoseconds for turn in timed if turn.operators == own.operators]
         if len(alike) < _LEAST_ALIKE * len(timed):
             return []
         seconds, errors = typical_times([np.array(times) / 1e9 / cycle for times in alike])
-        ranks.append(Segments(located.operators, seconds, errors, located.lines))
+        ranks.append(Segments(own.operators, seconds, errors, own.lines or [None] * len(seconds)))
     return ranks

@@ -8,14 +8,17 @@ from pytest_recbench.controller.trials.stored import LaunchByLaunch
 class SequentialTrial(PairedTrial, LaunchByLaunch):
     """One group at a time, for models that fill the device."""
 
+    def shares_groups(self) -> bool:
+        """Each group ends before the other side's starts, so none is left to share."""
+        return False
+
     def begin(self) -> None:
         first = self.launches[0]
-        first.begin(count=True, timed=self.timed)
+        self.start(first, count=True)
         imports = imports_of(first.side)
         self.take(first, count=True)
-        theirs = self._launch_theirs()
-        with self._blaming_control():
-            theirs.begin(count=True, timed=self.timed)
+        theirs = self._launch_theirs(count=True)
+        self.start(theirs, count=True)
         self._check_imports(imports)
         with self._blaming_control():
             self.take(theirs, count=True)
@@ -25,9 +28,9 @@ class SequentialTrial(PairedTrial, LaunchByLaunch):
         ours_first = len(self.launches) % 2 == 0
         for ours in (ours_first, not ours_first):
             if ours:
-                self.take(self.launch_again(), count=count)
+                self.take(self.launch_again(count=count), count=count)
             else:
-                theirs = self._launch_theirs()
+                theirs = self._launch_theirs(count=count)
                 with self._blaming_control():
                     self.take(theirs, count=count)
 

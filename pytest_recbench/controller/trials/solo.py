@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from pytest_recbench.controller.trials.launch import Launch
 from pytest_recbench.gate.estimates import load_differs
+from pytest_recbench.gate.stats.stalls import large_spikes
 from pytest_recbench.gate.stats.turns import Turn, typical, typical_costs
 
 
@@ -40,5 +41,15 @@ def background_difference(
 
 def disagreement(pair: Sequence[Launch], ours: Solo, theirs: Solo) -> float:
     """How much slower our side looks alone than in turns, as the logarithm of a ratio."""
-    in_turns = [typical_costs(launch.data.turns)["step_time"] for launch in pair]
-    return math.log(ours.step_time / theirs.step_time * in_turns[1] / in_turns[0])
+    slowing = [
+        _usual_time(launch, solo.blocks) / _usual_time(launch, launch.data.turns)
+        for launch, solo in zip(pair, (ours, theirs), strict=True)
+    ]
+    return math.log(slowing[0] / slowing[1])
+
+
+def _usual_time(launch: Launch, blocks: Sequence[Turn]) -> float:
+    """Where a stall falls is chance, unless it is a wait for work in the background."""
+    spikes = set() if launch.has_background else large_spikes(launch.data.series)
+    calm = [block for block in blocks if spikes.isdisjoint(block.numbers)] or blocks
+    return typical([block.seconds / block.steps for block in calm])

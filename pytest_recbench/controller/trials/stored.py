@@ -1,8 +1,13 @@
 """Against stored baselines. The launch is the unit of replication."""
 
+import time
+
+from pytest_recbench.controller.trials.captures import take_profile
 from pytest_recbench.controller.trials.launch import Launch, horizon
 from pytest_recbench.controller.trials.measured import MeasuredTrial
+from pytest_recbench.controller.trials.segments import time_work
 from pytest_recbench.gate.comparison import Comparison
+from pytest_recbench.gate.policy import Policy
 from pytest_recbench.gate.stats.intervals import ALPHA
 
 _LAUNCH_TIME = 1.2
@@ -10,6 +15,7 @@ _SHORTEST_LAUNCH = 0.4
 _ENOUGH_STEPS = 100
 """Beyond these, a launch is known better than launches agree."""
 _BUDGET_PER_LAUNCH = 2.5
+_LAUNCHES_FOR_A_STALL = 2
 
 
 def planned_launches(budget: float) -> int:
@@ -22,6 +28,12 @@ class LaunchByLaunch(MeasuredTrial):
 
     def take(self, launch: Launch, *, count: bool) -> None:
         self.spent += run_alone(launch, self, count=count)
+
+    def has_had_its_launches(self) -> bool:
+        # A GPU's counters have taken a group of their own.
+        return len(self.launches) >= max(
+            3, planned_launches(self.options.budget) - self.on_accelerator
+        )
 
     def advance(self, until: float) -> bool:
         allowed = planned_launches(self.options.budget)
@@ -38,7 +50,7 @@ def run_alone(launch: Launch, trial: MeasuredTrial, *, count: bool) -> float:
     """Run one launch to its end, with no other beside it. Returns the measuring time."""
     spent, budget = 0.0, trial.options.budget
     if not launch.steps_done:
-        launch.begin(count=count, timed=trial.timed)
+        trial.start(launch, count=count)
     if trial.timed:
         # A bare collective has nothing to compile or to cache, and comes in long sweeps.
         bare = launch.ready.transfer is not None
@@ -51,6 +63,9 @@ def run_alone(launch: Launch, trial: MeasuredTrial, *, count: bool) -> float:
                 steps, launch.steps_to_reach(launch.steps_done + horizon(budget), budget / 3)
             )
         spent = launch.measure(min(enough / 2 if bare else enough, share), share, budget, steps)
+        start = time.monotonic()
+        time_work(launch, share)
+        spent += time.monotonic() - start
     launch.finish()
     return spent
 
@@ -62,7 +77,7 @@ class StoredTrial(LaunchByLaunch):
         self.take(self.launches[0], count=True)
 
     def relaunch(self, *, count: bool) -> None:
-        self.take(self.launch_again(), count=count)
+        self.take(self.launch_again(count=count), count=count)
 
     def comparison(self, alpha: float, since: int = 0) -> Comparison:
         return self.compare(self.stored_baselines(), alpha, since)
@@ -71,9 +86,19 @@ class StoredTrial(LaunchByLaunch):
 class UpdateTrial(StoredTrial):
     """For an update: all planned launches, since later runs need to know their spread."""
 
+    @classmethod
+    def usual_launches(cls, budget: float, policy: Policy) -> int:
+        return 2 if policy.mode == "counters" else planned_launches(budget)
+
+    def plan_profile(self) -> None:
+        """In the second launch, so that the first follows the same work as a check's does."""
+        self.launches[0].for_next_launch.append(take_profile)
+
     def measure(self) -> Comparison:
         self.begin()
         self.relaunch(count=True)
-        while self.timed and self.advance(self.options.budget * (1 + self.stalls_in_doubt())):
-            pass
+        budget = self.options.budget
+        while self.timed and len(self.launches) < planned_launches(budget) + _LAUNCHES_FOR_A_STALL:
+            if not self.advance(budget * (1 + self.stalls_in_doubt())):
+                break
         return self.comparison(ALPHA)

@@ -9,7 +9,7 @@ from pytest_recbench.controller.groups.allocation import Devices
 from pytest_recbench.controller.groups.side import Side
 from pytest_recbench.controller.groups.starter import Test
 from pytest_recbench.controller.trials.launch import Launch
-from pytest_recbench.gate.policy import Rules
+from pytest_recbench.gate.policy import Policy, Rules
 from pytest_recbench.gate.results import Evidence
 from pytest_recbench.records.baselines import Baseline, BaselineFile
 from pytest_recbench.records.metrics import KINDS, Kind
@@ -34,6 +34,8 @@ class TrialOptions:
     budget: float
     """Seconds of measuring."""
     progress: Callable[[str], None]
+    await_round: Callable[[], None] | None = None
+    """Tears the test down, and returns once other tests have had their turn on the ranks."""
     commit: str | None = None
     baselines: Sequence[BaselineFile] = ()
     control: Control | None = None
@@ -70,6 +72,11 @@ class Trial(ABC):
     def explain_failure(cls, test: Test, text: str) -> str:
         """Add to a failure on ranks what the user needs to know of how they were run."""
         return text
+
+    @classmethod
+    def usual_launches(cls, budget: float, policy: Policy) -> int:
+        """How many an unchanged benchmark takes, from which the time left is estimated."""
+        return 1
 
     @abstractmethod
     def run(self) -> Evidence:

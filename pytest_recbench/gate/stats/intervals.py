@@ -14,6 +14,7 @@ LAST_LOOK_ALPHA = 0.015
 """Kept for where the data ends: at the budget, or at the end of a confirmation's."""
 _EARLY_ALPHA = ALPHA - 2 * LAST_LOOK_ALPHA
 _EQUAL_LOOKS = 10
+_PAIRED_LOOKS = (0.001, 0.008, 0.004, 0.001, 0.001, 0.001, 0.001, 0.001, 0.001)
 _RUN_SHARE = 0.4
 """Where launches differ more, so do whole runs: by this share of the launches' spread."""
 
@@ -43,6 +44,14 @@ def look_alpha(look: int) -> float:
         return _EARLY_ALPHA / _EQUAL_LOOKS
     later = look - _EQUAL_LOOKS + 2
     return _EARLY_ALPHA / _EQUAL_LOOKS / (later * (later + 1))
+
+
+def paired_look_alpha(look: int) -> float:
+    """The same for a paired run. One pair decides little, and most runs end at the next two."""
+    if look < len(_PAIRED_LOOKS):
+        return _PAIRED_LOOKS[look]
+    later = look - len(_PAIRED_LOOKS) + 1
+    return (_EARLY_ALPHA - sum(_PAIRED_LOOKS)) / (later * (later + 1))
 
 
 def between_launches(current: Sequence[float], baseline: Sequence[float], noise: Noise) -> Estimate:

@@ -13,12 +13,13 @@ _CLEAR = 5
 """The standard errors by which a segment must differ to count as changed."""
 
 
-def pace(new: Times, old: Times) -> float:
+def pace(new: Times, old: Times, *, evenly: bool = False) -> float:
     """How much slower `new` is at everything: the mean ratio of the middle half of the time.
 
     Each segment is weighted by its shorter time, so one that has grown gains no say by that.
+    `evenly` takes the root of the weights, or a few heavy operators could pass for the machine.
     """
-    weights = np.minimum(new, old)
+    weights = np.minimum(new, old) ** (0.5 if evenly else 1)
     new, old, weights = (values[weights > 0] for values in (new, old, weights))
     if not len(weights):
         return 1.0

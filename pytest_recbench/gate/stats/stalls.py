@@ -28,6 +28,7 @@ _CANDIDATES = 16
 _MOST_PATTERNS = 4
 _HITS_IN_ONE_LAUNCH = 6
 _HIT_RATE = 0.8
+_NEGLIGIBLE = 0.01
 _GROWTH = 1.1
 _FEWEST_FOR_GROWTH = 48
 
@@ -73,6 +74,11 @@ class StallFindings:
     @property
     def share(self) -> float:
         return sum(pattern.share for pattern in self.patterns)
+
+    @property
+    def matter(self) -> bool:
+        """Whether the mean step differs from a usual one by enough to be reckoned with."""
+        return self.share > _NEGLIGIBLE or bool(self.growth)
 
     @property
     def stray_share(self) -> float:

@@ -33,10 +33,13 @@ _FETCHES: list[tuple[type, str]] = [
 
 class CpuTime(Meter):
     def start(self) -> None:
-        self._start = time.process_time()
+        self._start, self._thread_start = time.process_time(), time.thread_time()
 
     def stop(self) -> Mapping[str, float]:
-        return {"cpu_time": time.process_time() - self._start}
+        return {
+            "cpu_time": time.process_time() - self._start,
+            "thread_time": time.thread_time() - self._thread_start,
+        }
 
 
 class DataWait(Meter):
@@ -134,7 +137,7 @@ class PeakMemory(Meter):
         return {"peak_memory": on_device, **peaks}
 
 
-def survey(places: Places) -> Surveyed:
+def survey(places: Places, world: World) -> Surveyed:
     """Too slow for every turn: finding children reads all processes of the machine."""
     cpu_times: dict[int, float] = {}
     memory: dict[int, int] = {}
@@ -150,6 +153,7 @@ def survey(places: Places) -> Surveyed:
         child_cpu_time=sum(cpu_times.values()) + ended.children_user + ended.children_system,
         thread_cpu_time=time.process_time() - time.thread_time(),
         child_memory=sum(memory.values()),
+        code_memory=world.code_since_idle(),
         busiest_child=_origin_of_greatest(cpu_times, places),
         largest_child=_origin_of_greatest(memory, places),
         python_threads=_python_threads(places),

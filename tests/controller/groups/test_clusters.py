@@ -58,7 +58,7 @@ def update(new_project):
 
 
 def test_tests_pass_on_two_torchrun_agents(update):
-    assert list(update.run.outcomes.values()) == ["passed"] * 6 + ["skipped"]
+    assert sorted(update.run.outcomes.values()) == ["passed"] * 6 + ["skipped"]
 
 
 def test_a_world_size_that_hosts_cannot_share_is_skipped(update):
