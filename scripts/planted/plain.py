@@ -24,6 +24,8 @@ WARMUP_STEPS = 10
 TURN = 4
 SECONDS = 12
 """The length of one measurement of an amount."""
+LEAST_SHARE = 0.1
+"""A smaller one is lost in the noise, so its amount is scaled down from this one's."""
 
 
 @contextlib.contextmanager
@@ -85,11 +87,16 @@ def _added(step, amount):
 
 
 def calibrate(kind, share):
-    # A small share is lost in the noise, so amounts are scaled down from a large one.
+    """The cost is not quite proportional to the amount, so that is corrected near the share."""
     amount = {"work": 400_000, "spread": 8_000}[kind]
     with two_ranks(kind) as step:
-        amount = round(amount * share / statistics.fmean(_added(step, amount) for _ in range(2)))
-        return {"amount": amount, "added": statistics.fmean(_added(step, amount) for _ in range(2))}
+
+        def added(times):
+            return statistics.fmean(_added(step, amount) for _ in range(times))
+
+        amount = round(amount * max(share, LEAST_SHARE) / added(1))
+        amount = round(amount * share / added(4))
+        return {"amount": amount, "added": added(3)}
 
 
 if __name__ == "__main__":
