@@ -176,15 +176,23 @@ def busy_neighbour():
         thread.join(10)
 
 
-def run_row(project, row, trials):
+def run_row(project, row, trials, keep):
     if row.mode == "pytest-benchmark":
-        return [run_pytest_benchmark(project, row, trial) for trial in range(trials)]
+        return keep([run_pytest_benchmark(project, row, trial) for trial in range(trials)])
     # Several runs, so that the trials do not all share one interpreter, or one stored baseline.
     size = TRIALS_PER_RUN * (1 if trials <= 20 else 2)
     results = []
     with busy_neighbour() if row.busy else contextlib.nullcontext():
         while len(results) < trials:
             results += run_batch(project, row, min(size, trials - len(results)))
+            keep(results)
+    return results
+
+
+def keep_results(folder, name, results):
+    if folder:
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / f"{name}.json").write_text(json.dumps(results))
     return results
 
 
@@ -224,10 +232,8 @@ def main():
         row = ROWS[name]
         with tempfile.TemporaryDirectory() as folder:
             trials = max(1, round(row.trials * args.scale))
-            results = run_row(Project(Path(folder), row.kind), row, trials)
-        if args.keep:
-            args.keep.mkdir(parents=True, exist_ok=True)
-            (args.keep / f"{name}.json").write_text(json.dumps(results))
+            keep = functools.partial(keep_results, args.keep, name)
+            results = run_row(Project(Path(folder), row.kind), row, trials, keep)
         print(describe(name, row, results), flush=True)
 
 

@@ -61,7 +61,7 @@ def diagnose(comparison: Comparison, clues: Clues) -> list[str]:
     interval = metrics["step_time"].interval
     unsure = bool(counted and interval and interval[0] <= 0)
     timed = _timed_causes(found, old, metrics, counted, explained=bool(lines) or unsure)
-    if clues.slowest_spot and _measured_on_segments(comparison):
+    if clues.slowest_spot:
         timed = _with_spot(timed, counted, metrics["step_time"], *clues.slowest_spot)
     lines += [*map(str, counted), *timed]
     if "peak_memory" in regressed and not lines:
@@ -75,14 +75,13 @@ def diagnose(comparison: Comparison, clues: Clues) -> list[str]:
     return [*(lines or [f"{_NO_CAUSE} in the step: no part of it stands out"]), *context]
 
 
-def _measured_on_segments(comparison: Comparison) -> bool:
-    return comparison.estimate("step_time").whole_steps is not None
-
-
 def _with_spot(
-    timed: list[str], counted: Sequence[CountedCause], step: MetricResult, spot: Spot, share: float
+    timed: list[str], counted: Sequence[CountedCause], step: MetricResult, spot: Spot, added: float
 ) -> list[str]:
     """A profile resolves less than segments do, but knows which layer an operator belongs to."""
+    share = min(1.0, added / step.change) if step.change and slowdown(step) else 0.0
+    if share <= _MOST:
+        return timed
     place = f"{spot.line.file}:{spot.line.number}" if spot.line else None
     if place and any(cause.place == place for cause in counted):
         return timed

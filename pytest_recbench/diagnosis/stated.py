@@ -27,7 +27,7 @@ class Clues:
     irregular_gap: int | None = None
     setup_times: Mapping[str, float] = field(default_factory=dict)
     slowest_spot: tuple[Spot, float] | None = None
-    """Where the step's segments put most of the slowdown, and how much of it."""
+    """Where the step's segments put most of the added work, and its share of the old step."""
 
 
 def slowdown(metric: MetricResult | None) -> float:

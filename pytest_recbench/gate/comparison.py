@@ -16,7 +16,7 @@ from pytest_recbench.gate.estimates import (
 )
 from pytest_recbench.gate.identity import Identity
 from pytest_recbench.gate.policy import Rules
-from pytest_recbench.gate.sharpening import sharpened
+from pytest_recbench.gate.sharpening import by_levelling
 from pytest_recbench.gate.stats.intervals import ALPHA, Estimate
 from pytest_recbench.gate.verdicts import verdict
 from pytest_recbench.records.baselines import Baseline, Entry, Reading, metric_of, metrics_of
@@ -231,7 +231,7 @@ class Comparison:
                 segments = replace(segments, acquits_below=1)
             if self.rules.allowances:
                 segments = replace(segments, local=None)  # It may be only part of a slowdown.
-            return sharpened(whole, segments, self.rules.tolerance_of(name, new), self.alpha)
+            return by_levelling(whole, segments, self.rules.tolerance_of(name, new), self.alpha)
         return whole
 
     def _compare_measured(self, metric: Metric, new: Reading, baseline: Entry) -> _Finding:
@@ -266,7 +266,7 @@ class Comparison:
         old = baseline.metrics[metric.name]
         if estimate.whole_steps is not None:
             whole = percent(math.expm1(metric.sign * estimate.whole_steps))
-            return [f"measured on the step's segments; whole steps read {whole}"]
+            return [f"measured on {estimate.part}; whole steps read {whole}"]
         hidden = leftovers.unseen(metric.name, new, old)
         if hidden > self.rules.tolerance_of(metric.name, new) * max(old.value, metric.floor):
             size = quantity(hidden, metric.unit)

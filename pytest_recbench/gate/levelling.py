@@ -13,7 +13,7 @@ from statistics import fmean, median
 
 import numpy as np
 
-from pytest_recbench.gate.stats.intervals import Estimate, between_launches, within_launch
+from pytest_recbench.gate.stats.intervals import Estimate, between_launches, log_change
 from pytest_recbench.gate.stats.segments import pace
 from pytest_recbench.gate.stats.turns import Turn, typical
 from pytest_recbench.records.baselines import StepWork
@@ -90,7 +90,7 @@ def summarize(
         overhead=round(overhead, 3),
         waiting=round(median(waiting), 3),
         launches=[
-            round(math.log(factor) + _log_change(overhead * float(deviation)), 4)
+            round(math.log(factor) + log_change(overhead * float(deviation)), 4)
             for factor, deviation in zip(waiting, deviations, strict=True)
         ],
     )
@@ -98,11 +98,6 @@ def summarize(
 
 def _waiting(turn: Turn) -> float:
     return math.log(turn.costs["step_time"] / turn.costs["thread_time"])
-
-
-def _log_change(share: float) -> float:
-    # A step that is mostly gone can read as less than nothing, since timing lengthens it.
-    return math.log1p(max(share, -0.5))
 
 
 def _typical_parts(launches: Sequence[Mapping[str, float]]) -> tuple[dict[str, float], list[float]]:
@@ -141,28 +136,15 @@ def _added_work(new: StepWork, old: StepWork) -> list[tuple[float, float]]:
     return ranks
 
 
-def _with_work(rest: Estimate, added: Sequence[tuple[float, float]]) -> Levelled:
-    work = [_log_change(total) for total, _ in added]
-    return Levelled(*(replace(rest, center=rest.center + pick(work)) for pick in (min, max)))
-
-
-def of_pair(
-    new: StepWork, old: StepWork, ours: Sequence[Turn], theirs: Sequence[Turn]
-) -> Levelled | None:
-    """From one launch of each side, whose turns were taken side by side."""
-    if not (added := _added_work(new, old)):
-        return None
-    waiting = [_waiting(one) - _waiting(other) for one, other in zip(ours, theirs, strict=True)]
-    return _with_work(within_launch(waiting), added)
-
-
 def against_stored(new: StepWork, old: StepWork) -> tuple[Levelled, Estimate] | None:
     """The levelled change, and the sharper one of the clearly changed parts alone."""
     if len(new.by_rank) != len(old.by_rank) or not (added := _added_work(new, old)):
         return None
-    local = _log_change(min(clear for _, clear in added) / old.waiting)
+    local = log_change(min(clear for _, clear in added) / old.waiting)
     scale = math.hypot(_SCALE_ERROR, _SCALE_ERROR_OF_A_LAUNCH / math.sqrt(len(new.launches)))
+    rest = between_launches(new.launches, old.launches, _STORED_NOISE)
+    work = [log_change(total) for total, _ in added]
     return (
-        _with_work(between_launches(new.launches, old.launches, _STORED_NOISE), added),
+        Levelled(*(replace(rest, center=rest.center + pick(work)) for pick in (min, max))),
         Estimate(local, math.hypot(_LOCAL_ERROR, scale * local), _LOCAL_DEGREES_OF_FREEDOM),
     )

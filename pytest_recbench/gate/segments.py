@@ -6,8 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from pytest_recbench.gate.stats.intervals import Estimate, across_paired_launches, look_alpha
+from pytest_recbench.gate.stats.intervals import (
+    Estimate,
+    across_paired_launches,
+    log_change,
+    look_alpha,
+)
 from pytest_recbench.gate.stats.segments import Times, added_times
+from pytest_recbench.gate.stats.turns import LEAST_BUSY
 from pytest_recbench.records.counts import Line
 
 _LAUNCH_SPREAD = 0.003
@@ -55,7 +61,7 @@ class SegmentChange:
 def segment_change(
     ours: Sequence[Segments], theirs: Sequence[Segments], step_time: float
 ) -> SegmentChange | None:
-    """The smallest of the ranks' changes, since one rank's alone may only shorten its waits.
+    """The ranks' mean change if they agree. Else the smallest, as one's may only shorten its waits.
 
     It is None if the two steps have too little in common.
     """
@@ -80,29 +86,51 @@ def segment_change(
                 spot = Spot(new.lines[index], name if index % 2 else None)
                 spots[spot] += scale * added[index]
         ranks.append(SegmentChange(scale * total, spots))
-    return min(ranks, key=lambda rank: rank.share)
+    least = min(ranks, key=lambda rank: rank.share)
+    mean = fmean(rank.share for rank in ranks)
+    # The smallest of several readings of the same work is too low.
+    if least.share <= 0 or max(rank.share for rank in ranks) > 2 * least.share:
+        return least
+    spots = {spot: share * mean / least.share for spot, share in least.spots.items()}
+    return SegmentChange(mean, spots)
 
 
-def needs_segments(whole: Estimate, changes: Sequence[SegmentChange], tolerance: float) -> bool:
-    """Whether there may be a regression that whole steps do not yet show, and segments could."""
-    least = math.log1p(tolerance)
-    if changes and fmean(change.share for change in changes) <= tolerance / 2:
+def time_that_work_adds_to(step_time: float, thread_time: float) -> float:
+    """What added work is divided by, to give the share by which the step slows.
+
+    Some of a busy step's waits are for ranks that compute, and grow with the work. Others are
+    fixed. Nothing tells them apart, so this lies midway between all of the one and of the other.
+    """
+    busy = LEAST_BUSY * step_time <= thread_time < step_time
+    return math.sqrt(step_time * thread_time) if busy else step_time
+
+
+def needs_segments(
+    whole: Estimate, cpu: Estimate | None, changes: Sequence[SegmentChange], tolerance: float
+) -> bool:
+    """Whether there may be a regression that whole steps do not yet show, and segments could.
+
+    They find only added work, so the change in CPU time is the best sign, where that is known.
+    """
+    least, sign = math.log1p(tolerance), cpu or whole
+    if whole.bounds(look_alpha(0))[0] > least:
         return False
-    return whole.bounds(look_alpha(0))[0] <= least < whole.center + whole.standard_error
+    if changes:
+        return fmean(change.share for change in changes) > tolerance / 2
+    return sign.center + sign.standard_error > least
 
 
 def local_change(changes: Sequence[SegmentChange]) -> Estimate | None:
     if not changes:
         return None
-    # A step that is mostly gone can read as less than nothing, since timing lengthens it.
-    centers = [math.log1p(max(change.share, -0.5)) for change in changes]
+    centers = [log_change(change.share) for change in changes]
     spread = math.hypot(_LAUNCH_SPREAD, _SCALE_ERROR * fmean(centers))
     launches = [Estimate(center, 0.0, 0) for center in centers]
     return across_paired_launches(launches, spread, _LAUNCH_WEIGHT)
 
 
 def slowest_spot(changes: Sequence[SegmentChange]) -> tuple[Spot, float] | None:
-    """The spot that has most of the slowdown, if there is one, and its share of it."""
+    """The spot that has most of the added work, if there is one, and what it adds to the step."""
     spots: dict[Spot, float] = defaultdict(float)
     for change in changes:
         for spot, share in change.spots.items():
@@ -112,4 +140,4 @@ def slowest_spot(changes: Sequence[SegmentChange]) -> tuple[Spot, float] | None:
     # A spot with far more than the total has only taken over the time of another.
     if most is None or not 0 < total / 2 < spots[most] < _MOST_OF_TOTAL * total:
         return None
-    return most, min(1.0, spots[most] / total)
+    return most, spots[most] / len(changes)

@@ -1,6 +1,11 @@
-"""Which estimate of a change in step time is reported: that of whole steps, or one of segments."""
+"""Which estimate of a change in step time is reported: that of whole steps, or a sharper one.
+
+Whole steps decide if they show a regression or an improvement, and can object to the others. Added
+work may be hidden behind a wait, so the step itself must have slowed about as much.
+"""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from pytest_recbench.gate.doubts import doubt_about_correction
@@ -10,57 +15,74 @@ from pytest_recbench.gate.verdicts import verdict
 
 _AGREEMENT = 2.0
 """In standard errors."""
+_RESOLVED = 0.04
+"""On a noisy machine, whole steps cannot tell less added work than this from none."""
 
 
 @dataclass(frozen=True)
 class FromSegments:
-    """What a step's segments say of its change."""
+    """What a step's segments say of its change, where the sides did not take turns."""
 
     local: Estimate | None
     """The work that was added in clearly changed places."""
-    levelled: Levelled | None
-    acquits_below: float | None = None
+    levelled: Levelled
+    acquits_below: float
     """In tolerances: how much whole steps may have slowed in a step that is called unchanged."""
 
 
-def sharpened(whole: Estimate, segments: FromSegments, tolerance: float, alpha: float) -> Estimate:
-    """Whole steps decide wherever they are clear, and can object to whatever segments say.
+def by_added_work(
+    whole: Estimate, added: Sequence[Estimate], tolerance: float, alpha: float
+) -> Estimate:
+    """For sides that take turns. Added work can show a regression, and never `unchanged`."""
+    least = math.log1p(tolerance)
+    low, high = whole.bounds(alpha)
+    if low > least or high < -least:
+        return whole
+    suspects = [work for work in added if work.center > least and _agrees(whole, work)]
+    for work in suspects:
+        borne_out = max(least, work.center / 2) if work.center > _RESOLVED else 0.0
+        if work.bounds(alpha)[0] > least and whole.center > borne_out:
+            return _in_place_of(whole, work)
+    if not suspects or whole.center > least:
+        return whole
+    # Whole steps may read low by chance. An interval that holds both keeps the question open.
+    work = suspects[0]
+    return _in_place_of(whole, work.widened(work.center - whole.center))
+
+
+def by_levelling(
+    whole: Estimate, segments: FromSegments, tolerance: float, alpha: float
+) -> Estimate:
+    """For launches that ran at different times.
 
     Segments cannot tell a slowdown of everything from a slower machine. Nor can they tell that
     most of a step got faster from the rest of it getting slower.
     """
     least = math.log1p(tolerance)
-
-    def regressed(estimate: Estimate) -> bool:
-        return estimate.bounds(alpha)[0] > least
-
-    def reported(estimate: Estimate) -> Estimate:
-        return replace(estimate, raw=whole.raw, whole_steps=whole.center)
-
-    def agrees(estimate: Estimate) -> bool:
-        error = math.hypot(whole.standard_error, estimate.standard_error)
-        return abs(whole.center - estimate.center) < _AGREEMENT * error
-
     low, high = map(math.expm1, whole.bounds(alpha))
     found = verdict(math.expm1(whole.center), low, high, tolerance)
     doubt = doubt_about_correction(whole, alpha, found, high, tolerance)
     if found in ("regressed", "improved") and not doubt:
         return whole
-    local, levelled = segments.local, segments.levelled
-    # Added work may be hidden behind a wait, so the step itself must have slowed about as much.
-    step, slack = whole, 0.0
-    if levelled:
-        step, slack = levelled.least, min(least, whole.standard_error)
-    if whole.center > least - slack and step.center > least:
-        if local and regressed(local) and agrees(local) and step.center > local.center / 2:
-            return reported(local)
-        if levelled and agrees(step):
-            return reported(step)
-    if not levelled or segments.acquits_below is None:
-        return whole
+    local, step, most = segments.local, segments.levelled.least, segments.levelled.most
+    if whole.center > max(0.0, least - whole.standard_error) and step.center > least:
+        regressed = local and local.bounds(alpha)[0] > least
+        if local and regressed and _agrees(whole, local) and step.center > local.center / 2:
+            return _in_place_of(whole, local)
+        if _agrees(whole, step):
+            return _in_place_of(whole, step)
     too_slow = whole.center > math.log1p(segments.acquits_below * tolerance)
     if too_slow or (found == "unchanged" and not doubt):
         return whole
-    most = levelled.most
     shows_nothing = most.center <= least and most.bounds(alpha)[1] >= -least
-    return reported(most) if shows_nothing and most.standard_error < whole.standard_error else whole
+    sharper = most.standard_error < whole.standard_error
+    return _in_place_of(whole, most) if shows_nothing and sharper else whole
+
+
+def _agrees(whole: Estimate, estimate: Estimate) -> bool:
+    error = math.hypot(whole.standard_error, estimate.standard_error)
+    return abs(whole.center - estimate.center) < _AGREEMENT * error
+
+
+def _in_place_of(whole: Estimate, estimate: Estimate) -> Estimate:
+    return replace(estimate, raw=whole.raw, whole_steps=whole.center)

@@ -7,7 +7,7 @@ from functools import partial
 
 from pytest_recbench.gate.comparison import Comparison, exceeds_tolerance
 from pytest_recbench.gate.differences import library_changes
-from pytest_recbench.gate.estimates import LEVELLED
+from pytest_recbench.gate.estimates import WITH_MEAN_STEP_TIME
 from pytest_recbench.gate.excuses import other_environment
 from pytest_recbench.gate.identity import Identity
 from pytest_recbench.gate.policy import Rules, given_tolerances
@@ -44,7 +44,7 @@ def revised(old: Entry | None, result: BenchmarkResult, kind: Kind) -> Entry | N
         or (renewed and not known[name].timed)
         or _has_moved(name, metric, old)
         or _has_another_reference(old.metrics.get(name), metric)
-        or (name in LEVELLED and _needs_new_work(metric, old, new))
+        or (name in WITH_MEAN_STEP_TIME and _needs_new_work(metric, old, new))
     }
     kept = {
         name: _better_watched(reading, new.metrics.get(name))

@@ -130,8 +130,7 @@ class Server:
         if kill.ranks is None:
             for process in self._groups.pop(kill.group, {}).values():
                 process.close()
-            if not self._groups:
-                self._wait(_kill_adopted, 2.0)
+            self._wait(self._kill_adopted, 2.0)
             for folder in (self._folder(kill.group), self._shared_folders.pop(kill.group, None)):
                 if folder:
                     shutil.rmtree(folder, ignore_errors=True)
@@ -150,13 +149,13 @@ class Server:
                 if reaped[0] in by_pid:
                     by_pid[reaped[0]].exit_code = os.waitstatus_to_exitcode(reaped[1])
 
-
-def _kill_adopted() -> bool:
-    """Returns whether none was left."""
-    children = psutil.Process().children()
-    for child in children:
-        kill_tree(child.pid)
-    return not children
+    def _kill_adopted(self) -> bool:
+        """What a rank that crashed has left behind. Returns whether there was nothing."""
+        adopted = {child.pid for child in psutil.Process().children()}
+        adopted -= {rank.pid for rank in self._ranks()}
+        for pid in adopted:
+            kill_tree(pid)
+        return not adopted
 
 
 @contextlib.contextmanager

@@ -28,6 +28,10 @@ class Listening(Message):
     master_port: int
 
 
+class Joined(Message):
+    """A new rank has its device and its group. Sent back, it lets the rank run the user's code."""
+
+
 class Importing(Message):
     """Needs no answer. The file's id is empty while pytest starts and loads conftests."""
 

@@ -38,7 +38,8 @@ class Leftovers:
         self._set_up_anew: list[_FixtureCost] = []
 
     def note_idle(self) -> None:
-        self._idle = self._memory()
+        world = self._world
+        self._idle = world.idle_memory if world.device.uses_host_memory else self._memory()
 
     def note_setup(self, seconds: float) -> None:
         """After each test, with the time that its set-up really took."""

@@ -41,6 +41,9 @@ def main(spawn: Spawn, channel: Channel, group_folder: Path) -> int:
         text = str(error) if isinstance(error, RecbenchError) else traceback.format_exc()
         channel.send(messages.StartFailed(text=bounded(text)))
         return 1
+    channel.send(messages.Joined())
+    if not isinstance(channel.receive(timeout=None), messages.Joined):
+        return 0
     folder = group_folder / f"rank{spawn.rank}"
     folder.mkdir()
     pytest_options.separate_coverage(job.coverage_file)

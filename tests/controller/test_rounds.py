@@ -19,10 +19,6 @@ def test_it(recbench, clock, name):
 OPTIONS = ["--recbench-cpus=1", "-rA"]
 
 
-def groups(run):
-    return int(re.search(r"time in (\d+) group", run.text)[1])
-
-
 def launches(run):
     return [tuple(line.split()) for line in run.project.read("launches").splitlines()]
 
@@ -35,7 +31,7 @@ def counted(new_project):
 
 
 def test_each_round_starts_one_group(counted):
-    assert groups(counted) == 2
+    assert counted.groups() == 2
     assert "".join(name for name, _ in launches(counted)) == "abcdabcd"
 
 
@@ -73,9 +69,10 @@ def test_a_confirmation_starts_processes_of_its_own(slowed):
     assert seen[last][1] not in {process for _, process in seen[:last]}
 
 
-def test_without_rounds_each_benchmark_is_finished_in_turn(project):
+@pytest.mark.parametrize("option", ["--recbench-no-rounds", "--stepwise"])
+def test_without_rounds_each_benchmark_is_finished_in_turn(project, option):
     project.write("test_it.py", BENCHMARKS)
-    options = ["--recbench-gate=counters", "--recbench-update", "--recbench-no-rounds"]
+    options = ["--recbench-gate=counters", "--recbench-update", option]
     run = project.run(*OPTIONS, *options, "-k", "[a] or [b]")
     assert "".join(name for name, _ in launches(run)) == "aabb"
 
@@ -139,13 +136,6 @@ def test_a_plugin_can_skip_a_test_that_is_waiting(project):
     run.assert_endings({"test_it[b]": ("skipped", "too late")})
 
 
-def test_stepwise_leaves_no_test_undecided_before_a_failure(project):
-    project.write("test_it.py", BENCHMARKS)
-    options = ["--recbench-gate=counters", "--recbench-update", "--stepwise"]
-    run = project.run(*OPTIONS, *options, "-k", "[a] or [b]")
-    assert "".join(name for name, _ in launches(run)) == "aabb"
-
-
 MEMORY = """
 import os, pytest, torch
 KEPT = []
@@ -199,5 +189,5 @@ def test_pairs_are_shared_too(project):
     project.commit()
     run = project.run(*OPTIONS, "--recbench-against=HEAD")
     assert set(run.verdicts().values()) == {"unchanged"}
-    assert len(set(launches(run))) == len(launches(run)) > groups(run)
-    assert groups(run) <= 8
+    assert len(set(launches(run))) == len(launches(run)) > run.groups()
+    assert run.groups() <= 8

@@ -3,7 +3,13 @@
 import numpy as np
 import pytest
 
-from pytest_recbench.gate.segments import Segments, Spot, segment_change, slowest_spot
+from pytest_recbench.gate.segments import (
+    Segments,
+    Spot,
+    segment_change,
+    slowest_spot,
+    time_that_work_adds_to,
+)
 from pytest_recbench.gate.stats.segments import typical_times
 from pytest_recbench.records.counts import Line
 
@@ -52,6 +58,15 @@ def test_work_on_one_rank_alone_is_left_to_whole_steps():
     assert change(rank(slowed(0.1, 40)), rank()).share == pytest.approx(0, abs=1e-9)
 
 
+def test_ranks_that_agree_give_their_mean():
+    assert change(rank(slowed(0.08, 40)), rank(slowed(0.12, 40))).share == pytest.approx(0.1)
+
+
+@pytest.mark.parametrize(("work", "divisor"), [(1.0, 1.0), (0.64, 0.8), (0.2, 1.0), (0.0, 1.0)])
+def test_only_the_waits_of_a_busy_step_grow_with_its_work(work, divisor):
+    assert time_that_work_adds_to(1.0, work) == pytest.approx(divisor)
+
+
 def with_operators(times, name="sort"):
     seconds = np.insert(USUAL, 60, np.ravel([[1e-6, time] for time in times]))
     return rank(seconds, operators=[*OPERATORS[:30], *[name] * len(times), *OPERATORS[30:]])
@@ -60,7 +75,7 @@ def with_operators(times, name="sort"):
 def test_a_new_operator_is_counted_and_named():
     found = change(with_operators([0.1 * STEP]))
     assert found.share == pytest.approx(0.1, abs=0.01)
-    assert slowest_spot([found]) == (Spot(line(61), "sort"), 1.0)
+    assert slowest_spot([found]) == (Spot(line(61), "sort"), pytest.approx(0.1, abs=0.01))
 
 
 def test_a_further_call_of_an_operator_is_counted_and_no_other_call_is_blamed():

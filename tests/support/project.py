@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -61,6 +62,10 @@ class Run:
 
     def verdicts(self):
         return {name: result["verdict"] for name, result in self.results.items()}
+
+    def groups(self):
+        """How many groups of ranks it started."""
+        return int(re.search(r"time in (\d+) group", self.text)[1])
 
     def value(self, test, metric):
         return self.results[test]["metrics"][metric]["value"]

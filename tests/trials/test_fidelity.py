@@ -7,9 +7,10 @@ from collections import Counter
 
 import pytest
 from support.simulation import Machine, SimulatedSide
-from support.trials import alone, live, sequential, stored
+from support.trials import alone, live, run, sequential, stored
 
 from pytest_recbench.controller.groups.failures import RanksError
+from pytest_recbench.controller.trials.stored import UpdateTrial
 
 STEP = 0.03
 EARLY = {41, 46, 53, 55}
@@ -44,6 +45,10 @@ class TestStalls:
         assert sum(result.metrics["mean_step_time"].change == cost for result in results) >= 11
         told = [result.diagnosis[0] for result in results]
         assert sum(f"every {period} steps" in one and "train.py:7" in one for one in told) >= 11
+
+    def test_one_that_costs_about_the_tolerance_is_found(self, monkeypatch, mode):
+        _, results = tally(monkeypatch, mode, STEP, stalling(100, 0.15), spikes=0)
+        assert {result.metrics["mean_step_time"].stalls.period for result in results} == {100}
 
     def test_one_that_both_sides_have_is_no_regression(self, monkeypatch, mode):
         verdicts, _ = tally(monkeypatch, mode, stalling(50, 0.9), stalling(50, 0.9))
@@ -210,3 +215,10 @@ def test_the_percentiles_are_of_the_same_steps_as_the_step_time(monkeypatch):
 def test_a_steady_step_has_the_same_mean_as_typical_time(monkeypatch):
     metrics = alone(SimulatedSide(noisy(monkeypatch, 0, spikes=0), STEP)).metrics
     assert math.isclose(metrics["mean_step_time"].value, metrics["step_time"].value)
+
+
+@pytest.mark.parametrize(("launch_noise", "launches"), [(0.01, 4), (0.15, 8)])
+def test_an_update_ends_once_its_launches_agree(monkeypatch, launch_noise, launches):
+    machine = Machine(monkeypatch, step_noise=0.05, launch_noise=launch_noise)
+    result = run(UpdateTrial, SimulatedSide(machine, STEP))
+    assert len(result.metrics["step_time"].launches) == launches

@@ -1,56 +1,12 @@
 """Steps whose own segments measure the machine, on seeded timings and then on real ranks."""
 
-import math
-from collections import Counter
-
 import pytest
-from support.simulation import Machine, SimulatedSide
+from support.simulation import Machine
 from support.trials import live, run, sequential, stored
+from support.working import WorkingSide, everything, results, verdicts
 
 from pytest_recbench.controller.trials.stored import UpdateTrial
 from pytest_recbench.gate.updates import revised
-from pytest_recbench.protocol import measuring
-
-HEAVY, LIGHT = [0.006, 0.005, 0.004], [0.0003] * 30
-WORK = sum(HEAVY) + sum(LIGHT)
-
-
-class WorkingSide(SimulatedSide):
-    """Works through its parts, and then waits. The reference misses the launch's own pace."""
-
-    def __init__(self, machine, *, heavy=1.0, light=1.0, added=0.0, waiting=1.25, torch="2.13"):
-        self.parts = [heavy * time for time in HEAVY] + [light * time for time in LIGHT]
-        self.parts[-1] += added * WORK * waiting
-        self.step = sum(self.parts) + (waiting - 1) * WORK
-        super().__init__(machine, self.step)
-        self.ready.conditions.versions = {**self.ready.conditions.versions, "torch": torch}
-
-    def ask(self, command, expected, extra_time=0):
-        noise = self.machine.noise
-        if isinstance(command, measuring.TimeSegments):
-            paces = [self._take_step() / self.step for _ in range(command.steps)]
-            times = [pace * time / 2 for pace in paces for time in self.parts for _ in range(2)]
-            reply = measuring.Segmented(
-                operators=[f"op{number}" for number in range(len(self.parts))] * command.steps,
-                nanoseconds=[round(1e9 * time * noise(0.05)) for time in times],
-            )
-            return [reply] * 2
-        replies = super().ask(command, expected, extra_time)
-        if isinstance(command, measuring.Run):
-            busy = sum(self.parts) / self.step * noise(0.05 / math.sqrt(command.steps))
-            replies[0].totals["thread_time"] = busy * replies[0].ends[-1]
-        return replies
-
-
-def results(monkeypatch, trial, launch_noise, before=None, **change):
-    for seed in range(20):
-        machine = Machine(monkeypatch, seed, step_noise=0.1, launch_noise=launch_noise)
-        yield trial(WorkingSide(machine, **before or {}), WorkingSide(machine, **change))
-
-
-def verdicts(*arguments, **change):
-    return Counter(found.verdict for found in results(*arguments, **change))
-
 
 MODES = pytest.mark.parametrize(("trial", "noise"), [(stored, 0.08), (live, 0.02)])
 
@@ -68,10 +24,8 @@ def test_a_slowdown_in_one_place_is_caught(monkeypatch, trial, noise, change):
     assert verdicts(monkeypatch, trial, noise, **change)["regressed"] >= 18
 
 
-@pytest.mark.parametrize(("trial", "noise", "factor"), [(stored, 0.08, 1.25), (live, 0.02, 1.14)])
-def test_a_slowdown_of_everything_is_left_to_whole_steps(monkeypatch, trial, noise, factor):
-    change = {"heavy": factor, "light": factor, "waiting": 1 + 0.25 * factor}
-    assert verdicts(monkeypatch, trial, noise, **change)["unchanged"] <= 1
+def test_a_slowdown_of_everything_is_left_to_whole_steps(monkeypatch):
+    assert verdicts(monkeypatch, stored, 0.08, **everything(1.25))["unchanged"] <= 1
 
 
 @MODES
@@ -100,8 +54,7 @@ def test_whole_steps_alone_decide(monkeypatch, before, after):
 
 
 def test_alternating_launches_acquit_no_more_than_turns_do(monkeypatch):
-    everything = {"heavy": 1.09, "light": 1.09, "waiting": 1 + 0.25 * 1.09}
-    assert verdicts(monkeypatch, sequential, 0.02, **everything)["unchanged"] <= 1
+    assert verdicts(monkeypatch, sequential, 0.02, **everything(1.09))["unchanged"] <= 1
 
 
 def updated(monkeypatch, change, **after):
@@ -121,14 +74,6 @@ def test_a_time_that_is_kept_gets_no_work_of_later_code(monkeypatch):
 def test_an_upgrade_renews_the_work_with_its_time(monkeypatch):
     old, new = updated(monkeypatch, lambda step: None, torch="2.14")
     assert (new.first, new.work != old.work) == (old.value, True)
-
-
-def test_identical_code_takes_at_most_eight_groups(monkeypatch):
-    for seed in range(20):
-        machine = Machine(monkeypatch, seed, step_noise=0.1, launch_noise=0.02)
-        sides = WorkingSide(machine), WorkingSide(machine)
-        live(*sides)
-        assert sum(side.launches for side in sides) <= 8
 
 
 PROGRAM = """

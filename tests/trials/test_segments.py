@@ -34,6 +34,7 @@ TIGHT = {"tolerance": 0.01, "budget": 30}
     ("slowdown", "local", "rules", "least", "most"),
     [
         pytest.param(0, 0, TIGHT, 0, 0, id="nothing"),
+        pytest.param(0.02, 0.02, TIGHT, 18, 20, id="small, and in one place"),
         pytest.param(0.10, 0, {}, 19, 20, id="everywhere, or waiting"),
         pytest.param(0.15, 0.03, {}, 19, 20, id="mostly elsewhere"),
         pytest.param(0, 0.10, {}, 0, 0, id="hidden behind a wait"),
@@ -45,14 +46,6 @@ TIGHT = {"tolerance": 0.01, "budget": 30}
 def test_failures_in_20(monkeypatch, slowdown, local, rules, least, most):
     verdicts = Counter(found.verdict for found in results(monkeypatch, slowdown, local, **rules))
     assert least <= verdicts["regressed"] <= most, verdicts
-
-
-def test_a_small_slowdown_is_caught_far_more_often_if_segments_show_it(monkeypatch):
-    local, everywhere = (
-        sum(found.verdict == "regressed" for found in results(monkeypatch, 0.02, part, **TIGHT))
-        for part in (0.02, 0)
-    )
-    assert local >= max(11, 2 * everywhere)
 
 
 def test_a_slowdown_in_one_place_is_caught_sooner_than_one_everywhere(monkeypatch):
@@ -84,6 +77,7 @@ from virtual_time import clock
 def test_a(recbench, clock, monkeypatch):
     for name in ("thread_time_ns", "perf_counter_ns"):
         monkeypatch.setattr(time, name, lambda: round(1e9 * clock.read()))
+    monkeypatch.setattr(time, "thread_time", clock.read)
     weights = torch.ones(4)
     def step():
         for _ in range(10):
@@ -112,5 +106,5 @@ def test_real_ranks_give_the_size_of_a_slowdown_and_say_how_it_was_measured(slow
 
 def test_real_ranks_name_its_line(slowed):
     assert slowed["diagnosis"][0].endswith(
-        "100% of the slowdown) at test_it.py:12: clock.now += 0.001"
+        "100% of the slowdown) at test_it.py:13: clock.now += 0.001"
     )

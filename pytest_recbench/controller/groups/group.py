@@ -21,7 +21,7 @@ _numbers = itertools.count()
 
 
 class RankGroup:
-    """The processes of one process group, from their fork until `stop` or `kill`.
+    """The processes of one process group, from their fork until `await_exit` or `kill`.
 
     The controller `broadcast`s a command and `gather`s one reply from each rank. A death, a
     timeout or replies of different kinds end the group, with an error that names the first cause.
@@ -111,7 +111,8 @@ class RankGroup:
         stacks = {rank: status.ranks[rank].stack for rank in busy if rank not in exits}
         self._absorb(self.placement.ask_all(lambda host: host.kill(self._number, [*busy, *dead])))
         # The ranks that can still listen get a moment to run their fixtures' finalizers.
-        self.stop(FAULT_GRACE)
+        self.dismiss()
+        self.await_exit(FAULT_GRACE)
         error = explain(
             pending.replies, exits, stacks, pending.timeout, died_first=pending.died_first
         )
@@ -133,12 +134,13 @@ class RankGroup:
         if self.alive:
             self._absorb(self.placement.ask_all(lambda host: host.pause(self._number, paused)))
 
-    def stop(self, grace: float = STOP_GRACE) -> dict[int, int | None]:
-        """Ask the ranks to exit, then kill them. Returns those that did not exit cleanly."""
-        if not self.alive:
-            return {}
+    def dismiss(self) -> None:
+        """Ask the ranks to exit. `await_exit` or `kill` must follow."""
+        self.broadcast(Stop())
+
+    def await_exit(self, grace: float = STOP_GRACE) -> dict[int, int | None]:
+        """Kills the ranks that take too long. Returns those that did not exit cleanly."""
         try:
-            self.broadcast(Stop())
             with contextlib.suppress(LauncherError):
                 self._wait_until(lambda: len(self._exits) == len(self._channels), grace)
             codes = {rank: self._exits.get(rank) for rank in range(len(self._channels))}

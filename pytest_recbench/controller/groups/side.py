@@ -50,7 +50,7 @@ _ACTIVITIES: dict[type[Message], Activity] = {
 class Side:
     """One version of the code under test. A paired run has two sides, and any other run has one.
 
-    It owns at most one group of ranks at a time, and walks it through a test: `get_ready`,
+    It runs tests in one group of ranks at a time, and walks it through a test: `get_ready`,
     `begin`, `call`, any number of `ask`s, `finish` and `teardown`. The group is kept for the next
     test unless this one failed, or changed the process's global state.
     """
@@ -61,6 +61,8 @@ class Side:
         """What went wrong while no test was running."""
         self._starter = starter
         self._group: RankGroup | None = None
+        self._leaving: RankGroup | None = None
+        """The group before it, while that has been told to exit and is not yet known to have."""
         self._collections: list[Collected] = []
         self._test: Test | None = None
         self._has_run: list[str] = []
@@ -88,14 +90,32 @@ class Side:
     def collect(self, test: Test) -> Collected:
         """Have a healthy group of the test's shape. Returns what its first rank has collected."""
         if not self._can_run(test):
-            self.stop()
+            self._dismiss()
             self._tainted = self._fit_to_time = False
             self._has_run = []
             self.timesheet.groups += 1
             with self._watching(), self.timesheet.booking("starting"):
-                self._group, self._collections = self._starter.start(test)
+                self._group, self._collections = self._starter.start(test, self._make_way)
         self._test = test
         return self._collections[0]
+
+    def _make_way(self) -> bool:
+        """Wait for the last group to exit. Returns whether there was one."""
+        was_there = self._leaving is not None
+        self._await_exit()
+        return was_there
+
+    def _dismiss(self) -> None:
+        if self._group and self._group.alive:
+            self._group.dismiss()
+            self._leaving = self._group
+        self._group = None
+        self._in_test = self._measuring = False
+
+    def _await_exit(self) -> dict[int, int | None]:
+        group, self._leaving = self._leaving, None
+        with self.timesheet.booking("starting"):
+            return group.await_exit() if group else {}
 
     def get_ready(self, test: Test) -> None:
         """Have a healthy group that has collected the test."""
@@ -150,22 +170,24 @@ class Side:
             with self._watching():
                 group.pause(False)
 
-    def teardown(self, *, last: bool = False) -> None:
+    def teardown(self) -> None:
+        try:
+            self._end_test()
+        finally:
+            if self._tainted:
+                self.stop()
+
+    def _end_test(self) -> None:
         in_test, self._in_test = self._in_test, False
         if not (in_test and self._alive):
             return
         if self._measuring:
             self.kill()
             return
-        try:
-            self._tainted |= last
-            command = Proceed(skip_call=True, last=self._tainted, times_next=self._fit_to_time)
-            done = self.ask(command, PhaseDone)
-            self._tainted = self._tainted or not (_in_step(done) and self._settles())
-            self._fit_to_time &= not any(rank.cluttered for rank in done)
-        finally:
-            if self._tainted:
-                self.stop()
+        command = Proceed(skip_call=True, last=self._tainted, times_next=self._fit_to_time)
+        done = self.ask(command, PhaseDone)
+        self._tainted = self._tainted or not (_in_step(done) and self._settles())
+        self._fit_to_time &= not any(rank.cluttered for rank in done)
 
     def return_to(self, test: Test) -> None:
         """Make this the test to relaunch, after its teardown and perhaps other tests."""
@@ -174,7 +196,11 @@ class Side:
     def relaunch(self, *, timed: bool = True) -> list[Ready]:
         """Run the test again, up to `recbench(step)`, in processes that have not run it."""
         if self.test.id in self._has_run or (timed and not self._fit_to_time):
-            self.rest()
+            self._tainted = True
+            try:
+                self._end_test()
+            finally:
+                self._dismiss()
         if ready := self.launch(self.test):
             self._fit_to_time = timed
             return ready
@@ -182,8 +208,8 @@ class Side:
 
     def rest(self) -> None:
         """End the test and the processes, which frees their devices."""
-        self.teardown(last=True)
-        self.stop()
+        self._tainted = True
+        self.teardown()
 
     def ask(self, command: Message, expected: type[_Reply], extra_time: float = 0) -> list[_Reply]:
         assert self._group is not None
@@ -210,16 +236,14 @@ class Side:
 
     def stop(self) -> dict[int, int | None]:
         """Returns the ranks that did not exit cleanly."""
-        group, self._group = self._group, None
-        self._in_test = self._measuring = False
-        if group is None:
-            return {}
-        with self.timesheet.booking("starting"):
-            return group.stop()
+        self._await_exit()
+        self._dismiss()
+        return self._await_exit()
 
     def kill(self) -> None:
-        if self._group:
-            self._group.kill()
+        for group in filter(None, (self._leaving, self._group)):
+            group.kill()
+        self._leaving = None
         self.stop()
 
     def _can_run(self, test: Test) -> bool:

@@ -1,6 +1,7 @@
 """Starting a group that has collected a test, whatever other files do when they are imported."""
 
-from collections.abc import Callable, Mapping
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from pytest_recbench.controller.groups.failures import RanksError
@@ -10,7 +11,7 @@ from pytest_recbench.controller.groups.placement import Placement
 from pytest_recbench.ids import file_of, function_of
 from pytest_recbench.launcher.handle import START_TIMEOUT
 from pytest_recbench.protocol.launching import Job, WorldSpec
-from pytest_recbench.protocol.messages import Collected
+from pytest_recbench.protocol.messages import Collected, Joined
 from pytest_recbench.records.device_types import DeviceKind
 from pytest_recbench.units import name_ranks
 
@@ -63,7 +64,11 @@ class GroupStarter:
         self._harmful: set[str] = set()
         """Files whose import has killed or hung a rank: only their own tests get them."""
 
-    def start(self, test: Test) -> tuple[RankGroup, list[Collected]]:
+    def start(self, test: Test, make_way: Callable[[], bool]) -> tuple[RankGroup, list[Collected]]:
+        """The ranks open their devices and meet while the last group exits.
+
+        `make_way` waits for that one, whose clean-up must come before any of the user's code.
+        """
         while True:
             unwanted = self._harmful - {test.file}
             files = {id_: path for id_, path in self._job.files.items() if id_ not in unwanted}
@@ -71,7 +76,7 @@ class GroupStarter:
             if job.survey:
                 job.args = [*(f"--ignore={job.rootdir}/{file}" for file in unwanted), *job.args]
             try:
-                return self._attempt(test, job)
+                return self._attempt(test, job, make_way)
             except RanksError as error:
                 suspects = job.survey and error.importing not in self._harmful
                 if not (error.importing and (suspects or error.importing in files)):
@@ -81,17 +86,39 @@ class GroupStarter:
                     text = f"{error.text}\n\nThis happened while {test.file} was being imported."
                     raise RanksError("failed", text) from None
 
-    def _attempt(self, test: Test, job: Job) -> tuple[RankGroup, list[Collected]]:
+    def _attempt(
+        self, test: Test, job: Job, make_way: Callable[[], bool]
+    ) -> tuple[RankGroup, list[Collected]]:
         def import_timeout(file: str) -> float:
             return round(self._limits.timeouts.get(file, test.timeout) + self._limits.allowance)
 
-        group = RankGroup(self._place(test.device, test.world_size), job, self._observer)
         try:
-            replies = group.gather(max(test.timeout, START_TIMEOUT), import_timeout)
+            group = self._join(test, job)
         except RanksError:
-            group.kill()
-            raise
+            # The last group may have held what this one needs, such as an exclusive GPU.
+            if not make_way():
+                raise
+            group = self._join(test, job)
+        with _killed_on_failure(group):
+            make_way()
+            group.broadcast(Joined())
+            replies = group.gather(max(test.timeout, START_TIMEOUT), import_timeout)
         return group, [reply for reply in replies if isinstance(reply, Collected)]
+
+    def _join(self, test: Test, job: Job) -> RankGroup:
+        group = RankGroup(self._place(test.device, test.world_size), job, self._observer)
+        with _killed_on_failure(group):
+            group.gather(max(test.timeout, START_TIMEOUT))
+        return group
+
+
+@contextlib.contextmanager
+def _killed_on_failure(group: RankGroup) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        group.kill()
+        raise
 
 
 def check_collected(collections: list[Collected], test_id: str) -> None:

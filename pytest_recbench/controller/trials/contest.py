@@ -13,8 +13,8 @@ from pytest_recbench.controller.groups.side import Side
 from pytest_recbench.controller.groups.starter import Test
 from pytest_recbench.controller.trials.launch import Launch
 from pytest_recbench.controller.trials.rotation import take_turns
-from pytest_recbench.gate.estimates import from_pairs
 from pytest_recbench.gate.launches import LaunchData
+from pytest_recbench.gate.pairs import from_pairs
 from pytest_recbench.gate.rankings import Order, VariantTimes
 from pytest_recbench.gate.stats.intervals import (
     LAST_LOOK_ALPHA,

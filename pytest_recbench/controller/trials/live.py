@@ -17,15 +17,10 @@ from pytest_recbench.controller.trials.solo import Solo, background_difference, 
 from pytest_recbench.controller.trials.stored import planned_launches
 from pytest_recbench.controller.trials.trial import TrialOptions
 from pytest_recbench.gate.comparison import Comparison
-from pytest_recbench.gate.estimates import (
-    LEVELLED,
-    STEP_TIME_AND_RATES,
-    from_paired_segments,
-    from_pairs,
-    levelled_pair,
-)
-from pytest_recbench.gate.segments import needs_segments
-from pytest_recbench.gate.sharpening import sharpened
+from pytest_recbench.gate.estimates import STEP_TIME_AND_RATES, WITH_MEAN_STEP_TIME
+from pytest_recbench.gate.pairs import added_cpu_time, from_pairs
+from pytest_recbench.gate.segments import local_change, needs_segments
+from pytest_recbench.gate.sharpening import by_added_work
 from pytest_recbench.gate.stats import strays
 from pytest_recbench.gate.stats.intervals import Estimate, paired_look_alpha
 from pytest_recbench.gate.stats.stalls import longest_run
@@ -59,12 +54,9 @@ class LiveTrial(SequentialTrial):
     def __init__(self, first: Launch, options: TrialOptions) -> None:
         super().__init__(first, options)
         self._in_turns = True
-        # Segments may see only part of a slowdown, so they cannot hold it to an allowance's bound.
         self._tries_segments = not options.rules.allowances and any(
             options.rules.gates(METRICS[name], first.data.platform) for name in STEP_TIME_AND_RATES
         )
-        self._levels = True
-        """Whether the segments measure the machine for this step, as far as is known."""
         self._block_time = self._pair_time = 0.0
 
     def comparison(self, alpha: float, since: int = 0) -> Comparison:
@@ -72,24 +64,22 @@ class LiveTrial(SequentialTrial):
         if not self._in_turns:
             return comparison
         paired = self._from_turns(since)
-        if "step_time" in paired:
-            ours, theirs = data_of(self.launches[since:]), data_of(self._theirs[since:])
-            segments = from_paired_segments(ours, theirs, may_acquit=self._may_acquit())
-            if self._has_stalls():
-                segments = replace(segments, levelled=None)
-            for name in LEVELLED if segments.levelled else STEP_TIME_AND_RATES:
+        # Added work may be only part of a slowdown, so it cannot be held to an allowance's bound.
+        if "step_time" in paired and not self.options.rules.allowances:
+            local = local_change(segment_changes(self.launches[since:]))
+            added = list(filter(None, [local, self._added_cpu_time(since)]))
+            for name in STEP_TIME_AND_RATES if self._has_stalls() else WITH_MEAN_STEP_TIME:
                 tolerance = self.options.rules.tolerance_of(name)
-                paired[name] = sharpened(paired[name], segments, tolerance, alpha)
+                paired[name] = by_added_work(paired[name], added, tolerance, alpha)
         return replace(comparison, paired=paired)
 
-    def _may_acquit(self) -> bool:
-        """Other libraries, or work in the background, can slow every segment alike."""
-        ours, theirs = self.first_launches()
-        same_libraries = ours.data.conditions.versions == theirs.data.conditions.versions
-        return same_libraries and not (ours.has_background or theirs.has_background)
+    def _added_cpu_time(self, since: int = 0) -> Estimate | None:
+        sides = (self.launches, self._theirs)
+        ours, theirs = (data_of(launches[since:]) for launches in sides)
+        return added_cpu_time(ours, theirs, *map(self.stalls, sides))
 
     def _has_stalls(self) -> bool:
-        """Whether one falls among the few steps whose segments are timed is chance."""
+        """Estimates of added work leave them out, and so say nothing of the mean step."""
         ours, theirs = self.stalls(self.launches), self.stalls(self._theirs)
         one_sided = strays.are_one_sided(ours, theirs) or strays.lean_our_way(ours, theirs)
         return ours.matter or theirs.matter or one_sided
@@ -257,15 +247,13 @@ class LiveTrial(SequentialTrial):
         changes = segment_changes(self.launches)
         if not (self._tries_segments and whole):
             return
-        clearly_slower = whole.bounds(paired_look_alpha(0))[0] > math.log1p(tolerance)
-        if clearly_slower or not (self._levels or needs_segments(whole, changes, tolerance)):
+        if not needs_segments(whole, self._added_cpu_time(), changes, tolerance):
             return
         start = time.monotonic()
         change = self._pair[0].data.segment_change = compare_segments(
             *self._pair, self.blaming, self.options.budget / 4, tolerance / 2
         )
-        self._levels = levelled_pair(*data_of(self._pair)) is not None and not self._has_stalls()
-        self._tries_segments = bool(change or changes) or self._levels
+        self._tries_segments = bool(change or changes)
         self.spent += time.monotonic() - start
 
     def _solo(self, launch: Launch, steps: int) -> Solo:

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from pytest_recbench.gate.allowances import interval_ends
 from pytest_recbench.gate.comparison import Comparison, exceeds_tolerance
+from pytest_recbench.gate.estimates import from_launches
 from pytest_recbench.gate.limits import check_limits
 from pytest_recbench.records.results import MetricResult
 
@@ -15,6 +16,8 @@ _SIZE_ERROR = 0.1
 """A standard error of this share of a slowdown makes it unlikely to be off by a quarter."""
 _LAUNCH_SPREAD = 0.05
 """Launches can differ by this much, although the first two or three happen to agree."""
+_BASELINE_ERROR = 0.7
+"""In tolerances. On CPU ranks, four launches get there if they differ by up to 4%."""
 
 
 def varies_unexpectedly(look: Comparison) -> bool:
@@ -76,6 +79,19 @@ def size_is_vague(look: Comparison) -> bool:
             if metric.change + error > _LARGE_SLOWDOWN and error > _SIZE_ERROR * metric.change:
                 return True
     return False
+
+
+def is_known_well(look: Comparison) -> bool:
+    """Whether every gated figure would be sharp against as many launches of the same code.
+
+    This goes by whole steps, since they can object to whatever a step's segments say.
+    """
+    return all(
+        from_launches(look.known[name], metric, metric, look.platform.device_type).standard_error
+        <= _BASELINE_ERROR * metric.tolerance
+        for name, metric in look.metrics.items()
+        if metric.launches and look.rules.gates(look.known[name], look.platform)
+    )
 
 
 def straddles_a_bound(look: Comparison) -> bool:

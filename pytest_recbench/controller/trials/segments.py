@@ -8,7 +8,12 @@ import numpy as np
 
 from pytest_recbench.controller.trials.launch import Launch
 from pytest_recbench.gate.levelling import RankWork
-from pytest_recbench.gate.segments import SegmentChange, Segments, segment_change
+from pytest_recbench.gate.segments import (
+    SegmentChange,
+    Segments,
+    segment_change,
+    time_that_work_adds_to,
+)
 from pytest_recbench.gate.stats.segments import typical_times
 from pytest_recbench.gate.stats.turns import typical_costs
 from pytest_recbench.protocol.measuring import Segmented, TimeSegments
@@ -30,7 +35,9 @@ def time_work(launch: Launch, limit: float) -> None:
     """For a comparison with stored timings, unless it would take over `limit` seconds."""
     steps = round_up(_TURNS, launch.ready.cycle)
     if _has_segments(launch) and not launch.has_background and steps * launch.step_time <= limit:
-        _note_work(launch, [_take_turn(launch, steps)], steps)
+        ranks = _take_turn(launch, steps)
+        if all(rank.operators for rank in ranks):
+            launch.data.work = [RankWork.of(r.operators, r.nanoseconds, steps) for r in ranks]
 
 
 def compare_segments(
@@ -51,9 +58,8 @@ def compare_segments(
                 taken.append(_take_turn(launch, cycle))
             if not all(rank.operators for rank in taken[-1]):
                 return None
-    for launch, taken in turns.items():
-        _note_work(launch, taken, _TURNS * cycle)
-    step_time = typical_costs(theirs.data.turns)["step_time"]
+    costs = typical_costs(theirs.data.turns)
+    step_time = time_that_work_adds_to(costs["step_time"], costs.get("thread_time", 0.0))
     old = _typical_segments(turns[theirs], cycle, turns[theirs][-1])
     change = segment_change(_typical_segments(turns[ours], cycle, turns[ours][-1]), old, step_time)
     if change is None or change.share <= worth_naming:
@@ -66,18 +72,6 @@ def _take_turn(launch: Launch, steps: int, *, locate: bool = False) -> list[Segm
     launch.steps_done += steps
     command = TimeSegments(steps=steps, locate=locate)
     return launch.side.ask(command, Segmented, _SLOWED_BY_TRACING * steps * launch.step_time)
-
-
-def _note_work(launch: Launch, turns: Sequence[Sequence[Segmented]], steps: int) -> None:
-    if all(rank.operators for turn in turns for rank in turn):
-        launch.data.work = [
-            RankWork.of(
-                [name for turn in rank for name in turn.operators],
-                [time for turn in rank for time in turn.nanoseconds],
-                steps,
-            )
-            for rank in zip(*turns, strict=True)
-        ]
 
 
 def _typical_segments(

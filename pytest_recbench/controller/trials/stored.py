@@ -4,6 +4,7 @@ import time
 
 from pytest_recbench.controller.trials.captures import take_profile
 from pytest_recbench.controller.trials.launch import Launch, horizon
+from pytest_recbench.controller.trials.looks import is_known_well
 from pytest_recbench.controller.trials.measured import MeasuredTrial
 from pytest_recbench.controller.trials.segments import time_work
 from pytest_recbench.gate.comparison import Comparison
@@ -21,6 +22,10 @@ _LAUNCHES_FOR_A_STALL = 2
 def planned_launches(budget: float) -> int:
     """Fewer than would fit: each also costs a start and a warm-up, which the budget leaves out."""
     return max(3, int(budget / _BUDGET_PER_LAUNCH))
+
+
+def _fewest_for_an_update(budget: float) -> int:
+    return max(3, planned_launches(budget) // 2)
 
 
 class LaunchByLaunch(MeasuredTrial):
@@ -84,11 +89,14 @@ class StoredTrial(LaunchByLaunch):
 
 
 class UpdateTrial(StoredTrial):
-    """For an update: all planned launches, since later runs need to know their spread."""
+    """For an update. Later runs need the launches' spread, so it takes half of those planned.
+
+    It goes on to the rest only while a gated figure is not known well.
+    """
 
     @classmethod
     def usual_launches(cls, budget: float, policy: Policy) -> int:
-        return 2 if policy.mode == "counters" else planned_launches(budget)
+        return 2 if policy.mode == "counters" else _fewest_for_an_update(budget)
 
     def plan_profile(self) -> None:
         """In the second launch, so that the first follows the same work as a check's does."""
@@ -99,6 +107,11 @@ class UpdateTrial(StoredTrial):
         self.relaunch(count=True)
         budget = self.options.budget
         while self.timed and len(self.launches) < planned_launches(budget) + _LAUNCHES_FOR_A_STALL:
-            if not self.advance(budget * (1 + self.stalls_in_doubt())):
+            if self._has_enough() or not self.advance(budget * (1 + self.stalls_in_doubt())):
                 break
         return self.comparison(ALPHA)
+
+    def _has_enough(self) -> bool:
+        if len(self.launches) < _fewest_for_an_update(self.options.budget):
+            return False
+        return not self.stalls_in_doubt() and is_known_well(self.comparison(ALPHA))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean, median
 
 from pytest_recbench.gate.stats.turns import trimmed
@@ -29,13 +29,23 @@ class Estimate:
     raw: "Estimate | None" = None
     """The estimate before it was corrected for drift."""
     whole_steps: float | None = None
-    """Of an estimate from segments: the center that whole steps gave."""
+    """Of an estimate from only a part of the step: the center that whole steps gave."""
+    part: str = "the step's segments"
+    """What such an estimate is from."""
+
+    def widened(self, further_error: float) -> "Estimate":
+        return replace(self, standard_error=math.hypot(self.standard_error, further_error))
 
     def bounds(self, alpha: float) -> tuple[float, float]:
         from scipy.special import stdtrit  # a fifth of a second, which many runs never need
 
         half_width = float(stdtrit(self.degrees_of_freedom, 1 - alpha / 2)) * self.standard_error
         return self.center - half_width, self.center + half_width
+
+
+def log_change(share: float) -> float:
+    """Added time as a change. A step that is mostly gone can read as less than nothing."""
+    return math.log1p(max(share, -0.5))
 
 
 def look_alpha(look: int) -> float:

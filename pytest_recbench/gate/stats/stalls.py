@@ -103,7 +103,7 @@ def longest_run(series: Series) -> int:
 
 
 def find_stalls(launches: Sequence[Series], least: float, longest: float = 0.0) -> StallFindings:
-    """Spikes that add less than the share `least` to the mean are not worth another launch.
+    """Spikes that cannot add the share `least` to the mean are not worth another launch.
 
     A launch may take `longest` seconds to put a period to the test.
     """
@@ -132,14 +132,16 @@ def find_stalls(launches: Sequence[Series], least: float, longest: float = 0.0) 
         error = share / math.sqrt(len(stalling))
         patterns.append(Pattern(frozenset(stalling), None, share, error, seconds * median(levels)))
 
+    # One spike in the middle of 100 timed steps fits a period of 51, which doubles its cost.
+    worth_a_look = least * len(covered) / 2
     reach, unexplained = None, 0.0
     for size in unique.values():
         # Stalls of one cause are of one size. Together they must matter.
         alike = {step: other for step, other in unique.items() if size <= other < _SIMILAR * size}
-        if sum(alike.values()) > least * len(covered):
+        if sum(alike.values()) > worth_a_look:
             reach = max(reach or 0, max(alike) + 1)
             unexplained = max(unexplained, *alike.values())
-    if sum(start_up.values()) > least * len(covered):
+    if sum(start_up.values()) > worth_a_look:
         # If a large one is the first of many, the next comes within as many steps again.
         largest = max(start_up.values())
         again = 2 * max(step for step, size in start_up.items() if size > largest / 2) + 4

@@ -7,6 +7,8 @@ from itertools import pairwise
 from statistics import fmean
 
 TRIM = 0.15
+LEAST_BUSY = 0.5
+"""CPU times say little about a step whose thread works for less than this share of it."""
 
 
 @dataclass(frozen=True)
