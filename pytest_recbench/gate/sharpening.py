@@ -15,6 +15,8 @@ from pytest_recbench.gate.verdicts import verdict
 
 _AGREEMENT = 2.0
 """In standard errors."""
+_REFUTATION = 4.0
+"""Waits have long tails, so it takes this many for whole steps to show that work is hidden."""
 _RESOLVED = 0.04
 """On a noisy machine, whole steps cannot tell less added work than this from none."""
 
@@ -38,10 +40,11 @@ def by_added_work(
     low, high = whole.bounds(alpha)
     if low > least or high < -least:
         return whole
-    suspects = [work for work in added if work.center > least and _agrees(whole, work)]
+    suspects = [work for work in added if work.center > least]
+    suspects = [work for work in suspects if _agrees(whole, work, _REFUTATION)]
     for work in suspects:
         borne_out = max(least, work.center / 2) if work.center > _RESOLVED else 0.0
-        if work.bounds(alpha)[0] > least and whole.center > borne_out:
+        if work.bounds(alpha)[0] > least and whole.center > borne_out and _agrees(whole, work):
             return _in_place_of(whole, work)
     if not suspects or whole.center > least:
         return whole
@@ -79,9 +82,9 @@ def by_levelling(
     return _in_place_of(whole, most) if shows_nothing and sharper else whole
 
 
-def _agrees(whole: Estimate, estimate: Estimate) -> bool:
+def _agrees(whole: Estimate, estimate: Estimate, within: float = _AGREEMENT) -> bool:
     error = math.hypot(whole.standard_error, estimate.standard_error)
-    return abs(whole.center - estimate.center) < _AGREEMENT * error
+    return abs(whole.center - estimate.center) < within * error
 
 
 def _in_place_of(whole: Estimate, estimate: Estimate) -> Estimate:

@@ -75,3 +75,11 @@ def test_identical_code_takes_at_most_eight_groups(monkeypatch):
 def test_identical_code_seldom_has_its_segments_timed(monkeypatch):
     segments = measuring.TimeSegments(steps=1)
     assert sum(segments in ours.commands for _, (_, ours) in runs(monkeypatch)) <= 5
+
+
+@pytest.mark.parametrize(("added", "runs_alone"), [(0, False), (0.15, True)])
+def test_the_control_runs_alone_only_with_something_to_explain(monkeypatch, added, runs_alone):
+    machine = Machine(monkeypatch)
+    control = WorkingSide(machine)
+    live(control, WorkingSide(machine, added=added))
+    assert any(turn.steps > 12 for turn in control.turns) == runs_alone

@@ -7,23 +7,24 @@ import time
 from collections.abc import Iterator
 from dataclasses import replace
 
-from pytest_recbench.controller.trials.launch import DRAIN_STEPS, Launch, horizon
+from pytest_recbench.controller.trials.launch import Launch, horizon
 from pytest_recbench.controller.trials.measured import MeasuredTrial, data_of, segment_changes
 from pytest_recbench.controller.trials.paired import imports_of
 from pytest_recbench.controller.trials.segments import compare_segments
 from pytest_recbench.controller.trials.sequential import SequentialTrial
 from pytest_recbench.controller.trials.shapes import TurnShape, turn_shape
-from pytest_recbench.controller.trials.solo import Solo, background_difference, disagreement
+from pytest_recbench.controller.trials.solo import Solo, SoloCheck
 from pytest_recbench.controller.trials.stored import planned_launches
 from pytest_recbench.controller.trials.trial import TrialOptions
 from pytest_recbench.gate.comparison import Comparison
 from pytest_recbench.gate.estimates import STEP_TIME_AND_RATES, WITH_MEAN_STEP_TIME
+from pytest_recbench.gate.launches import LaunchData
 from pytest_recbench.gate.pairs import added_cpu_time, from_pairs
 from pytest_recbench.gate.segments import local_change, needs_segments
 from pytest_recbench.gate.sharpening import by_added_work
 from pytest_recbench.gate.stats import strays
-from pytest_recbench.gate.stats.intervals import Estimate, paired_look_alpha
-from pytest_recbench.gate.stats.stalls import longest_run
+from pytest_recbench.gate.stats.intervals import paired_look_alpha
+from pytest_recbench.gate.stats.stalls import StallFindings, longest_run
 from pytest_recbench.gate.stats.turns import Turn, join, split
 from pytest_recbench.protocol.schedule import BLOCK_STEPS, round_up
 from pytest_recbench.records.metrics import METRICS
@@ -35,10 +36,6 @@ _SHORTEST_TURN = 0.005
 _BLOCKS_PER_LAUNCH = 5
 _FEWEST_BLOCKS = 3
 """If the budget cannot hold this many, blocks shrink to single cycles."""
-_SHORTEST_SOLO = 0.5
-_DISAGREEMENT = math.log(1.2)
-_SOLO_ROUNDS = 3
-"""The machine can make unpaired runs disagree with the turns, but seldom this often in a row."""
 
 _order = random.SystemRandom()  # a test or a plugin may have seeded the shared generator
 
@@ -47,7 +44,7 @@ class LiveTrial(SequentialTrial):
     """Both groups stay alive and take turns, so whatever the machine does, it does to both.
 
     Turns flatter a side whose loader catches up while the other runs, and burden both with the
-    helpers of either. So in the first pair of launches each side also runs alone. If that tells
+    helpers of either. So the first pair of launches is checked by running alone. If that tells
     another story, the turns are dropped, and the trial goes on one group at a time.
     """
 
@@ -63,20 +60,23 @@ class LiveTrial(SequentialTrial):
         comparison = super().comparison(alpha, since)
         if not self._in_turns:
             return comparison
-        paired = self._from_turns(since)
+        turns = self._turns(since)
+        paired = from_pairs(*turns)
         # Added work may be only part of a slowdown, so it cannot be held to an allowance's bound.
         if "step_time" in paired and not self.options.rules.allowances:
             local = local_change(segment_changes(self.launches[since:]))
-            added = list(filter(None, [local, self._added_cpu_time(since)]))
+            added = list(filter(None, [local, added_cpu_time(*turns)]))
             for name in STEP_TIME_AND_RATES if self._has_stalls() else WITH_MEAN_STEP_TIME:
                 tolerance = self.options.rules.tolerance_of(name)
                 paired[name] = by_added_work(paired[name], added, tolerance, alpha)
         return replace(comparison, paired=paired)
 
-    def _added_cpu_time(self, since: int = 0) -> Estimate | None:
-        sides = (self.launches, self._theirs)
-        ours, theirs = (data_of(launches[since:]) for launches in sides)
-        return added_cpu_time(ours, theirs, *map(self.stalls, sides))
+    def _turns(
+        self, since: int = 0
+    ) -> tuple[list[LaunchData], list[LaunchData], StallFindings, StallFindings]:
+        ours, theirs = self.launches, self._theirs
+        stalls = self.stalls(ours), self.stalls(theirs)
+        return data_of(ours[since:]), data_of(theirs[since:]), *stalls
 
     def _has_stalls(self) -> bool:
         """Estimates of added work leave them out, and so say nothing of the mean step."""
@@ -93,11 +93,6 @@ class LiveTrial(SequentialTrial):
         # Each pair takes two groups, and a GPU's counters have taken a pair of their own.
         pairs = max(_MOST_PAIRS, planned_launches(self.options.budget) // 2) - self.on_accelerator
         return len(self.launches) >= pairs and not self.stalls_in_doubt()
-
-    def _from_turns(self, since: int = 0) -> dict[str, Estimate]:
-        sides = (self.launches, self._theirs)
-        ours, theirs = (data_of(launches[since:]) for launches in sides)
-        return from_pairs(ours, theirs, *map(self.stalls, sides))
 
     def stalls_in_doubt(self) -> bool:
         if super().stalls_in_doubt():
@@ -242,12 +237,12 @@ class LiveTrial(SequentialTrial):
         self.spent += time.monotonic() - start
 
     def _time_segments(self) -> None:
-        whole = self._from_turns().get("step_time") if self.timed else None
+        whole = from_pairs(*self._turns()).get("step_time") if self.timed else None
         tolerance = self.options.rules.tolerance_of("step_time")
         changes = segment_changes(self.launches)
         if not (self._tries_segments and whole):
             return
-        if not needs_segments(whole, self._added_cpu_time(), changes, tolerance):
+        if not needs_segments(whole, added_cpu_time(*self._turns()), changes, tolerance):
             return
         start = time.monotonic()
         change = self._pair[0].data.segment_change = compare_segments(
@@ -272,46 +267,21 @@ class LiveTrial(SequentialTrial):
         """Runs each side alone, which also times enough steps in a row to show stalls."""
         for launch in self._pair:
             launch.revise_step_time()
-        slowest = max(launch.step_time for launch in self._pair)
-        affordable = max(1, int(self.options.budget / 5 / slowest))
-        drain = min(affordable, max(DRAIN_STEPS, int(_SHORTEST_SOLO / slowest)))
+        budget, rules = self.options.budget, self.options.rules
+        check = SoloCheck(self._pair, self._solo, budget / 5)
         in_a_row = 0 if self._shape.lead_in else longest_run(self._pair[0].data.series)
-        steps = min(affordable, max(drain, horizon(self.options.budget) - in_a_row))
-        ours = self._solo(self._pair[0], steps)
-        theirs = self._solo_of_control(ours, steps)
-        tolerance = self.options.rules.tolerance_of("step_time")
-        reason = background_difference(self._pair, (ours, theirs), tolerance)
-        if not reason and not self._keeps_disagreeing(ours, theirs, drain):
+        check.run_ours(horizon(budget) - in_a_row)
+        reason = check.objection(self.stalls(self.launches), rules.tolerance_of("step_time"))
+        if not reason:
             return
-        reason = reason or "run alone, they compare differently"
         self.notes.append(f"the two sides were timed one at a time: {reason}")
-        for launch, solo in zip(self._pair, (ours, theirs), strict=True):
+        for launch, solo in zip(self._pair, check.solos, strict=True):
             launch.data.turns[:] = solo.blocks
         self._finish()
         self._in_turns = False
         for launch in self._pair:
             with self.blaming(launch):
                 launch.side.rest()
-
-    def _solo_of_control(self, ours: Solo, steps: int) -> Solo:
-        """As long as ours, unless there is nothing in ours that the control could explain."""
-        control, found = self._pair[1], self.stalls(self.launches)
-        short = max(BLOCK_STEPS * _FEWEST_BLOCKS, int(_SHORTEST_SOLO / control.step_time))
-        plain = not (found.patterns or found.strays or found.is_open or found.growth)
-        if plain and short < steps / 2 and not any(one.has_background for one in self._pair):
-            theirs = self._solo(control, short)
-            if abs(disagreement(self._pair, ours, theirs)) < _DISAGREEMENT:
-                return theirs
-            steps -= short
-        return self._solo(control, steps)
-
-    def _keeps_disagreeing(self, ours: Solo, theirs: Solo, steps: int) -> bool:
-        direction = math.copysign(1, disagreement(self._pair, ours, theirs))
-        for _ in range(_SOLO_ROUNDS - 1):
-            if direction * disagreement(self._pair, ours, theirs) < _DISAGREEMENT:
-                return False
-            theirs, ours = (self._solo(launch, steps) for launch in reversed(self._pair))
-        return direction * disagreement(self._pair, ours, theirs) >= _DISAGREEMENT
 
     @contextlib.contextmanager
     def _surveying(self, launch: Launch) -> Iterator[None]:
