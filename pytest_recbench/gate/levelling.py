@@ -13,9 +13,10 @@ from statistics import fmean, median
 
 import numpy as np
 
+from pytest_recbench.gate.segments import time_that_work_adds_to
 from pytest_recbench.gate.stats.intervals import Estimate, between_launches, log_change
 from pytest_recbench.gate.stats.segments import pace
-from pytest_recbench.gate.stats.turns import Turn, typical
+from pytest_recbench.gate.stats.turns import LEAST_BUSY, Turn, typical
 from pytest_recbench.records.baselines import StepWork
 from pytest_recbench.records.device_types import Noise
 
@@ -24,7 +25,7 @@ _LEAST_SHARE = 0.003
 """Smaller parts are pooled, which keeps baselines short."""
 _FEWEST_PARTS = 10
 _LEAST_COMMON = 2 / 3
-_MOST_WAITING = 2.0
+_MOST_WAITING = 1 / LEAST_BUSY
 """The waiting of a step that mostly waits does not follow the machine's pace."""
 _MOST_OVERHEAD = 2.0
 _OPERATOR_MARGIN = 0.05
@@ -140,7 +141,8 @@ def against_stored(new: StepWork, old: StepWork) -> tuple[Levelled, Estimate] | 
     """The levelled change, and the sharper one of the clearly changed parts alone."""
     if len(new.by_rank) != len(old.by_rank) or not (added := _added_work(new, old)):
         return None
-    local = log_change(min(clear for _, clear in added) / old.waiting)
+    # The added work is in shares of the thread's work, and the step takes `waiting` times that.
+    local = log_change(min(clear for _, clear in added) / time_that_work_adds_to(old.waiting, 1.0))
     scale = math.hypot(_SCALE_ERROR, _SCALE_ERROR_OF_A_LAUNCH / math.sqrt(len(new.launches)))
     rest = between_launches(new.launches, old.launches, _STORED_NOISE)
     work = [log_change(total) for total, _ in added]

@@ -17,6 +17,8 @@ _AGREEMENT = 2.0
 """In standard errors."""
 _REFUTATION = 4.0
 """Waits have long tails, so it takes this many for whole steps to show that work is hidden."""
+_OBJECTION = 2.5
+"""Whole steps that read this many above zero, and beyond the tolerance, forbid `unchanged`."""
 _RESOLVED = 0.04
 """On a noisy machine, whole steps cannot tell less added work than this from none."""
 
@@ -46,11 +48,7 @@ def by_added_work(
         borne_out = max(least, work.center / 2) if work.center > _RESOLVED else 0.0
         if work.bounds(alpha)[0] > least and whole.center > borne_out and _agrees(whole, work):
             return _in_place_of(whole, work)
-    if not suspects or whole.center > least:
-        return whole
-    # Whole steps may read low by chance. An interval that holds both keeps the question open.
-    work = suspects[0]
-    return _in_place_of(whole, work.widened(work.center - whole.center))
+    return _left_open(whole, suspects[0], least) if suspects else whole
 
 
 def by_levelling(
@@ -67,19 +65,34 @@ def by_levelling(
     doubt = doubt_about_correction(whole, alpha, found, high, tolerance)
     if found in ("regressed", "improved") and not doubt:
         return whole
-    local, step, most = segments.local, segments.levelled.least, segments.levelled.most
-    if whole.center > max(0.0, least - whole.standard_error) and step.center > least:
-        regressed = local and local.bounds(alpha)[0] > least
-        if local and regressed and _agrees(whole, local) and step.center > local.center / 2:
-            return _in_place_of(whole, local)
-        if _agrees(whole, step):
+    step, most = segments.levelled.least, segments.levelled.most
+    local = segments.local if segments.local and segments.local.center > least else None
+    # Each of the two follows the machine in its own way, and either can be the further off.
+    weight = step.standard_error**2 / (step.standard_error**2 + whole.standard_error**2)
+    slowing = step.center + weight * (whole.center - step.center)
+    if whole.center > max(0.0, least - whole.standard_error):
+        if local and local.bounds(alpha)[0] > least:
+            fits = whole.center > local.center or _agrees(whole, local)
+            if fits and slowing > max(least, local.center / 2):
+                return _in_place_of(whole, local)
+        if step.center > least and _agrees(whole, step):
             return _in_place_of(whole, step)
-    too_slow = whole.center > math.log1p(segments.acquits_below * tolerance)
+    if local and (whole.center > least or _agrees(whole, local, _REFUTATION)):
+        return _left_open(whole, local, least)
+    furthest = max(least, _OBJECTION * whole.standard_error)
+    too_slow = whole.center > min(furthest, math.log1p(segments.acquits_below * tolerance))
     if too_slow or (found == "unchanged" and not doubt):
         return whole
     shows_nothing = most.center <= least and most.bounds(alpha)[1] >= -least
     sharper = most.standard_error < whole.standard_error
     return _in_place_of(whole, most) if shows_nothing and sharper else whole
+
+
+def _left_open(whole: Estimate, work: Estimate, least: float) -> Estimate:
+    """Whole steps may read low by chance. An interval that holds both is never `unchanged`."""
+    if whole.center > least:
+        return whole
+    return _in_place_of(whole, work.widened(work.center - whole.center))
 
 
 def _agrees(whole: Estimate, estimate: Estimate, within: float = _AGREEMENT) -> bool:

@@ -32,6 +32,7 @@ from pytest_recbench.records.metrics import METRICS
 _EARLY_PAIR_TIME, _LATER_PAIR_TIME = 1.5, 3.0
 """Seconds of turns for each of the first two pairs of launches, and for the others."""
 _MOST_PAIRS = 4
+_NEARLY = 0.75
 _SHORTEST_TURN = 0.005
 _BLOCKS_PER_LAUNCH = 5
 _FEWEST_BLOCKS = 3
@@ -92,7 +93,12 @@ class LiveTrial(SequentialTrial):
             return super().has_had_its_launches()
         # Each pair takes two groups, and a GPU's counters have taken a pair of their own.
         pairs = max(_MOST_PAIRS, planned_launches(self.options.budget) // 2) - self.on_accelerator
-        return len(self.launches) >= pairs and not self.stalls_in_doubt()
+        if len(self.launches) < pairs or self.stalls_in_doubt():
+            return False
+        # A real slowdown can read just under the tolerance by chance, and identical code seldom.
+        whole = from_pairs(*self._turns()).get("step_time")
+        least = math.log1p(self.options.rules.tolerance_of("step_time"))
+        return not whole or whole.center < _NEARLY * least
 
     def stalls_in_doubt(self) -> bool:
         if super().stalls_in_doubt():

@@ -30,6 +30,8 @@ _HITS_IN_ONE_LAUNCH = 6
 _HIT_RATE = 0.8
 _NEGLIGIBLE = 0.01
 _GROWTH = 1.1
+_CLEAR_GROWTH = 0.3
+"""Over a launch. The machine can cause less in two launches in a row, so that takes a third."""
 _FEWEST_FOR_GROWTH = 48
 
 
@@ -160,7 +162,8 @@ def find_stalls(launches: Sequence[Series], least: float, longest: float = 0.0) 
     long = max(_FEWEST_FOR_GROWTH, 0.75 * max(map(len, launches)))
     slopes = [_slope(series) for series in launches if len(series) >= long]
     growing = bool(slopes) and all(slopes)
-    if growing and len(slopes) == 1:
+    mild = growing and median(slopes) * max(covered) < _CLEAR_GROWTH * median(levels)
+    if growing and len(slopes) < (3 if mild else 2):
         reach = max(reach or 0, max(covered) + 1)
     return StallFindings(
         horizon=max(map(longest_run, launches)),
