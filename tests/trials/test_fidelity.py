@@ -177,6 +177,14 @@ def test_a_cost_that_grows_is_named_and_never_unchanged(monkeypatch, mode):
     assert sum("grows with the step number" in "".join(one.notes) for one in results) >= 8
 
 
+def test_a_machine_that_slows_mildly_during_two_launches_is_no_growing_cost(monkeypatch):
+    def cost(step, launch):
+        return STEP * (1 + step / 600 * (launch <= 2))
+
+    found = alone(SimulatedSide(Machine(monkeypatch), cost))
+    assert not found.metrics["mean_step_time"].stalls.growth
+
+
 @pytest.mark.parametrize("bias", [0.0, 0.05])
 def test_paired_intervals_hold_when_launches_differ(monkeypatch, bias):
     missed = 0
