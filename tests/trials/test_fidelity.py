@@ -181,7 +181,7 @@ def test_a_machine_that_slows_mildly_during_two_launches_is_no_growing_cost(monk
     def cost(step, launch):
         return STEP * (1 + step / 600 * (launch <= 2))
 
-    found = alone(SimulatedSide(Machine(monkeypatch), cost))
+    found = run(UpdateTrial, SimulatedSide(Machine(monkeypatch), cost))
     assert not found.metrics["mean_step_time"].stalls.growth
 
 
