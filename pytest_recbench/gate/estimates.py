@@ -42,7 +42,19 @@ def from_launches(
         )
     for stalls in filter(None, (current.stalls, baseline.stalls)):
         estimate = estimate.widened(stalls.standard_error / (1 + stalls.share))
-    return estimate
+    return _from_below_floor(estimate, metric, baseline)
+
+
+def _from_below_floor(estimate: Estimate, metric: Metric, baseline: Reading) -> Estimate:
+    """A floor says how much is worth failing for, and must not make a tenfold rise seem doubtful.
+
+    It shortens the change, so the error is shortened alike and stays the same share of the change.
+    The floor of a time per step only stands for the clock's resolution.
+    """
+    if estimate.center <= 0 or not 0 < baseline.value < metric.floor or metric.timed:
+        return estimate
+    share = estimate.center / (estimate.center + math.log(metric.floor / baseline.value))
+    return replace(estimate, standard_error=share * estimate.standard_error)
 
 
 def from_stored_segments(name: str, current: Entry, baseline: Entry) -> FromSegments | None:
