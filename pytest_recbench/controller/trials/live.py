@@ -33,6 +33,7 @@ _EARLY_PAIR_TIME, _LATER_PAIR_TIME = 1.5, 3.0
 """Seconds of turns for each of the first two pairs of launches, and for the others."""
 _MOST_PAIRS = 4
 _NEARLY = 0.75
+"""A change beyond this share of the tolerance earns further pairs while it is in doubt."""
 _SHORTEST_TURN = 0.005
 _BLOCKS_PER_LAUNCH = 5
 _FEWEST_BLOCKS = 3
@@ -270,7 +271,7 @@ class LiveTrial(SequentialTrial):
         return Solo(drained, background.total, turn.costs.get("data_wait", 0.0))
 
     def _check_turns(self) -> None:
-        """Runs each side alone, which also times enough steps in a row to show stalls."""
+        """Running our side alone also times enough steps in a row to show stalls."""
         for launch in self._pair:
             launch.revise_step_time()
         budget, rules = self.options.budget, self.options.rules
