@@ -5,10 +5,7 @@ from dataclasses import replace
 
 from pytest_recbench.gate import levelling
 from pytest_recbench.gate.sharpening import FromSegments
-from pytest_recbench.gate.stats.intervals import (
-    Estimate,
-    between_launches,
-)
+from pytest_recbench.gate.stats.intervals import Estimate, between_launches
 from pytest_recbench.records.baselines import Entry, Reading
 from pytest_recbench.records.device_types import DeviceType
 from pytest_recbench.records.metrics import METRICS, Metric

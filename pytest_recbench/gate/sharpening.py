@@ -42,8 +42,7 @@ def by_added_work(
     low, high = whole.bounds(alpha)
     if low > least or high < -least:
         return whole
-    suspects = [work for work in added if work.center > least]
-    suspects = [work for work in suspects if _agrees(whole, work, _REFUTATION)]
+    suspects = [one for one in added if one.center > least and _agrees(whole, one, _REFUTATION)]
     for work in suspects:
         borne_out = max(least, work.center / 2) if work.center > _RESOLVED else 0.0
         if work.bounds(alpha)[0] > least and whole.center > borne_out and _agrees(whole, work):
@@ -67,14 +66,9 @@ def by_levelling(
         return whole
     step, most = segments.levelled.least, segments.levelled.most
     local = segments.local if segments.local and segments.local.center > least else None
-    # Each of the two follows the machine in its own way, and either can be the further off.
-    weight = step.standard_error**2 / (step.standard_error**2 + whole.standard_error**2)
-    slowing = step.center + weight * (whole.center - step.center)
     if whole.center > max(0.0, least - whole.standard_error):
-        if local and local.bounds(alpha)[0] > least:
-            fits = whole.center > local.center or _agrees(whole, local)
-            if fits and slowing > max(least, local.center / 2):
-                return _in_place_of(whole, local)
+        if local and local.bounds(alpha)[0] > least and _is_borne_out(local, whole, step, least):
+            return _in_place_of(whole, local)
         if step.center > least and _agrees(whole, step):
             return _in_place_of(whole, step)
     if local and (whole.center > least or _agrees(whole, local, _REFUTATION)):
@@ -86,6 +80,15 @@ def by_levelling(
     shows_nothing = most.center <= least and most.bounds(alpha)[1] >= -least
     sharper = most.standard_error < whole.standard_error
     return _in_place_of(whole, most) if shows_nothing and sharper else whole
+
+
+def _is_borne_out(work: Estimate, whole: Estimate, levelled: Estimate, least: float) -> bool:
+    """Whether the step has slowed about as much, so that the work is not hidden behind a wait."""
+    # Each of the two follows the machine in its own way, and either can be the further off.
+    weight = levelled.standard_error**2 / (levelled.standard_error**2 + whole.standard_error**2)
+    slowing = levelled.center + weight * (whole.center - levelled.center)
+    fits = whole.center > work.center or _agrees(whole, work)
+    return fits and slowing > max(least, work.center / 2)
 
 
 def _left_open(whole: Estimate, work: Estimate, least: float) -> Estimate:
