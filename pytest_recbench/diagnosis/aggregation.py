@@ -9,6 +9,7 @@ from pydantic import BaseModel
 from pytest_recbench.diagnosis.events import Events
 from pytest_recbench.diagnosis.timeline import Key, Timeline
 from pytest_recbench.records.profiles import (
+    MOST_ACTIVITIES,
     SPENT_ON,
     Activity,
     Profile,
@@ -18,7 +19,6 @@ from pytest_recbench.records.profiles import (
 
 LINE_SEPARATOR = "\n"
 """Between a line's place and its code."""
-MOST_ACTIVITIES = 150
 _OPERATORS = 4
 _MEMORY_POINTS = 120
 

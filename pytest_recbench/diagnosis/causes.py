@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from pytest_recbench.diagnosis.aggregation import MOST_ACTIVITIES
 from pytest_recbench.diagnosis.contributors import Change, changes, is_layer, is_optimizer
 from pytest_recbench.diagnosis.labels import OTHER
 from pytest_recbench.diagnosis.sites import CountedCause, counted_causes
@@ -136,10 +135,8 @@ def _slower(found: Sequence[Change], old: Profile, measured: float) -> list[Chan
         for change in found
         if change.growth("seconds") > max(_LEAST_GROWTH * change.before, _LEAST_OF_STEP * step)
     ]
-    if len(old.breakdown) >= MOST_ACTIVITIES:
-        # An activity that seems new may only have been too short for the baseline to keep.
-        cut = old.breakdown[-1].seconds
-        grown = [one for one in grown if one.old or one.growth("seconds") > 3 * cut * len(one.new)]
+    # An activity that seems new may only have been too short for the baseline to keep.
+    grown = [one for one in grown if one.old or one.growth("seconds") > 3 * old.cut * len(one.new)]
     grown.sort(key=lambda change: -change.growth("seconds"))
     total = sum(change.growth("seconds") for change in grown)
     if total < _LEAST_EXPLAINED * measured:

@@ -9,14 +9,16 @@ from pytest_recbench.gate import differences, excuses, leftovers
 from pytest_recbench.gate.counted import judge_count
 from pytest_recbench.gate.doubts import doubt_about_correction, doubt_about_stalls
 from pytest_recbench.gate.estimates import (
+    STEP_TIME_AND_RATES,
     child_load_differs,
     from_launches,
     from_stored_segments,
     memory_left_out,
 )
 from pytest_recbench.gate.identity import Identity
+from pytest_recbench.gate.kernels import from_kernels
 from pytest_recbench.gate.policy import Rules
-from pytest_recbench.gate.sharpening import by_levelling
+from pytest_recbench.gate.sharpening import by_kernels, by_levelling
 from pytest_recbench.gate.stats.intervals import ALPHA, Estimate
 from pytest_recbench.gate.verdicts import verdict
 from pytest_recbench.records.baselines import Baseline, Entry, Reading, metric_of, metrics_of
@@ -217,6 +219,16 @@ class Comparison:
         metric, new = self.known[name], self._readings[name]
         baseline = self.baseline_entry(metric.kind)
         assert baseline is not None
+        estimate = self._from_timings(metric, new, baseline)
+        on_gpu = self.platform.device_type.accelerator
+        # Added work may be only part of a slowdown, so it cannot be held to an allowance's bound.
+        if not on_gpu or name not in STEP_TIME_AND_RATES or self.rules.allowances:
+            return estimate
+        added, tolerance = from_kernels(self.current, baseline), self.rules.tolerance_of(name, new)
+        return by_kernels(estimate, added, tolerance, self.alpha) if added else estimate
+
+    def _from_timings(self, metric: Metric, new: Reading, baseline: Entry) -> Estimate:
+        name = metric.name
         if child_load_differs(self.current, baseline):
             new = new.model_copy(update={"drift": None})
         if name in self.paired:
@@ -267,6 +279,8 @@ class Comparison:
         if estimate.whole_steps is not None:
             whole = percent(math.expm1(metric.sign * estimate.whole_steps))
             return [f"measured on {estimate.part}; whole steps read {whole}"]
+        if old.value < metric.floor < new.value and not metric.timed:
+            return [f"the change is counted from {quantity(metric.floor, metric.unit)}, its floor"]
         hidden = leftovers.unseen(metric.name, new, old)
         if hidden > self.rules.tolerance_of(metric.name, new) * max(old.value, metric.floor):
             size = quantity(hidden, metric.unit)

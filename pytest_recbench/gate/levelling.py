@@ -15,7 +15,7 @@ import numpy as np
 
 from pytest_recbench.gate.segments import time_that_work_adds_to
 from pytest_recbench.gate.stats.intervals import Estimate, between_launches, log_change
-from pytest_recbench.gate.stats.segments import pace
+from pytest_recbench.gate.stats.segments import added_to_parts, pace
 from pytest_recbench.gate.stats.turns import LEAST_BUSY, Turn, typical
 from pytest_recbench.records.baselines import StepWork
 from pytest_recbench.records.device_types import Noise
@@ -24,13 +24,11 @@ _REST = "the rest"
 _LEAST_SHARE = 0.003
 """Smaller parts are pooled, which keeps baselines short."""
 _FEWEST_PARTS = 10
-_LEAST_COMMON = 2 / 3
 _MOST_WAITING = 1 / LEAST_BUSY
 """The waiting of a step that mostly waits does not follow the machine's pace."""
 _MOST_OVERHEAD = 2.0
 _OPERATOR_MARGIN = 0.05
 """Timing an operator costs time, so more of them would pass for more work."""
-_CLEAR_FACTOR = 1.3
 _STORED_NOISE = Noise(launch=0.025, weight=3, run=0.01)
 _LOCAL_ERROR = 0.005
 _SCALE_ERROR, _SCALE_ERROR_OF_A_LAUNCH = 0.06, 0.1
@@ -125,15 +123,10 @@ def _added_work(new: StepWork, old: StepWork) -> list[tuple[float, float]]:
     ranks = []
     for ours, theirs in zip(new.by_rank, old.by_rank, strict=True):
         common = sorted(ours.keys() & theirs.keys() - {_REST})
-        now, before = (np.array([side[name] for name in common]) for side in (ours, theirs))
-        total = sum(theirs.values())
-        if len(common) < _FEWEST_PARTS or before.sum() < _LEAST_COMMON * total:
+        if (added := added_to_parts(ours, theirs, common, _FEWEST_PARTS)) is None:
             return []
-        now = np.append(now, sum(ours.values()) - now.sum()) / pace(now, before, evenly=True)
-        before = np.append(before, total - before.sum())
-        added = old.overhead * (now - before) / total
-        clear = np.maximum(now, before) > _CLEAR_FACTOR * np.minimum(now, before)
-        ranks.append((float(added.sum()), float(added[clear].sum())))
+        scale = old.overhead / sum(theirs.values())
+        ranks.append((scale * added.in_all, scale * added.clearly))
     return ranks
 
 

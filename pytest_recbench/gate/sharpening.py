@@ -50,6 +50,13 @@ def by_added_work(
     return _left_open(whole, suspects[0], least) if suspects else whole
 
 
+def by_kernels(whole: Estimate, added: Estimate, tolerance: float, alpha: float) -> Estimate:
+    """Only where whole steps exceed the tolerance, so a report's profile raises no suspicion."""
+    if whole.center <= math.log1p(tolerance):
+        return whole
+    return by_added_work(whole, [added], tolerance, alpha)
+
+
 def by_levelling(
     whole: Estimate, segments: FromSegments, tolerance: float, alpha: float
 ) -> Estimate:

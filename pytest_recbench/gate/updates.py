@@ -50,8 +50,9 @@ def revised(old: Entry | None, result: BenchmarkResult, kind: Kind) -> Entry | N
         name: _better_watched(reading, new.metrics.get(name))
         for name, reading in old.metrics.items()
     }
-    # A profile stays with the time that it explains.
-    profile = new.profile if "step_time" in replaced else old.profile or new.profile
+    # A profile stays with the time that it explains, unless its kernels could mislead the gate.
+    stale = result.platform.device_type.accelerator and (renewed or old.versions != new.versions)
+    profile = new.profile if "step_time" in replaced or stale else old.profile or new.profile
     entry = old.model_copy(
         update={
             "metrics": {**kept, **replaced},

@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict
 ActivityKind = Literal["compute", "host", "communication"]
 """`host` is Python, and on CUDA all that the host does while the GPU idles."""
 SPENT_ON = ("compute", "host", "communication", "waiting")
+MOST_ACTIVITIES = 150
 
 
 class Activity(BaseModel):
@@ -59,6 +60,11 @@ class Profile(BaseModel):
     state: dict[str, str] = {}
     """Of the devices: clocks, throttling, other processes."""
     ranks: list[RankProfile] = []
+
+    @property
+    def cut(self) -> float:
+        """An activity of up to these seconds may be missing from the breakdown."""
+        return self.breakdown[-1].seconds if len(self.breakdown) >= MOST_ACTIVITIES else 0.0
 
     def for_baseline(self) -> "Profile":
         return self.model_copy(update={"ranks": []})

@@ -3,7 +3,7 @@
 from collections import Counter
 
 import pytest
-from support.simulation import Machine
+from support.simulation import Machine, SimulatedSide
 from support.trials import live
 from support.working import WorkingSide, everything
 
@@ -70,6 +70,17 @@ def test_intervals_hold_when_launches_differ(monkeypatch):
 
 def test_identical_code_takes_at_most_eight_groups(monkeypatch):
     assert max(a.launches + b.launches for _, (a, b) in runs(monkeypatch)) <= 8
+
+
+@pytest.mark.parametrize(("slowing", "goes_on"), [(0.02, False), (0.045, True)])
+def test_an_open_answer_earns_further_pairs_only_near_the_tolerance(monkeypatch, slowing, goes_on):
+    def ours(step, launch):
+        return 0.03 * (1 + slowing) * (0.94 if launch % 2 else 1 / 0.94)
+
+    machine = Machine(monkeypatch)
+    side = SimulatedSide(machine, ours)
+    live(SimulatedSide(machine, 0.03), side)
+    assert (side.launches > 4) == goes_on
 
 
 def test_identical_code_seldom_has_its_segments_timed(monkeypatch):

@@ -100,7 +100,7 @@ class MeasuredTrial(Trial):
 
     @abstractmethod
     def has_had_its_launches(self) -> bool:
-        """Whether a benchmark under no suspicion must do with those that it has had."""
+        """Whether a benchmark under no suspicion has reached its limit of launches."""
 
     def latest_launches(self) -> list[Launch]:
         return self.launches[-1:]
@@ -272,6 +272,13 @@ class MeasuredTrial(Trial):
                 launch.for_next_launch = [take_profile]
             self.launches[0].for_next_launch.insert(0, self._locate_stall)
 
+    def _ask_for_kernels(self, since: int) -> None:
+        """A confirmation on a GPU needs a profile from among its own launches."""
+        if self.on_accelerator and not any(data.profile for data in data_of(self.launches[since:])):
+            for launch in self.first_launches():
+                if take_profile not in launch.for_next_launch:
+                    launch.for_next_launch.append(take_profile)
+
     def _locate_stall(self, launch: Launch) -> None:
         patterns, gap = self.stalls(self.launches).patterns, self.irregular_gap()
         if patterns or gap:
@@ -298,6 +305,8 @@ class MeasuredTrial(Trial):
                 until = max(until, self.spent) + _CONFIRMATION_BUDGETS * budget
             if since is not None and any(launch.shared for launch in self.latest_launches()):
                 since = len(self.launches)
+            if since is not None and self._on_its_own:
+                self._ask_for_kernels(since)
             confirmed = self._confirmed(look, since)
             decided = confirmed or not (suspected or looks.is_open(look))
             if confirmed and self.stalls(self.launches).period_untested:

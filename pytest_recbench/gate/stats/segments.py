@@ -1,6 +1,7 @@
 """What a change has added to a step, where the segments that it left alone measure the machine."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +12,18 @@ Times = NDArray[np.float64]
 """One for each segment. A gap comes first, and gaps and operators alternate."""
 _CLEAR = 5
 """The standard errors by which a segment must differ to count as changed."""
+_CLEAR_FACTOR = 1.3
+"""The same for a part, whose standard error is not known."""
+_LEAST_COMMON = 2 / 3
+
+
+@dataclass(frozen=True)
+class Added:
+    """Seconds that were added to a step's parts, at the pace of the older side."""
+
+    in_all: float
+    clearly: float
+    """In the parts that have changed by a factor of over 1.3."""
 
 
 def pace(new: Times, old: Times, *, evenly: bool = False) -> float:
@@ -59,3 +72,19 @@ def added_times(
     further = max(0, len(now) - len(before)) // 2
     timing_cost = further * np.quantile(before.reshape(-1, 2).sum(axis=1), 0.25)
     return float(added.sum() - removed - timing_cost), added
+
+
+def added_to_parts(
+    new: Mapping[str, float], old: Mapping[str, float], common: Sequence[str], fewest: int
+) -> Added | None:
+    """The `common` parts give the pace. None if they are too few, or too little of the step."""
+    now, before = (np.array([side[name] for name in common]) for side in (new, old))
+    total = sum(old.values())
+    if len(common) < fewest or before.sum() < _LEAST_COMMON * total:
+        return None
+    # A part that was renamed is gone from one side and new on the other, so the rest counts as one.
+    now = np.append(now, sum(new.values()) - now.sum()) / pace(now, before, evenly=True)
+    before = np.append(before, total - before.sum())
+    added = now - before
+    clear = np.maximum(now, before) > _CLEAR_FACTOR * np.minimum(now, before)
+    return Added(float(added.sum()), float(added[clear].sum()))

@@ -71,3 +71,20 @@ def test_a_rank_that_blocks_at_shutdown_is_killed_and_results_stand(project):
     run = project.run("--recbench-gate=counters")
     assert (run.status, run.verdicts()) == (0, {"test_a": "new"})
     assert "ranks 0, 1 did not exit cleanly" in run.text
+
+
+def test_what_a_crashed_rank_had_started_is_gone_before_the_next_test(project):
+    write(
+        project,
+        """
+        def test_crash():
+            daemon = subprocess.Popen(["sleep", "600"], start_new_session=True)
+            open(f"daemon-{daemon.pid}", "w").close()
+            os.kill(os.getpid(), signal.SIGKILL)
+        def test_next():
+            (daemon,) = (name for name in os.listdir() if name.startswith("daemon-"))
+            assert not os.path.exists("/proc/" + daemon.removeprefix("daemon-"))
+        """,
+    )
+    run = project.run("--recbench-cpus=1")
+    assert run.outcomes == {"test_crash": "failure", "test_next": "passed"}, run
