@@ -13,7 +13,6 @@ import functools
 import json
 import os
 import random
-import re
 import shutil
 import statistics
 import subprocess
@@ -121,8 +120,7 @@ class Project:
         results = json.loads(report.read_text())["benchmarks"] if report.exists() else []
         if len(results) != trials:
             sys.exit(f"a run lost trials:\n{output}")
-        groups = int(re.search(r"time in (\d+) group", output)[1])
-        return [result | {"groups": groups} for result in results]
+        return results
 
     def record(self, *arguments, trials, counting=False):
         """One fresh baseline, stored under every trial's id."""
@@ -204,13 +202,11 @@ def describe(name, row, results):
     if row.size and row.mode != "pytest-benchmark":
         outcome += f"; {sum(is_named(row, result) for result in results)} name it"
     added = calibrate(row.kind, row.size)[1]
-    cells = [name, len(results), "" if added is None else f"{added:+.1%}", outcome, "", "", ""]
+    cells = [name, len(results), "" if added is None else f"{added:+.1%}", outcome, "", ""]
     steps = [r["metrics"]["step_time"] for r in results if "step_time" in r.get("metrics", {})]
     if steps:
-        cells[-3] = f"{statistics.median(step['change'] for step in steps):+.1%}"
-        cells[-2] = f"{statistics.median(r['measuring_time'] for r in results):.1f} s"
-        groups = [result["groups"] for result in results]
-        cells[-1] = f"{statistics.median(groups):.0f}, at most {max(groups)}"
+        cells[-2] = f"{statistics.median(step['change'] for step in steps):+.1%}"
+        cells[-1] = f"{statistics.median(r['measuring_time'] for r in results):.1f} s"
     return "| " + " | ".join(map(str, cells)) + " |"
 
 
@@ -230,9 +226,8 @@ def main():
     args = parser.parse_args()
     if unknown := set(args.rows) - ROWS.keys():
         parser.error(f"unknown rows: {', '.join(unknown)}")
-    medians = ["median change", "median measuring time", "median groups in a run"]
-    print("| row | trials | in a plain loop | verdicts |", " | ".join(medians), "|")
-    print("|---" * 7 + "|")
+    print("| row | trials | in a plain loop | verdicts | median change | median measuring time |")
+    print("|---" * 6 + "|")
     for name in args.rows or ROWS:
         row = ROWS[name]
         with tempfile.TemporaryDirectory() as folder:
