@@ -81,7 +81,7 @@ def make_plan(
         )
     else:
         named = {kind for table in constraints.values() for kind in table.sharding_types or []}
-        sharders = [_offering_named_types(sharder, named) for sharder in sharders]
+        sharders = [_for_cpu(sharder, named) for sharder in sharders]
     with warnings.catch_warnings():
         # About the planner's own default.
         warnings.filterwarnings("ignore", "HeuristicalStorageReservation", FutureWarning)
@@ -111,16 +111,23 @@ def _reservation(options: Planner, topology: Topology) -> Any:
     return None if share is None else storage_reservations.FixedPercentageStorageReservation(share)
 
 
-def _offering_named_types(sharder: Any, named: set[str]) -> Any:
-    """On CPU the planner is not offered the row-wise types, although they run there."""
+def _for_cpu(sharder: Any, named: set[str]) -> Any:
+    """On CPU the planner is not offered the row-wise types, although they run there.
+
+    Managed collisions have no other type, and it is offered kernels for them that need a GPU.
+    """
+
+    def compute_kernels(sharding_type: str, compute_device_type: str) -> list[str]:
+        offered = sharder.compute_kernels(sharding_type, compute_device_type)
+        return [kernel for kernel in offered if not kernel.startswith(("fused_uvm", "key_value"))]
 
     def sharding_types(compute_device_type: str) -> list[str]:
         usual = sharder.sharding_types(compute_device_type)
         every = sharder.sharding_types(WITH_EVERY_SHARDING.name)
-        types = [kind for kind in every if kind in usual or kind in named]
+        types = [kind for kind in every if kind in usual or kind in named or not usual]
         sequence = sharder.module_type.__name__.endswith("EmbeddingCollection")
         return [kind for kind in types if not (sequence and kind == "data_parallel")]
 
     offering = copy.copy(sharder)
-    offering.sharding_types = sharding_types
+    offering.sharding_types, offering.compute_kernels = sharding_types, compute_kernels
     return offering

@@ -14,6 +14,8 @@ from torchrec.distributed.fbgemm_qcomm_codec import (
     QCommsConfig,
     get_qcomm_codecs_registry,
 )
+from torchrec.distributed.mc_embedding import ManagedCollisionEmbeddingCollectionSharder
+from torchrec.distributed.mc_embeddingbag import ManagedCollisionEmbeddingBagCollectionSharder
 from torchrec.distributed.sharding_plan import get_default_sharders
 
 from pytest_recbench._compat.names import FX_TRACER_LOGGER
@@ -39,9 +41,15 @@ def make_sharders(
         raise UnsupportedError(f"comm_dtype {comm_dtype} cannot run on {kind.name}")
     precision = CommType(comm_dtype)
     codecs = get_qcomm_codecs_registry(QCommsConfig(precision, precision), device=device)
+    kinds = (
+        EmbeddingBagCollectionSharder,
+        EmbeddingCollectionSharder,
+        ManagedCollisionEmbeddingBagCollectionSharder,
+        ManagedCollisionEmbeddingCollectionSharder,
+    )
     ours = [
         sharder(fused_params=_fused_params(optimizer, kind), qcomm_codecs_registry=codecs)
-        for sharder in (EmbeddingBagCollectionSharder, EmbeddingCollectionSharder)
+        for sharder in kinds
     ]
     replaced = {sharder.module_type for sharder in ours}
     return [
