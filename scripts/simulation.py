@@ -119,7 +119,8 @@ def compare(predicted, rounds, reserved):
             statistics.median(value(real[name], metric) for real in rounds)
             for metric in ("step_time", "peak_memory")
         )
-        our_step, our_memory = value(result, "step_time"), value(result, "peak_memory") + reserved
+        our_step, our_memory = value(result, "step_time"), value(result, "peak_memory")
+        memory -= reserved  # What every process takes is no part of the figure that is gated.
         times[name] = (step, our_step)
         memories.append(abs(our_memory / memory - 1))
         print(
