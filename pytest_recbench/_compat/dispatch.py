@@ -62,6 +62,11 @@ def in_backward_pass() -> bool:
     return torch._C._current_graph_task_id() >= 0
 
 
+def in_fake_mode() -> bool:
+    """Whether a `FakeTensorMode` is on, under which operators make shapes and do no work."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
 def run_composite_kernel(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Call an operator's implementation directly, so that modes see the operators within it."""
     return operator._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)

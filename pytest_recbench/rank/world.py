@@ -5,6 +5,7 @@ import os
 import random
 import socket
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, Protocol
@@ -56,6 +57,8 @@ class World:
     """Whether a rank that a test has left clean may run another."""
     refuses_oversized_work = True
     """Whether a workload that cannot fit in memory is refused before it is built."""
+    has_peers = True
+    """Whether the other ranks exist, so that rank 0 can read a file for all."""
     phases: PhaseClock
     """Of the benchmark that is running."""
 
@@ -88,6 +91,10 @@ class World:
 
     def adapt_plan(self, plan: Any) -> None:
         """Change a TorchRec `ShardingPlan` in place, if this world cannot run it as it is."""
+
+    def running_loop(self, test: TestFacts) -> AbstractContextManager[None]:
+        """Around the whole of a program that owns its loop."""
+        return nullcontext()
 
     def answer(self, command: Message, step: Callable[[], object], test: TestFacts) -> Message:
         """Carry out a command that only this kind of world and its trial know."""

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 
 from pytest_recbench._compat import dispatch, interpreter, names, torch_runtime
 
@@ -18,6 +19,18 @@ class Listing(dispatch.DispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         self.seen.append(dispatch.operator_name(func))
         return func(*args, **(kwargs or {}))
+
+
+def unscale():
+    weight, scaler = torch.ones(1, requires_grad=True), torch.amp.GradScaler("cpu")
+    scaler.scale(weight.sum()).backward()
+    scaler.unscale_(torch.optim.SGD([weight]))
+
+
+def test_a_fake_mode_is_seen():
+    with FakeTensorMode():
+        assert dispatch.in_fake_mode()
+    assert not dispatch.in_fake_mode()
 
 
 def test_an_operator_has_a_name_and_a_schema():
@@ -34,6 +47,7 @@ def test_an_operator_has_a_name_and_a_schema():
     ("name", "work"),
     [
         (names.READ_SCALAR, lambda: torch.ones(1).item()),
+        (names.UNSCALE_GRADIENTS, unscale),
         (names.UNSAFE_VIEW, lambda: torch.ones(2, 3).t().reshape(-1)),
         (names.EMBEDDING_BAG, lambda: torch.nn.EmbeddingBag(2, 2)(torch.tensor([[0]]))),
     ],

@@ -22,3 +22,23 @@ def test_communication_equals_that_of_eight_real_ranks(project):
         for metric in ("collective_calls", "collective_bytes"):
             ours, theirs = simulated.results[name]["metrics"][metric], result["metrics"][metric]
             assert (name, ours["value"], ours["parts"]) == (name, theirs["value"], theirs["parts"])
+
+
+UNEVEN = """
+import torch, torch.distributed as dist
+
+def test_exchange(recbench):
+    rank = dist.get_rank()
+    given, output = torch.ones(3 * 1000 * (rank + 1)), torch.empty(6000)
+    splits = [1000, 2000, 3000], [1000 * (rank + 1)] * 3
+    recbench(lambda: dist.all_to_all_single(output, given, *splits))
+"""
+
+
+def test_a_replay_of_an_uneven_exchange_sends_what_was_recorded(project):
+    project.write("test_it.py", UNEVEN)
+    real = project.run("--recbench-cpus=3", "--recbench-gate=counters", "--recbench-record=traces")
+    project.write("bench_it.yaml", f"trace: {next(project.path.glob('traces/*'))}")
+    (replayed,) = project.run("bench_it.yaml", "--gpus=3", H100).results.values()
+    sent = replayed["metrics"]["collective_bytes"]["value"]
+    assert sent == real.value("test_exchange", "collective_bytes") == 36_000

@@ -56,6 +56,7 @@ def run_loop(
     boundaries = Boundaries(step_on or state.usage.settings.step_on, at_boundary)
     state.setup_cost.places.waiting_loop = handover.waiting_frame
     with (
+        world.running_loop(state),
         surroundings.lending_the_default_group(world),
         surroundings.without_pytests_logging(),
         boundaries,

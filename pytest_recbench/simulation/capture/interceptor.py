@@ -1,8 +1,9 @@
 """The dispatch mode that a simulated rank lives in, from its first import to its exit."""
 
+import contextlib
 import gc
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -18,8 +19,10 @@ from pytest_recbench.rank.instruments.watching import (
     watching_host_reads,
     watching_waits,
 )
+from pytest_recbench.rank.state import TestState
 from pytest_recbench.records.collective_operators import kind_of
 from pytest_recbench.simulation.capture import placeholders, work
+from pytest_recbench.simulation.capture.branches import BranchGuard
 from pytest_recbench.simulation.capture.journal import Journal
 from pytest_recbench.simulation.capture.peers import Exchange, Peers, finished
 from pytest_recbench.simulation.graph import MAIN_STREAM, Node, RankGraph
@@ -47,20 +50,38 @@ class Interceptor(StepWatcher):
         self._labels: list[str] = []
         self._phases: Collection[str] = ()
         self._journal: Journal | None = None
+        self._branches: BranchGuard | None = None
 
     @property
     def recording(self) -> bool:
         return self._journal is not None and self._journal.step is not None
 
+    def remark(self, text: str) -> None:
+        self.notes[text] = None
+
+    @contextlib.contextmanager
+    def watching_reads(self, test: TestState) -> Iterator[None]:
+        """A program's own loop is watched from its start, and so before any capture within it."""
+        __tracebackhide__ = True
+        if self._branches:
+            yield
+            return
+        self._branches = BranchGuard(test.setup_cost.places, self.remark)
+        try:
+            with watching_host_reads(self._read), self._branches.watching():
+                yield
+        finally:
+            self._branches = None
+
     def capture(
-        self, step: Callable[[], object], first: int, steps: int, phases: Collection[str]
+        self, step: Callable[[], object], first: int, steps: int, test: TestState
     ) -> RankGraph:
         """Run `first` steps to reach a steady state, and return the graph of the next `steps`."""
         __tracebackhide__ = True
         self._journal = journal = Journal(self._rank)
-        self._phases, collecting = phases, gc.isenabled()
+        self._phases, collecting = test.phases, gc.isenabled()
         try:
-            with watching_waits(self._waited), watching_host_reads(self._read):
+            with watching_waits(self._waited), self.watching_reads(test):
                 for _ in range(first):
                     step()
                 journal.begin()
@@ -90,6 +111,8 @@ class Interceptor(StepWatcher):
 
     def run_operator(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name, inputs = dispatch.operator_name(func), tensors_in((args, kwargs))
+        if dispatch.in_fake_mode():
+            return func(*args, **kwargs)  # DTensor is only working out a result's shape.
         if any(map(dispatch.handles_own_dispatch, inputs)):
             return NotImplemented  # The subclass turns it into operators on plain tensors.
         if func.namespace == "profiler":
@@ -109,8 +132,8 @@ class Interceptor(StepWatcher):
         if self._journal:
             written = tensors_in(result) or placeholders.written_by(func, args, kwargs)
             node = work.describe(func, args, kwargs, result, written)
-            if node.kind == "read":
-                self._mention_zeros(inputs[0])
+            if node.kind == "read" and self._branches:
+                self._branches.saw_read(inputs[0])
             self.note(node, inputs, written)
         return result
 
@@ -134,13 +157,13 @@ class Interceptor(StepWatcher):
 
     def _read(self, name: str, tensor: torch.Tensor) -> None:
         # No mode is active during the reads that this mode and the simulated lookups make.
-        if dispatch.active_modes():
-            self._mention_zeros(tensor)
+        if dispatch.active_modes() and self._branches:
+            self._branches.saw_read(tensor)
             self.note(Node(kind="read", name=name), [tensor])
 
-    def _mention_zeros(self, tensor: torch.Tensor) -> None:
-        if placeholders.is_placeholder(tensor):
-            self.notes["the step reads results on the host, and in a simulation they are 0"] = None
+    def storage_emptied(self, storage: torch.UntypedStorage) -> None:
+        if self._journal:
+            self._journal.emptied(storage)
 
     def _within(self, pattern: str) -> bool:
         return any(re.match(pattern, label) for label in self._labels)

@@ -26,6 +26,7 @@ class Journal:
         self._numbers: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = (
             weakref.WeakKeyDictionary()
         )
+        self._emptied: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._writers: dict[int, int] = {}
         self._in_flight: dict[int, object] = {}
         """Collectives that nobody has waited for. Holding a work keeps its identity."""
@@ -89,7 +90,7 @@ class Journal:
                 continue
             if (storage := tensor.untyped_storage()) not in self._numbers:
                 lifetime = Lifetime(bytes=storage.nbytes())
-                if born:
+                if born or storage in self._emptied:
                     lifetime.born, lifetime.role = len(self.graph.nodes), "activations"
                 self._numbers[storage] = len(self.graph.storages)
                 self.graph.storages.append(lifetime)
@@ -98,8 +99,15 @@ class Journal:
             uses.append(TensorUse(self._numbers[storage], tuple(tensor.shape), dtype))
         return uses
 
+    def emptied(self, storage: torch.UntypedStorage) -> None:
+        """Its memory is freed, and its next use allocates it again."""
+        self._emptied.add(storage)
+        if (number := self._numbers.pop(storage, None)) is not None:
+            self._freed(self.graph.storages[number])
+
     def _freed(self, lifetime: Lifetime) -> None:
-        lifetime.freed = len(self.graph.nodes)
+        if lifetime.freed is None:
+            lifetime.freed = len(self.graph.nodes)
 
     def finish(self) -> RankGraph:
         for thing in gc.get_objects():

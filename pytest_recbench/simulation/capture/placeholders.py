@@ -4,10 +4,12 @@ Whatever would be computed from a placeholder is a placeholder too. Unlike torch
 tensors, they mix freely with real ones. Ids and lengths stay real, since sizes follow from them.
 """
 
+import math
 import mmap
+import operator
 import re
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -27,6 +29,14 @@ _META = torch.device("meta")
 _PERMUTES = ("fbgemm::permute_1D_sparse_data", "fbgemm::permute_2D_sparse_data")
 _MAKE_LENGTHS = "fbgemm::.*(sparse_data|sparse_features|batch_index_select)"
 """These operators return lengths beside floating-point results, and so have to run."""
+_WHEN_HEALTHY = {
+    "isfinite": True,
+    "isnan": False,
+    "isinf": False,
+    "isposinf": False,
+    "isneginf": False,
+}
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _placeholder_storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
 
@@ -56,6 +66,22 @@ def _like(model: torch.Tensor) -> torch.Tensor:
     return torch.empty(0, dtype=model.dtype).set_(
         storage, model.storage_offset(), model.shape, model.stride()
     )
+
+
+def allow_emptying(seen: Callable[[torch.UntypedStorage], None]) -> None:
+    """From now on, report each storage that is resized to nothing, as FSDP frees its parameters."""
+    plain = torch.UntypedStorage.resize_
+
+    def resize(storage: torch.UntypedStorage, size: int) -> Any:
+        if not size:
+            seen(storage)
+        # Mapped pages cannot be resized, and cost nothing.
+        if storage in _placeholder_storages and size <= storage.nbytes():
+            return storage
+        with dispatch.modes_disabled():
+            return plain(storage, size)
+
+    torch.UntypedStorage.resize_ = resize  # type: ignore[assignment,method-assign]
 
 
 def touches_no_elements(func: Any) -> bool:
@@ -98,6 +124,10 @@ def run(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return func(*args, **kwargs)
     if name == names.READ_SCALAR:
         return torch.zeros((), dtype=args[0].dtype).item()
+    if (healthy := _when_healthy(name, args)) is not None and not kwargs:
+        return torch.full(args[0].shape, healthy)
+    if name == names.UNSCALE_GRADIENTS:
+        return None  # It would set its flag only for a gradient that is not finite.
     if name in _PERMUTES and not any(map(is_placeholder, args[:2])):
         return _permute(*args[:4])
     if not re.match(_MAKE_LENGTHS, name):
@@ -106,6 +136,24 @@ def run(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         except RuntimeError:
             pass  # It needs values, has no meta kernel, or is wrong: the real one will tell.
     return _on_zeros(func, args, kwargs, placeholders)
+
+
+def _when_healthy(name: str, args: Sequence[Any]) -> bool | None:
+    """The answer to a check for NaN or infinity, which is the same for all finite values.
+
+    `torch.isfinite` arrives as `x == x` and `abs(x) != inf`.
+    """
+    check = name.removeprefix("aten::")
+    if check not in (*_WHEN_HEALTHY, *_COMPARISONS) or args[0].numel() > _MOST_TO_COMPUTE:
+        return None
+    if check in _WHEN_HEALTHY:
+        return _WHEN_HEALTHY[check]
+    if args[1] is args[0]:
+        return bool(getattr(operator, check)(0.0, 0.0))
+    # Healthy attention scores do hold minus infinity.
+    if isinstance(args[1], float) and args[1] == math.inf:
+        return bool(getattr(operator, check)(0.0, args[1]))
+    return None
 
 
 def _create(func: Any, args: Any, kwargs: dict[str, Any], inputs: list[torch.Tensor]) -> Any:

@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -13,8 +14,10 @@ from pytest_recbench.protocol.launching import Spawn
 from pytest_recbench.protocol.messages import Message
 from pytest_recbench.rank.devices import Device
 from pytest_recbench.rank.instruments.steps import Step
+from pytest_recbench.rank.state import TestState
 from pytest_recbench.rank.world import Meeting, TestFacts, World
 from pytest_recbench.records.platform import Platform
+from pytest_recbench.simulation.capture import placeholders
 from pytest_recbench.simulation.capture.interceptor import Interceptor
 from pytest_recbench.simulation.capture.peers import Peers
 from pytest_recbench.simulation.graph import Node, Shard
@@ -56,6 +59,7 @@ class SimulatedWorld(World):
     """
 
     reusable = False
+    has_peers = False
     refuses_oversized_work = False  # the prediction says more about what does not fit
 
     def __init__(self, spawn: Spawn, meeting: Meeting) -> None:
@@ -78,20 +82,22 @@ class SimulatedWorld(World):
             fake_distributed.place_sharded_tensors_on((self.rank + 1) % self.size)
         torch.manual_seed(self.rank)
         torch.compile = self._leave_eager  # type: ignore[assignment]
+        placeholders.allow_emptying(self._interceptor.storage_emptied)
         self._interceptor.__enter__()  # type: ignore[no-untyped-call]
 
     def _leave_eager(self, function: Any = None, **_: Any) -> Any:
         """Compiled kernels would really compute, and hide their operators."""
         if function is None:
             return self._leave_eager
-        self._interceptor.notes["what torch.compile would fuse is simulated as eager"] = None
+        self._interceptor.remark("what torch.compile would fuse is simulated as eager")
         return function
 
     def before_test(self) -> None:
         if "torchrec" in sys.modules and self._find_shards is None:
-            from pytest_recbench.simulation.capture import lookups, shards
+            from pytest_recbench.simulation.capture import lookups, planning, shards
 
             lookups.install(self._interceptor, self._simulated.hardware)
+            planning.install(self.device.kind, self._interceptor.remark)
             self._find_shards = shards.find_shards
 
     def adapt_plan(self, plan: Any) -> None:
@@ -99,11 +105,15 @@ class SimulatedWorld(World):
 
         shards.move_to_cpu(plan)
 
+    def running_loop(self, test: TestFacts) -> AbstractContextManager[None]:
+        assert isinstance(test, TestState)
+        return self._interceptor.watching_reads(test)
+
     def barrier(self) -> None:
         pass
 
     def scatter(self, texts: Sequence[str]) -> str:
-        return texts[0]
+        return texts[self.rank]
 
     def platform(self) -> Platform:
         return Platform(
@@ -116,10 +126,16 @@ class SimulatedWorld(World):
     def answer(self, command: Message, step: Step, test: TestFacts) -> Captured:
         __tracebackhide__ = True
         assert isinstance(command, Capture)
+        assert isinstance(test, TestState)
+        if "torchrec" in sys.modules and self._find_shards is None:
+            self._interceptor.remark(
+                "TorchRec was imported too late for a planner to be given the simulated devices; "
+                "import it at the top of the file"
+            )
         self.before_test()
         first = self.rank == 0
         return Captured(
-            graph=self._interceptor.capture(step, command.first, command.steps, test.phases),
+            graph=self._interceptor.capture(step, command.first, command.steps, test),
             shards=self._find_shards() if first and self._find_shards else [],
             broadcasts=self._peers.broadcasts if first else {},
             notes=list(self._interceptor.notes),

@@ -90,7 +90,7 @@ def _own_share(state: TestState) -> _Share:
     if path is None:
         raise RecbenchError('replay needs a trace: @pytest.mark.recbench(trace="path/to/it")')
     shares = []
-    if world.rank == 0:
+    if world.rank == 0 or not world.has_peers:
         try:
             trace, notes = read_trace(path, world.size)
             common = _Share(
