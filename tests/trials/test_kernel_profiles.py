@@ -2,12 +2,9 @@
 
 from support.records import PLATFORM
 from support.simulation import Machine, SimulatedSide
-from support.trials import run
+from support.trials import stored
 
-from pytest_recbench.cli.sources import as_baseline_files
-from pytest_recbench.controller.trials.stored import StoredTrial, UpdateTrial
 from pytest_recbench.protocol import measuring
-from pytest_recbench.records.results import REPORT_FORMAT, Report
 
 
 class SideInASuite(SimulatedSide):
@@ -33,8 +30,6 @@ class SideInASuite(SimulatedSide):
 
 def test_a_confirmation_that_leaves_the_rounds_is_profiled_again(monkeypatch):
     machine = Machine(monkeypatch)
-    recorded = run(UpdateTrial, SideInASuite(machine, 0.03))
-    baselines = as_baseline_files(Report(format=REPORT_FORMAT, benchmarks=[recorded]))
     side = SideInASuite(machine, lambda step, launch: 0.032 if launch < 3 else 0.036)
-    run(StoredTrial, side, baselines=baselines, await_round=lambda: None)
+    stored(SideInASuite(machine, 0.03), side, await_round=lambda: None)
     assert side.profiled[:2] == [3, 4]

@@ -112,9 +112,10 @@ def _reservation(options: Planner, topology: Topology) -> Any:
 
 
 def _for_cpu(sharder: Any, named: set[str]) -> Any:
-    """On CPU the planner is not offered the row-wise types, although they run there.
+    """A copy of the sharder that offers the planner what really runs on CPU.
 
-    Managed collisions have no other type, and it is offered kernels for them that need a GPU.
+    TorchRec leaves out the row-wise types there, which are all that managed collisions have. Their
+    sharders also offer kernels that need a GPU.
     """
 
     def compute_kernels(sharding_type: str, compute_device_type: str) -> list[str]:
