@@ -279,12 +279,12 @@ class Comparison:
         if estimate.whole_steps is not None:
             whole = percent(math.expm1(metric.sign * estimate.whole_steps))
             return [f"measured on {estimate.part}; whole steps read {whole}"]
-        if old.value < metric.floor < new.value and not metric.timed:
-            return [f"the change is counted from {quantity(metric.floor, metric.unit)}, its floor"]
         hidden = leftovers.unseen(metric.name, new, old)
         if hidden > self.rules.tolerance_of(metric.name, new) * max(old.value, metric.floor):
             size = quantity(hidden, metric.unit)
             return [f"other tests ran before it than for the baseline, which can hide up to {size}"]
+        if old.value < metric.floor < new.value and not metric.timed:
+            return [f"the change is counted from {quantity(metric.floor, metric.unit)}, its floor"]
         shift = memory_left_out(new, old)
         if abs(shift) > 0.01 * old.value:
             size = f"{quantity(abs(shift), 'B')} {'more' if shift > 0 else 'less'}"
