@@ -16,6 +16,26 @@ def test_model(recbench, train_step):
     recbench(train_step)
 
 
+@pytest.mark.recbench(model="sequential", tables=2, bag_lengths="ragged", sharding="table_wise")
+def test_sequential(recbench, train_step):
+    recbench(train_step)
+
+
+@pytest.mark.recbench(zch="sorted", tables=2, rows=2000)
+def test_managed_collisions(recbench, train_step):
+    recbench(train_step)
+
+
+@pytest.mark.recbench(dense_sharding="fsdp2", sharding="table_wise")
+def test_fsdp(recbench, train_step):
+    recbench(train_step)
+
+
+@pytest.mark.recbench(replicas=2, sync_interval=4, sharding="table_wise")
+def test_2d_parallel(recbench, train_step):
+    recbench(train_step)
+
+
 @pytest.mark.recbench(pipeline=["base", "sparse_dist", "eval"], sharding="table_wise")
 def test_pipeline(recbench, train_step):
     recbench(train_step)

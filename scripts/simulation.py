@@ -58,17 +58,23 @@ def test_fit_collective(recbench, collective):
     ("ebc", 3, 300_000, 128, 1024, 30, "table_wise", "column_wise"),
     ("ebc", 8, 20_000, 64, 2048, 1, "row_wise", "data_parallel"),
     ("ebc", 14, 60_000, 96, 1280, 3, "table_wise", "row_wise"),
-))
-def test_fit(recbench, train_step, case):
-    recbench(train_step)
-
-@pytest.mark.parametrize("case", cases(
     ("dlrm", 14, 150_000, 56, 320, 10, "table_wise", "row_wise"),
     ("dlrm", 5, 70_000, 80, 160, 5, "column_wise", "data_parallel"),
     ("dlrm_dcn", 7, 300_000, 40, 448, 6, "table_wise", "row_wise"),
     ("deepfm", 9, 40_000, 40, 640, 12, "table_wise", "data_parallel"),
     ("sparsenn", 1, 1_500_000, 112, 2560, 20, "table_wise", "row_wise"),
     ("ebc", 18, 120_000, 72, 1792, 2, "column_wise", "row_wise"),
+))
+def test_fit(recbench, train_step, case):
+    recbench(train_step)
+
+@pytest.mark.parametrize("case", cases(
+    ("dlrm", 11, 90_000, 72, 384, 7, "table_wise", "column_wise"),
+    ("dlrm", 6, 110_000, 48, 224, 14, "row_wise", "data_parallel"),
+    ("dlrm_dcn", 5, 180_000, 56, 288, 9, "table_wise", "column_wise"),
+    ("deepfm", 12, 70_000, 48, 768, 6, "table_wise", "row_wise"),
+    ("sparsenn", 3, 600_000, 88, 1536, 16, "column_wise", "row_wise"),
+    ("ebc", 10, 160_000, 104, 1408, 4, "table_wise", "row_wise"),
 ))
 def test_held_out(recbench, train_step, case):
     recbench(train_step)

@@ -34,6 +34,11 @@ def table_groups_by_rank(sharding: Any) -> Sequence[Sequence[Any]]:
     return groups
 
 
+def env_of(sharding: Any) -> Any:
+    """The `ShardingEnv` that an `EmbeddingSharding` was made for."""
+    return sharding._env
+
+
 def pipelined_modules(pipeline: object) -> int:
     """How many sharded modules a pipeline distributes the inputs of ahead of the forward pass."""
     return len(getattr(pipeline, "_pipelined_modules", ()))

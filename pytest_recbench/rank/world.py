@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy
 import torch
@@ -88,9 +88,6 @@ class World:
 
     def before_test(self) -> None:
         """Called before each test, and again once the test has imported TorchRec."""
-
-    def adapt_plan(self, plan: Any) -> None:
-        """Change a TorchRec `ShardingPlan` in place, if this world cannot run it as it is."""
 
     def running_loop(self, test: TestFacts) -> AbstractContextManager[None]:
         """Around the whole of a program that owns its loop."""

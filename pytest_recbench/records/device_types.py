@@ -32,6 +32,10 @@ class EmbeddingSupport:
     """Whether an `EmbeddingCollection` can use the `dense` kernel."""
     full_variable_batch: bool = True
     """Whether variable batches work with any sharding, and with several kernels on one rank."""
+    trains_hashed_zch: bool = True
+    """Whether `fbgemm::zero_collision_hash` can insert ids, and not only find them."""
+    resets_rowwise_state: bool = True
+    """Whether `fbgemm::reset_weight_momentum` exists, for the rows that lose their ids."""
     weights_buffer: str = "weights_dev"
     """The buffer in which FBGEMM's quantized kernel keeps its tables."""
 
@@ -80,6 +84,8 @@ CPU = DeviceType(
         lacking_comm_dtypes=("bf16", "fp8", "mx4"),
         dense_sequence_kernel=False,  # it corrupts the heap
         full_variable_batch=False,
+        trains_hashed_zch=False,
+        resets_rowwise_state=False,
         weights_buffer="weights_host",
     ),
 )

@@ -37,6 +37,26 @@ Quantization = Annotated[_Quantization, choice("quantize", _Quantization, float1
 _Pooling = Literal["sum", "mean", "none"]
 Pooling = Annotated[_Pooling, choice("pooling", _Pooling)]
 
+_ZchName = Literal["none", "sorted", "hashed"]
+ZchName = Annotated[
+    _ZchName,
+    choice(
+        "zch",
+        _ZchName,
+        sort_zch="sorted",
+        mp_zch="hashed",
+        **dict.fromkeys(["false", "no", "off"], "none"),
+    ),
+]
+
+_Eviction = Literal["lru", "lfu", "distance_lfu", "ttl", "none"]
+Eviction = Annotated[
+    _Eviction, choice("eviction", _Eviction, lru_eviction="lru", single_ttl_eviction="ttl")
+]
+
+_DenseSharding = Literal["ddp", "fsdp2"]
+DenseSharding = Annotated[_DenseSharding, choice("dense_sharding", _DenseSharding, fsdp="fsdp2")]
+
 _Distribution = Literal["uniform", "zipf"]
 Distribution = Annotated[_Distribution, choice("distribution", _Distribution)]
 

@@ -57,6 +57,38 @@ def _identifier(name: str) -> str:
 Name = Annotated[str, AfterValidator(_identifier)]
 
 
+class Zch(Group):
+    """Managed collisions: a map from more ids than there are rows, which evicts some."""
+
+    short_for = "name"
+
+    name: choices.ZchName = "none"
+    eviction: choices.Eviction = "lru"
+    ids_per_row: Annotated[Count, Field(le=10**6)] = 4
+    interval: Count = 1
+    buckets: Count | None = None
+    max_probe: Count = 128
+    ttl: Count = 1
+
+    @model_validator(mode="after")
+    def _suits_its_kind(self) -> "Zch":
+        keys, policies = _ZCH_OPTIONS[self.name]
+        if self.name == "none" and self.given():
+            raise ValueError("give its name too: sorted or hashed")
+        if spare := self.given().keys() - {"eviction", "ids_per_row", *keys}:
+            raise ValueError(f"{self.name} has no {min(spare)}; remove it")
+        if self.eviction not in policies:
+            raise ValueError(f"{self.name} takes the evictions {', '.join(policies)}")
+        return self
+
+
+_ZCH_OPTIONS = {
+    "none": ((), ("lru",)),
+    "sorted": (("interval",), ("lru", "lfu", "distance_lfu")),
+    "hashed": (("buckets", "max_probe", "ttl"), ("lru", "ttl", "none")),
+}
+
+
 class Table(Group):
     """What is left out comes from the setting of the same name."""
 
@@ -71,6 +103,7 @@ class Table(Group):
     kernel: choices.Kernel | None = None
     min_partition: Count | None = None
     cache_load_factor: Share | None = None
+    zch: Zch | None = None
 
 
 class _Optimizer(Group):

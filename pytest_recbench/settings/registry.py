@@ -15,7 +15,10 @@ BUILT_IN = (
     "sparsenn_preproc",
     "ebc",
     "ec",
+    "sequential",
 )
+_REPLACEABLE = ("sequential",)
+"""Projects may have registered these names before they were built in, and their models win."""
 REGISTERED: dict[str, Callable[..., Any]] = {}
 _Factory = TypeVar("_Factory", bound=Callable[..., Any])
 
@@ -31,7 +34,8 @@ def register_model(name: str) -> Callable[[_Factory], _Factory]:
 
     def register(factory: _Factory) -> _Factory:
         earlier = REGISTERED.get(name, factory)
-        if name in BUILT_IN or _origin(earlier) != _origin(factory):
+        taken = name in BUILT_IN and name not in _REPLACEABLE
+        if taken or _origin(earlier) != _origin(factory):
             raise RecbenchError(f"there is a model named {name!r} already; choose another name")
         REGISTERED[name] = factory
         return factory
@@ -45,7 +49,7 @@ def _origin(factory: Callable[..., Any]) -> tuple[str, str]:
 
 
 def model_name(value: Any) -> str:
-    known = [*BUILT_IN, *REGISTERED]
+    known = list(dict.fromkeys([*BUILT_IN, *REGISTERED]))
     if plain_name(value) not in known:
         raise ValueError(unknown_name("model", value, known))
     return plain_name(value)

@@ -4,7 +4,8 @@ from collections import Counter
 from dataclasses import dataclass
 
 from pytest_recbench.errors import RecbenchError
-from pytest_recbench.settings.groups import Table
+from pytest_recbench.settings.groups import Table, Zch
+from pytest_recbench.settings.registry import REGISTERED
 from pytest_recbench.settings.vocabulary import Settings
 
 
@@ -20,8 +21,14 @@ class TableSpec:
     pooling: str
     pooling_factor: int
     weighted: bool
+    zch: Zch
     given: Table
     """As the user wrote it, with its constraints."""
+
+    @property
+    def ids(self) -> int:
+        """How many different ids its features can have."""
+        return self.rows * (1 if self.zch.name == "none" else self.zch.ids_per_row)
 
     @property
     def bytes(self) -> int:
@@ -32,6 +39,7 @@ def table_specs(settings: Settings) -> list[TableSpec]:
     named = settings.tables
     tables = list((named if isinstance(named, dict) else _numbered(named)).items())
     tables += _numbered(settings.weighted_tables, weighted=True).items()
+    unpooled = settings.model in ("ec", "sequential") and settings.model not in REGISTERED
     specs = [
         TableSpec(
             name=name,
@@ -39,9 +47,10 @@ def table_specs(settings: Settings) -> list[TableSpec]:
             rows=table.rows or settings.rows,
             dim=table.embedding_dim or settings.embedding_dim,
             dtype=table.dtype or settings.dtype,
-            pooling="none" if settings.model == "ec" else table.pooling or settings.pooling,
+            pooling="none" if unpooled else table.pooling or settings.pooling,
             pooling_factor=table.pooling_factor or settings.pooling_factor,
             weighted=table.weighted,
+            zch=table.zch or settings.zch,
             given=table,
         )
         for name, table in tables

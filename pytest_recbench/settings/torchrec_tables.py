@@ -11,12 +11,19 @@ from pytest_recbench.settings.vocabulary import MAX_TABLES
 
 _TableCount = Annotated[Whole, Field(le=MAX_TABLES)]
 Tables = dict[str, dict[str, Any]]
+_UNREAD_ZCH_KEYS = (
+    *("output_segments", "start_bucket", "end_bucket", "tb_logging_frequency"),
+    *("eviction_policy", "eviction_interval"),
+)
+"""TorchRec's benchmark accepts these, and does not pass them on."""
 
 
 def read_tables(section: Section, values: dict[str, Any]) -> None:
     values["embedding_dim"] = section.take("embedding_feature_dim", Count, 128)
     values["dtype"] = section.supported("table_data_type", choices.DataType, "fp32")
     rows = values["rows"] = section.take("base_row_size", Count, 100_000)
+    if zch := _managed_collisions(section):
+        values["zch"] = zch
     _refuse_special_tables(section)
     lists = section.take("additional_tables", list[list[dict[str, Any]]], [])
     tables: Tables = {}
@@ -47,14 +54,43 @@ def _add_table(table: Section, tables: Tables, *, weighted: bool) -> None:
         "pooling": table.take("pooling", choices.Pooling, "none" if sequence else None),
         "features": table.take("feature_names", list[str]),
         "weighted": weighted,
+        "zch": _managed_collisions(table),
     }
     _refuse_special_tables(table)
     table.lacks("location", "virtual tables")
     table.lacks("virtual_table_eviction_policy", "virtual tables")
 
 
+def _managed_collisions(section: Section) -> dict[str, Any] | None:
+    with section.section("mc_config") as config:
+        if not config.keys():
+            return None
+        config.lacks("input_hash_size", "hashing of ids before they are mapped", Whole, 0)
+        config.ignore(_UNREAD_ZCH_KEYS)
+        # Its batches have no more ids than rows.
+        zch = {"name": config.take("mc_type", choices.ZchName, "hashed"), "ids_per_row": 1}
+        if zch["name"] == "hashed":
+            return zch | _hashed_options(config)
+        config.ignore(
+            sorted(set(config.keys()) - {"mc_type", "input_hash_size", *_UNREAD_ZCH_KEYS})
+        )
+        return zch | {"eviction": "distance_lfu", "interval": 1000}  # TorchRec fixes both.
+
+
+def _hashed_options(config: Section) -> dict[str, Any]:
+    config.lacks("disable_fallback", "dropping of ids that have no row", bool, False)
+    config.lacks("opt_in_prob", "admission of ids by chance", int, -1)
+    config.lacks("percent_reserved_slots", "reserved rows", float, 0)
+    with config.section("eviction_config") as eviction:
+        return {
+            "buckets": config.take("total_num_buckets", Count),
+            "max_probe": config.take("max_probe", Count, 128),
+            "eviction": config.supported("eviction_policy_name", choices.Eviction, "none"),
+            "ttl": eviction.take("single_ttl", Count, 1),
+        }
+
+
 def _refuse_special_tables(section: Section) -> None:
-    section.lacks("mc_config", "managed collisions (ZCH)")
     section.lacks("stash_weights", "stashing of weights", bool, False)
     section.ignore(["total_num_buckets"])  # of the kinds of table refused here
 

@@ -27,6 +27,7 @@ from pytest_recbench.settings.groups import (
     Planner,
     SparseOptimizer,
     Table,
+    Zch,
 )
 from pytest_recbench.settings.limits import Limits
 from pytest_recbench.settings.registry import model_name
@@ -95,6 +96,9 @@ class Settings(BaseModel):
     cross_layers: Annotated[Count, Field(le=1000)] = 3
     cross_rank: Count | None = None
     regroup: bool = True
+    attention_layers: Annotated[Count, Field(le=1000)] = 2
+    attention_heads: Count = 2
+    zch: Zch = Zch()
     quantize: choices.Quantization = "int8"
     export: bool | Literal["meta"] = False
 
@@ -106,6 +110,9 @@ class Settings(BaseModel):
 
     planner: Planner = Planner()
     comm_dtype: choices.CommType = "fp32"
+    replicas: Count = 1
+    sync_interval: Count = 1
+    dense_sharding: choices.DenseSharding = "ddp"
 
     pipeline: Pipeline = Pipeline()
     optimizer: SparseOptimizer = SparseOptimizer()

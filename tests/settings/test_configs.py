@@ -175,6 +175,25 @@ def test_torchrecs_layout_is_applied_ignored_or_named_as_unsupported(read):
     assert file.unsupported == ["RecMetricConfig.num_tasks: several tasks"]
 
 
+MANAGED = """
+EmbeddingTablesConfig:
+  num_unweighted_features: 1
+  num_weighted_features: 0
+  mc_config:
+    total_num_buckets: 10
+    eviction_policy_name: SINGLE_TTL_EVICTION
+    eviction_config: {single_ttl: 3}
+  additional_tables: [[{name: own, mc_config: {mc_type: sort-zch, max_probe: 4}}]]
+"""
+
+
+def test_torchrecs_managed_collisions_are_read_for_all_tables_and_for_one(read):
+    file = read(MANAGED)
+    hashed, by_sorting = (spec.zch for spec in table_specs(complete(file.layer, "cuda")))
+    assert (hashed.name, hashed.buckets, hashed.eviction, hashed.ttl) == ("hashed", 10, "ttl", 3)
+    assert (by_sorting.name, by_sorting.interval, file.unsupported) == ("sorted", 1000, [])
+
+
 def test_all_of_torchrecs_own_files_load(public_data):
     files = {path.stem: read_config(path) for path in public_data.glob("torchrec-configs/*.yml")}
     assert len(files) == 18
@@ -184,7 +203,6 @@ def test_all_of_torchrecs_own_files_load(public_data):
         "pec_overlap": "'pec'",
         "prefetch_kvzch": "virtual tables",
         "sparse_data_dist_act_stash": "activation stashing",
-        "sparse_data_dist_mpzch": "managed collisions",
         "sparse_data_dist_shampoo": "'Shampoo'",
     }
     assert lacking.keys() == expected.keys()

@@ -1,5 +1,7 @@
 """A simulation against real ranks."""
 
+import pytest
+
 H100 = "--recbench-simulate=h100"
 
 
@@ -22,6 +24,40 @@ def test_communication_equals_that_of_eight_real_ranks(project):
         for metric in ("collective_calls", "collective_bytes"):
             ours, theirs = simulated.results[name]["metrics"][metric], result["metrics"][metric]
             assert (name, ours["value"], ours["parts"]) == (name, theirs["value"], theirs["parts"])
+
+
+WORKLOADS = {
+    "ddp": {"sharding": "table_wise"},
+    "fsdp2": {"sharding": "table_wise", "dense_sharding": "fsdp2"},
+    "zch": {"zch": "sorted"},
+    "sequential": {"sharding": "table_wise", "model": "sequential"},
+    "2d_tables": {"sharding": "table_wise", "replicas": 2, "optimizer": "rowwise_adagrad"},
+    "2d_rows": {"sharding": "row_wise", "replicas": 2, "sync_interval": 2, "optimizer": "adagrad"},
+}
+
+
+@pytest.fixture(scope="module")
+def on_four_ranks(new_project):
+    project = new_project()
+    sizes = {"tables": 3, "rows": 512, "embedding_dim": 32, "batch_size": 8, "pooling_factor": 3}
+    tests = [
+        f"@pytest.mark.recbench(**{sizes | settings})\n"
+        f"def test_{name}(recbench, train_step): recbench(train_step)\n"
+        for name, settings in WORKLOADS.items()
+    ]
+    project.write("test_it.py", "\n".join(["import pytest", *tests]))
+    real = project.run("--recbench-cpus=4", "--recbench-gate=counters")
+    simulated = project.run("--gpus=4", H100)
+    for run in (real, simulated):
+        run.assert_endings({})
+    return real, simulated
+
+
+@pytest.mark.parametrize("metric", ["collective_calls", "collective_bytes"])
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_a_workloads_communication_equals_that_of_four_real_ranks(on_four_ranks, name, metric):
+    real, simulated = (run.results[f"test_{name}"]["metrics"][metric] for run in on_four_ranks)
+    assert (simulated["value"], simulated["parts"]) == (real["value"], real["parts"])
 
 
 UNEVEN = """

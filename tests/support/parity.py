@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch.distributed._shard.sharded_tensor import ShardedTensor
+from torch.distributed.tensor import DTensor
 
 from pytest_recbench.workloads.torchrec.data import make_batches
 from pytest_recbench.workloads.torchrec.models import build_model, materialise
@@ -20,6 +21,13 @@ SMALL = pytest.mark.recbench(
 
 
 def pieces(sharded, whole):
+    if isinstance(sharded, DTensor):
+        local = sharded.to_local()
+        if hasattr(local, "local_offsets"):  # TorchRec's wrapper around several shards
+            shards = zip(local.local_shards(), local.local_offsets(), strict=True)
+            return [(s, whole[r : r + s.size(0), c : c + s.size(1)]) for s, (r, c) in shards]
+        size = -(-len(whole) // sharded.device_mesh.size())
+        return [(local, whole[sharded.device_mesh.get_local_rank() * size :][:size])]
     if not isinstance(sharded, ShardedTensor):
         return [(sharded, whole)]
 

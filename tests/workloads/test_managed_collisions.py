@@ -1,4 +1,4 @@
-"""`shard` on a model whose ids are mapped to rows by managed collisions."""
+"""Managed collisions: through `shard`, and built in, with the checks in `cases/zch.py`."""
 
 import pytest
 
@@ -56,3 +56,31 @@ def test_a_simulation_makes_the_calls_of_real_ranks(run):
     simulated.assert_endings({})
     ours, theirs = (one.value("test_train", "collective_calls") for one in (simulated, run))
     assert ours == theirs
+
+
+ENDINGS = {
+    "test_hashed": ("skipped", "fbgemm::zero_collision_hash cannot insert"),
+    "test_rowwise_state": ("skipped", "fbgemm::reset_weight_momentum"),
+    "test_half_a_collection": ("error", "b has no zch"),
+    "test_serving": ("skipped", "infer_step cannot run with zch"),
+}
+
+
+@pytest.fixture(scope="module")
+def built_in(run_cases):
+    return run_cases("zch")
+
+
+def test_built_in_models_remap_and_evict_ids(built_in):
+    assert built_in.messages.keys() == ENDINGS.keys(), built_in.messages
+
+
+@pytest.mark.parametrize("case", ENDINGS)
+def test_a_case_that_cannot_pass_says_why(built_in, case):
+    built_in.assert_ending(case, *ENDINGS[case])
+
+
+def test_torchrecs_file_names_the_operator_that_the_cpu_lacks(project, public_data):
+    file = public_data / "torchrec-configs/sparse_data_dist_mpzch.yml"
+    project.copy(file, "bench_it.yml")
+    assert "fbgemm::zero_collision_hash" in project.run("-rs", "--recbench-set=scale=0.002").text

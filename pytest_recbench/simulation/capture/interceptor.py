@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import re
+import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
@@ -45,6 +46,9 @@ class Interceptor(StepWatcher):
     def __init__(self, rank: int, peers: Peers) -> None:
         super().__init__()
         self.notes: dict[str, None] = {}
+        self.needs_ids = False
+        """Whether the step's work depends on which ids arrive, and not only on how many."""
+        self._in_plan: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._rank = rank
         self._peers = peers
         self._labels: list[str] = []
@@ -58,6 +62,10 @@ class Interceptor(StepWatcher):
 
     def remark(self, text: str) -> None:
         self.notes[text] = None
+
+    def leave_to_the_plan(self, tensors: Sequence[torch.Tensor]) -> None:
+        """Their memory is counted from the sharding plan, and must not be again from the step."""
+        self._in_plan |= (tensor.untyped_storage() for tensor in tensors)
 
     @contextlib.contextmanager
     def watching_reads(self, test: TestState) -> Iterator[None]:
@@ -78,7 +86,7 @@ class Interceptor(StepWatcher):
     ) -> RankGraph:
         """Run `first` steps to reach a steady state, and return the graph of the next `steps`."""
         __tracebackhide__ = True
-        self._journal = journal = Journal(self._rank)
+        self._journal = journal = Journal(self._rank, self._in_plan)
         self._phases, collecting = test.phases, gc.isenabled()
         try:
             with watching_waits(self._waited), self.watching_reads(test):
@@ -128,6 +136,8 @@ class Interceptor(StepWatcher):
         if func.namespace == names.FUNCTIONAL_COLLECTIVES and (kind_of(name) or "wait" in name):
             with self:  # to see the c10d operator within
                 return dispatch.run_composite_kernel(func, args, kwargs)
+        if name == placeholders.HASH_IDS:
+            self.remark("hashed managed collisions are simulated without evictions or probing")
         result = placeholders.run(func, args, kwargs)
         if self._journal:
             written = tensors_in(result) or placeholders.written_by(func, args, kwargs)
@@ -139,7 +149,7 @@ class Interceptor(StepWatcher):
 
     def _communicate(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         exchange, counted = Exchange.of(func, args, kwargs), as_collective(func, args)
-        self._peers.answer(exchange, ids_only=self._within(_IDS))
+        self._peers.answer(exchange, ids_only=self._within(_IDS) and not self.needs_ids)
         result, handle = finished(func, args, exchange)
         if self._journal and counted:
             name, (sends, receives) = exchange.group.group_name, exchange.bytes_by_peer()

@@ -2,7 +2,7 @@
 
 import gc
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 
 import torch
 
@@ -20,13 +20,14 @@ class Journal:
     and returns the graph.
     """
 
-    def __init__(self, rank: int) -> None:
+    def __init__(self, rank: int, counted_elsewhere: Container[torch.UntypedStorage] = ()) -> None:
         self.step: int | None = None
         self.graph = RankGraph(rank=rank)
         self._numbers: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = (
             weakref.WeakKeyDictionary()
         )
         self._emptied: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self._counted_elsewhere = counted_elsewhere
         self._writers: dict[int, int] = {}
         self._in_flight: dict[int, object] = {}
         """Collectives that nobody has waited for. Holding a work keeps its identity."""
@@ -89,7 +90,8 @@ class Journal:
             if tensor.is_meta or not dispatch.has_storage(tensor):
                 continue
             if (storage := tensor.untyped_storage()) not in self._numbers:
-                lifetime = Lifetime(bytes=storage.nbytes())
+                size = 0 if storage in self._counted_elsewhere else storage.nbytes()
+                lifetime = Lifetime(bytes=size)
                 if born or storage in self._emptied:
                     lifetime.born, lifetime.role = len(self.graph.nodes), "activations"
                 self._numbers[storage] = len(self.graph.storages)
@@ -119,7 +121,9 @@ class Journal:
         return self.graph.model_copy(deep=True)
 
     def _label(self, tensors: Iterable[torch.Tensor], role: Role) -> None:
-        for tensor in tensors:
+        for whole in tensors:
+            with torch.no_grad():
+                tensor = whole.to_local() if hasattr(whole, "to_local") else whole  # FSDP2's shard
             plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
             if plain and dispatch.has_storage(tensor) and tensor.untyped_storage() in self._numbers:
                 self.graph.storages[self._numbers[tensor.untyped_storage()]].role = role

@@ -38,6 +38,8 @@ _META = torch.device("meta")
 _MILLISECONDS = 1000
 """The planner's unit of time."""
 # Capturing is on CPU, where FBGEMM has few optimizers. The plan says what the real one needs.
+_WITH_SYNCED_STATE = (EmbOptimType.EXACT_ADAGRAD, EmbOptimType.EXACT_ROWWISE_ADAGRAD)
+"""These are kept, since `DMPCollection.sync` sends their state."""
 _OF_THE_OPTIMIZER = ("optimizer", "weight_decay_mode", "counter_based_regularization")
 
 
@@ -105,7 +107,11 @@ def install(interceptor: Interceptor, hardware: Hardware) -> None:
     @functools.wraps(construct)
     def without_optimizer(module: Any, *args: Any, **kwargs: Any) -> None:
         kept = {name: value for name, value in kwargs.items() if name not in _OF_THE_OPTIMIZER}
-        construct(module, *args, **kept, optimizer=EmbOptimType.EXACT_SGD)
+        synced = kwargs.get("optimizer") in _WITH_SYNCED_STATE
+        optimizer = kwargs["optimizer"] if synced else EmbOptimType.EXACT_SGD
+        construct(module, *args, **kept, optimizer=optimizer)
+        states = [state for table in module.split_optimizer_states() for state in table]
+        interceptor.leave_to_the_plan([*module.split_embedding_weights(), *states])
 
     SplitTableBatchedEmbeddingBagsCodegen.__init__ = without_optimizer
 

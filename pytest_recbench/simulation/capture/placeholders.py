@@ -21,6 +21,7 @@ from pytest_recbench.rank.instruments.watching import by_name, tensors_in
 
 LARGE = 16 * 2**20
 """From this size on, a new floating-point tensor is a placeholder."""
+HASH_IDS = "fbgemm::zero_collision_hash"
 _MAPPED = 2**18
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
 _MOST_TO_COMPUTE = 2**29
@@ -29,6 +30,8 @@ _META = torch.device("meta")
 _PERMUTES = ("fbgemm::permute_1D_sparse_data", "fbgemm::permute_2D_sparse_data")
 _MAKE_LENGTHS = "fbgemm::.*(sparse_data|sparse_features|batch_index_select)"
 """These operators return lengths beside floating-point results, and so have to run."""
+_NEVER_RUN = f"{names.CPU_ATTENTION}|fbgemm::.*Quantized"
+"""Attention is costly, and FBGEMM's quantizing refuses shapes on CPU that it takes on CUDA."""
 _WHEN_HEALTHY = {
     "isfinite": True,
     "isnan": False,
@@ -110,6 +113,9 @@ def run(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return None
     if touches_no_elements(func):
         return func(*args, **kwargs)
+    if name == HASH_IDS:
+        # Its CPU kernel cannot insert ids. Those in the table expire after hours, so none does.
+        return placeholder(args[0].shape, torch.int64), torch.empty(0, dtype=torch.int64)
     creates = name.startswith("aten::new_") or name.endswith("_like") or not inputs
     if creates and any(
         argument.name == "device" for argument in dispatch.schema_of(func).arguments
@@ -118,8 +124,7 @@ def run(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     placeholders = [tensor for tensor in inputs if is_placeholder(tensor)]
     if any(tensor.is_meta for tensor in inputs):
         return func(*args, **kwargs)
-    # FBGEMM's CPU kernels for quantizing refuse shapes that its CUDA ones take.
-    never_run = func.overloadpacket in flop_registry or re.match("fbgemm::.*Quantized", name)
+    never_run = func.overloadpacket in flop_registry or re.match(_NEVER_RUN, name)
     if not (placeholders or never_run or _is_large(func, args, kwargs, inputs)):
         return func(*args, **kwargs)
     if name == names.READ_SCALAR:

@@ -1,15 +1,24 @@
-"""Letting a program's own TorchRec planner plan for the simulated devices."""
+"""Letting a program plan for the simulated devices with TorchRec, and run that plan here."""
 
 import functools
 import inspect
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
+from torchrec import EmbeddingBagCollection, EmbeddingCollection
+from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.planner import EmbeddingShardingPlanner, Topology
 from torchrec.distributed.types import ShardingPlan
 
+from pytest_recbench._compat.dmp_collection import building_on_cpu, place_on_cpu
+from pytest_recbench.errors import UnsupportedError
+from pytest_recbench.rank.inspection import pipeline_classes
 from pytest_recbench.records.device_types import CPU, DeviceKind
-from pytest_recbench.simulation.capture.shards import move_to_cpu
+from pytest_recbench.simulation.capture.cuda_devices import construct_on_cpu, on_cpu
+from pytest_recbench.workloads.torchrec.plan_checks import planned_tables
+
+_never_undone = ExitStack()
 
 
 def install(device: DeviceKind, note: Callable[[str], None]) -> None:
@@ -30,9 +39,33 @@ def install(device: DeviceKind, note: Callable[[str], None]) -> None:
 
     @functools.wraps(plan)
     def runnable_plan(*args: Any, **kwargs: Any) -> ShardingPlan:
-        made = plan(*args, **kwargs)
-        move_to_cpu(made)
-        return made
+        return _runnable(plan(*args, **kwargs))
 
     Topology.__init__ = of_simulated_devices
     EmbeddingShardingPlanner.plan = runnable_plan
+    _take_any_plan()
+    construct_on_cpu(EmbeddingBagCollection, EmbeddingCollection, *pipeline_classes())
+    _never_undone.enter_context(building_on_cpu())
+
+
+def _take_any_plan() -> None:
+    """One that was written by hand, or loaded from a file, has not been through the planner."""
+    construct = on_cpu(DistributedModelParallel.__init__)
+
+    @functools.wraps(construct)
+    def with_runnable_plan(*args: Any, **kwargs: Any) -> None:
+        __tracebackhide__ = True
+        for value in (*args, *kwargs.values()):
+            if isinstance(value, ShardingPlan):
+                _runnable(value)
+        construct(*args, **kwargs)
+
+    DistributedModelParallel.__init__ = with_runnable_plan
+
+
+def _runnable(plan: ShardingPlan) -> ShardingPlan:
+    for name, planned in planned_tables(plan):
+        if not planned.compute_kernel.startswith(("fused", "dense")):
+            raise UnsupportedError(f"kernel {planned.compute_kernel} of {name} cannot be simulated")
+    place_on_cpu(plan)
+    return plan

@@ -1,22 +1,18 @@
-"""TorchRec's plans on a simulated rank: running them there, and the memory they give each rank."""
+"""The memory that TorchRec's plans give each rank."""
 
 import gc
 import re
 from typing import Any
 
-import torch
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
 from torchrec.distributed.embedding_sharding import EmbeddingSharding
 from torchrec.distributed.planner.constants import UVM_CACHING_RATIO
-from torchrec.distributed.types import ShardingPlan
+from torchrec.distributed.types import ShardingEnv2D
 from torchrec.modules.embedding_configs import DATA_TYPE_NUM_BITS
 
-from pytest_recbench._compat.distributed import shard_placement
-from pytest_recbench._compat.torchrec_internals import table_groups_by_rank
-from pytest_recbench.errors import UnsupportedError
+from pytest_recbench._compat.torchrec_internals import env_of, table_groups_by_rank
 from pytest_recbench.simulation.graph import Shard
 from pytest_recbench.workloads.torchrec.optimizer_states import states_of
-from pytest_recbench.workloads.torchrec.plan_checks import planned_tables
 
 _SHARDINGS = {
     "Tw": "table_wise",
@@ -29,27 +25,25 @@ _SHARDINGS = {
 }
 
 
-def move_to_cpu(plan: ShardingPlan) -> None:
-    """Place every shard on the CPU, where a simulated rank runs whatever was planned for."""
-    for name, planned in planned_tables(plan):
-        if not planned.compute_kernel.startswith(("fused", "dense")):
-            raise UnsupportedError(f"kernel {planned.compute_kernel} of {name} cannot be simulated")
-        if planned.sharding_spec:
-            for shard in planned.sharding_spec.shards:
-                shard.placement = shard_placement(shard.placement.rank(), torch.device("cpu"))
-
-
 def find_shards() -> list[Shard]:
     gc.collect()
     shardings = [thing for thing in gc.get_objects() if EmbeddingSharding in type(thing).__mro__]
     shards = [
         _shard(table, group, rank, sharding)
         for sharding in shardings
-        for rank, groups in enumerate(table_groups_by_rank(sharding))
+        for position, groups in enumerate(table_groups_by_rank(sharding))
+        for rank in _ranks_at(position, env_of(sharding))
         for group in groups
         for table in group.embedding_tables
     ]
     return sorted(shards, key=lambda shard: (shard.rank, shard.table, shard.weights))
+
+
+def _ranks_at(position: int, env: Any) -> list[int]:
+    """In 2D parallel, a position within the sharding group is held by one rank of each replica."""
+    if not isinstance(env, ShardingEnv2D):
+        return [position]
+    return [group[position] for group in env.device_mesh.mesh.tolist() if position < len(group)]
 
 
 def cache_share(table: Any) -> float:

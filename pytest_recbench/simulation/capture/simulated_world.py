@@ -17,7 +17,8 @@ from pytest_recbench.rank.instruments.steps import Step
 from pytest_recbench.rank.state import TestState
 from pytest_recbench.rank.world import Meeting, TestFacts, World
 from pytest_recbench.records.platform import Platform
-from pytest_recbench.simulation.capture import placeholders
+from pytest_recbench.simulation.capture import cuda_devices, placeholders
+from pytest_recbench.simulation.capture.cuda_module import SimulatedCuda
 from pytest_recbench.simulation.capture.interceptor import Interceptor
 from pytest_recbench.simulation.capture.peers import Peers
 from pytest_recbench.simulation.graph import Node, Shard
@@ -82,6 +83,12 @@ class SimulatedWorld(World):
             fake_distributed.place_sharded_tensors_on((self.rank + 1) % self.size)
         torch.manual_seed(self.rank)
         torch.compile = self._leave_eager  # type: ignore[assignment]
+        self._cuda = SimulatedCuda(
+            simulated.hardware, self.device.synchronize, self._interceptor.remark
+        )
+        if self.device.description.accelerator:
+            self._cuda.install()
+            cuda_devices.install()
         placeholders.allow_emptying(self._interceptor.storage_emptied)
         self._interceptor.__enter__()  # type: ignore[no-untyped-call]
 
@@ -94,19 +101,16 @@ class SimulatedWorld(World):
 
     def before_test(self) -> None:
         if "torchrec" in sys.modules and self._find_shards is None:
-            from pytest_recbench.simulation.capture import lookups, planning, shards
+            from pytest_recbench.simulation.capture import lookups, planning, shards, zch
 
             lookups.install(self._interceptor, self._simulated.hardware)
+            zch.install(self._interceptor)
             planning.install(self.device.kind, self._interceptor.remark)
             self._find_shards = shards.find_shards
 
-    def adapt_plan(self, plan: Any) -> None:
-        from pytest_recbench.simulation.capture import shards
-
-        shards.move_to_cpu(plan)
-
     def running_loop(self, test: TestFacts) -> AbstractContextManager[None]:
         assert isinstance(test, TestState)
+        self._cuda.is_told_of_gpus = test.setup_cost.places.is_users
         return self._interceptor.watching_reads(test)
 
     def barrier(self) -> None:

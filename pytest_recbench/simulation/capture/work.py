@@ -47,11 +47,20 @@ def describe(
     elif name in (*_GATHERS, *_OVERWRITES) or name.startswith("new_") or name.endswith("_like"):
         read = read[1:]
     node = Node(kind="operator", name=name, bytes=moved + sum(map(_size, read)))
-    if formula := flop_registry.get(func.overloadpacket):
+    if full_name.startswith(names.CPU_ATTENTION):
+        node.flops = _attention_flops(args, backward=name.endswith("backward"))
+    elif formula := flop_registry.get(func.overloadpacket):
         node.flops = int(formula(*args, **kwargs, out_val=result))
+    if node.flops:
         tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
         node.math = _MATH.get(tensors_in(args)[0].dtype, "tf32" if tf32 else "fp32")
     return node
+
+
+def _attention_flops(args: tuple[Any, ...], *, backward: bool) -> int:
+    """torch counts only the GPU's kernels. Forward has two matrix products, and backward five."""
+    query, key = args[1:3] if backward else args[:2]
+    return int(2 * query.numel() * key.size(-2)) * (5 if backward else 2)
 
 
 def _size(tensor: torch.Tensor) -> int:

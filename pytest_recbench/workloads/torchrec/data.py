@@ -94,7 +94,7 @@ def _features(
         ragged = settings.bag_lengths == "ragged"
         mean = spec.pooling_factor
         lengths.append(generator.poisson(mean, bags) if ragged else np.full(bags, mean))
-        ids.append(_ids(spec.rows, int(lengths[-1].sum()), settings, generator))
+        ids.append(_ids(spec.ids, int(lengths[-1].sum()), settings, generator))
     values = torch.from_numpy(np.concatenate(ids))
     options: dict[str, Any] = {}
     if specs[0].weighted:

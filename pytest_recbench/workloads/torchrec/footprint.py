@@ -24,13 +24,14 @@ def check_training_fits(settings: Settings, world: World) -> None:
         kernel = spec.given.kernel or settings.kernel
         size = spec.bytes + states * spec.rows * spec.dim * 4
         copied = (spec.given.sharding or settings.sharding) == "data_parallel" or kernel == "dense"
-        share = size if copied else size / world.size
+        share = size if copied else size * settings.replicas / world.size
         if kernel in _ON_HOST or (kernel == "auto" and not copied and world.device.asynchronous):
             in_host += share  # the planner may leave it in the host's memory
         elif kernel != "key_value":
             in_device += share
     copies = 1 if settings.pipeline.name.startswith("eval") else 2  # the gradients
-    needs = {"tables": in_device, "dense layers": copies * _dense_bytes(settings)}
+    holders = world.size if settings.dense_sharding == "fsdp2" else 1
+    needs = {"tables": in_device, "dense layers": copies * _dense_bytes(settings) / holders}
     _check(needs | {"batches": _batch_bytes(settings)}, world, spillable=in_host)
 
 

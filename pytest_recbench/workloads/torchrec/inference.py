@@ -83,6 +83,10 @@ def _refuse_unsupported(settings: Settings) -> None:
     sharded |= {choice for spec in specs for choice in (spec.given.sharding, spec.given.kernel)}
     if sharded != {"auto", None}:
         obstacle = "sharding or kernel: each rank serves a whole model"
+    elif settings.replicas > 1 or settings.dense_sharding != "ddp":
+        obstacle = "replicas or dense_sharding: each rank serves a whole model"
+    elif any(spec.zch.name != "none" for spec in specs):
+        obstacle = "zch: only training fills its map of ids"
     elif settings.variable_batch:
         obstacle = "variable_batch: quantized tables have no such kernel"
     elif settings.export and settings.compile != "none":

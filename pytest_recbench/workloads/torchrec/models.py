@@ -24,11 +24,12 @@ from pytest_recbench.records.device_types import DEVICE_TYPES
 from pytest_recbench.settings.registry import REGISTERED
 from pytest_recbench.settings.tables import TableSpec, table_specs
 from pytest_recbench.settings.vocabulary import Settings
+from pytest_recbench.workloads.torchrec.attention import SequenceAttention
 from pytest_recbench.workloads.torchrec.data import Batch
 
 META = torch.device("meta")
 _TAKE_WEIGHTED = ("sparsenn", "sparsenn_preproc", "ebc")
-_TAKE_SEQUENCES = ("sparsenn_mixed", "ec")
+_TAKE_SEQUENCES = ("sparsenn_mixed", "ec", "sequential")
 
 
 def build_model(settings: Settings) -> nn.Module:
@@ -231,6 +232,11 @@ class _Sequences(nn.Module):
         return _sum_by_sample(self.sequences(batch.sparse_features), self._features)
 
 
+def _sequential(tables: list[Any], _: list[Any], settings: Settings) -> nn.Module:
+    _common_dim(tables, settings)
+    return SequenceAttention(EmbeddingCollection(tables, device=META), settings)
+
+
 _BUILT_IN: dict[str, Callable[[list[Any], list[Any], Settings], nn.Module]] = {
     "dlrm": _DLRM,
     "dlrm_dcn": _DLRM,
@@ -240,6 +246,7 @@ _BUILT_IN: dict[str, Callable[[list[Any], list[Any], Settings], nn.Module]] = {
     "sparsenn_preproc": _Preproc,
     "ebc": _Bags,
     "ec": _Sequences,
+    "sequential": _sequential,
 }
 
 

@@ -30,7 +30,7 @@ def make_optimizer(model: DistributedModelParallel, settings: Settings) -> Any:
     for name, weight in model.named_parameters():
         table = re.search(r"\.(?:embedding_bags|embeddings)\.([^.]+)\.weight$", name)
         kernel = kernels.get(table[1]) if table else None
-        if kernel is None:
+        if kernel is None and weight.is_floating_point():  # Hashed ZCH keeps ids as a parameter.
             dense[name] = weight
         elif kernel == "dense":  # not fused, and still the sparse optimizer's
             tables[name] = weight

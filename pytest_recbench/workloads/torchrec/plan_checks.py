@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-from torchrec.distributed.comm import get_local_size
 from torchrec.distributed.planner import ParameterConstraints
 from torchrec.distributed.types import ShardingPlan
 
@@ -36,9 +35,7 @@ def check_constraints(plan: ShardingPlan, wanted: Mapping[str, ParameterConstrai
                 )
 
 
-def check_can_run(
-    plan: ShardingPlan, settings: Settings, world_size: int, *, built_in: bool
-) -> None:
+def check_can_run(plan: ShardingPlan, settings: Settings, per_host: int, *, built_in: bool) -> None:
     """Refuse a plan that would not run as the settings say.
 
     In most of these cases TorchRec would do something else, with at most a line in its log.
@@ -64,7 +61,7 @@ def check_can_run(
             obstacle = "variable_batch"
         elif variable and limited and kind in (*_REDUCE_SCATTERED, "data_parallel"):
             obstacle = f"variable_batch on {settings.device}"
-        elif kind in _BY_HOST and layout not in (None, get_local_size(world_size)):
+        elif kind in _BY_HOST and layout not in (None, per_host):
             obstacle = f"a planned local_world_size of {layout}, which is not the real one,"
         else:
             continue

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch.distributed as dist
 from torch import nn
-from torchrec.distributed.comm import get_local_size
 from torchrec.distributed.planner import (
     EmbeddingShardingPlanner,
     ParameterConstraints,
@@ -17,7 +17,7 @@ from torchrec.distributed.planner import (
     storage_reservations,
 )
 from torchrec.distributed.planner.types import PlannerError
-from torchrec.distributed.types import ShardingEnv, ShardingPlan
+from torchrec.distributed.types import ShardingPlan
 
 from pytest_recbench.errors import RecbenchError, UnsupportedError
 from pytest_recbench.records.device_types import WITH_EVERY_SHARDING, DeviceType
@@ -51,7 +51,8 @@ class NoPlanError(RecbenchError):
 class Target:
     """What a plan is made for: the ranks, their kind of device, and the bytes that each has."""
 
-    env: ShardingEnv
+    size: int
+    per_host: int
     device: DeviceType
     memory: int | None
 
@@ -63,16 +64,14 @@ def make_plan(
     options: Planner,
     *,
     target: Target,
+    group: dist.ProcessGroup,
     batch_size: int | None,
 ) -> ShardingPlan:
-    env, device = target.env, target.device
+    size, device = target.size, target.device
     hardware = {key: value for key, value in options.given().items() if key not in _NOT_TOPOLOGY}
-    hardware.setdefault("local_world_size", get_local_size(env.world_size))
-    if (
-        env.world_size % hardware["local_world_size"]
-        or hardware.get("pod_size", 1) > env.world_size
-    ):
-        raise RecbenchError(f"planner: {hardware} does not suit {env.world_size} ranks")
+    hardware.setdefault("local_world_size", target.per_host)
+    if size % hardware["local_world_size"] or hardware.get("pod_size", 1) > size:
+        raise RecbenchError(f"planner: {hardware} does not suit {size} ranks")
     if device.accelerator:
         hardware.setdefault("hbm_cap", target.memory)
     elif options.proposer == "dynamic_programming":
@@ -85,7 +84,7 @@ def make_plan(
     with warnings.catch_warnings():
         # About the planner's own default.
         warnings.filterwarnings("ignore", "HeuristicalStorageReservation", FutureWarning)
-        topology = Topology(world_size=env.world_size, compute_device=device.name, **hardware)
+        topology = Topology(world_size=size, compute_device=device.name, **hardware)
         planner = EmbeddingShardingPlanner(
             topology,
             batch_size,
@@ -95,7 +94,7 @@ def make_plan(
             storage_reservation=_reservation(options, topology),
         )
     try:
-        return planner.collective_plan(module, sharders, env.process_group)
+        return planner.collective_plan(module, sharders, group)
     except PlannerError as error:
         hint = _HINTS.get(options.proposer, "")
         raise NoPlanError(f"TorchRec's planner found no plan.{hint} {error}") from None

@@ -16,7 +16,7 @@ def read_batches(settings: Settings, rank: int, world_size: int) -> tuple[list[B
     """Each rank takes the next lines of the file. Also returns a digest of all that were taken."""
     assert settings.data is not None
     specs, size = table_specs(settings), settings.batch_size
-    rows = {feature: spec.rows for spec in specs for feature in spec.features}
+    rows = {feature: spec.ids for spec in specs for feature in spec.features}
     if conflict := _conflict(settings, len(rows)):
         raise RecbenchError(f"data={settings.data.name}: a Criteo file {conflict}")
     share = RING * size

@@ -80,12 +80,13 @@ def _fused_params(optimizer: SparseOptimizer, device: DeviceType) -> dict[str, A
     return {"optimizer": fused_optimizer(name), "learning_rate": optimizer.lr, **given}
 
 
-_NOISE = {
+_NOISE: dict[str, str | tuple[str, ...]] = {
     "MethodLogger-NullHandler": "",  # every planner argument, meant for no handler
     "root": "Sharding spec not found for",
     FX_TRACER_LOGGER: "is_fx_tracing will return true",
     "torchrec.distributed.planner.storage_reservations": "There is a known issue with",
     "torchrec.distributed.planner.types": "The topology was constructed directly",
+    "torchrec.distributed.model_parallel": ("[2D]", "[Connection]"),
     "torchrec.distributed.utils": "Sharding Type is data_parallel, caching params",
 }
 

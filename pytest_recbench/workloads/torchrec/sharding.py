@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import nn
 from torchrec.distributed import DistributedModelParallel
-from torchrec.distributed.comm import get_local_size
 from torchrec.distributed.planner import ParameterConstraints
 from torchrec.distributed.types import ShardingEnv, ShardingPlan
 
@@ -18,7 +17,9 @@ from pytest_recbench.records.device_types import DEVICE_TYPES, WITH_EVERY_SHARDI
 from pytest_recbench.settings.groups import SparseOptimizer
 from pytest_recbench.units import plural, quantity
 from pytest_recbench.workloads.torchrec import plan_checks
+from pytest_recbench.workloads.torchrec.fsdp import FullyShardedDense
 from pytest_recbench.workloads.torchrec.planning import NoPlanError, Target, make_plan
+from pytest_recbench.workloads.torchrec.replicas import group_layout, replicate
 from pytest_recbench.workloads.torchrec.sharders import drop_log_noise, make_sharders
 
 
@@ -55,22 +56,38 @@ def shard_module(
         )
     # The built-in model's constraints hold the settings already, and a table's `auto` stands.
     defaults = ("auto", "auto") if built_in else (settings.sharding, settings.kernel)
-    wanted = _constraints(tables, constraints or {}, defaults, env.world_size)
+    layout = group_layout(settings, env.world_size)
+    where = Target(*layout, target_type, world.device.total_memory())
+    wanted = _constraints(tables, constraints or {}, defaults, where)
     if plan is None:
         _refuse_unsupported(tables, wanted, target_type)
         start, size = time.perf_counter(), settings.batch_size if built_in else None
-        where = Target(env, target_type, world.device.total_memory())
         try:
             plan = make_plan(
-                module, sharders, wanted, settings.planner, target=where, batch_size=size
+                module,
+                sharders,
+                wanted,
+                settings.planner,
+                target=where,
+                group=env.process_group,
+                batch_size=size,
             )
         except NoPlanError as error:
             raise RecbenchError(f"{error}\n\n{_largest(tables, wanted, where)}") from None
         state.add_time("planning", time.perf_counter() - start)
     plan_checks.check_constraints(plan, wanted)
-    plan_checks.check_can_run(plan, settings, env.world_size, built_in=built_in)
-    world.adapt_plan(plan)
-    model = DistributedModelParallel(module, env, device, plan, sharders, **dmp_kwargs)
+    plan_checks.check_can_run(plan, settings, where.per_host, built_in=built_in)
+    if settings.dense_sharding == "fsdp2":
+        if "data_parallel_wrapper" in dmp_kwargs or not dmp_kwargs.get("init_data_parallel", True):
+            raise RecbenchError(
+                "dense_sharding=fsdp2 wraps the dense layers, and the test does that its own way. "
+                "Drop the setting, or the argument to shard(...)."
+            )
+        dmp_kwargs["data_parallel_wrapper"] = FullyShardedDense()
+    if settings.replicas > 1:
+        model = replicate(module, env, device, plan, layout, sharders=sharders, **dmp_kwargs)
+    else:
+        model = DistributedModelParallel(module, env, device, plan, sharders, **dmp_kwargs)
     state.record_plan(model)
     return model
 
@@ -103,7 +120,7 @@ def _largest(
     named = map(describe, sorted(tables, key=lambda table: -table.bytes)[:5])
     total = quantity(sum(table.bytes for table in tables), "B")
     each = f" of {quantity(target.memory, 'B')}" if target.memory else ""
-    devices = plural(target.env.world_size, "device")
+    devices = plural(target.size, "device")
     return f"{total} of tables, for {devices}{each}. The largest: {', '.join(named)}"
 
 
@@ -111,13 +128,13 @@ def _constraints(
     tables: list[_Table],
     given: Mapping[str, ParameterConstraints],
     defaults: tuple[str, str],
-    world_size: int,
+    target: Target,
 ) -> dict[str, ParameterConstraints]:
     """The user's constraints, with the settings for whatever they leave open."""
     names = {table.name for table in tables}
     if unknown := given.keys() - names:
         raise RecbenchError(f"constraints: {unknown_name('table', min(unknown), names)}")
-    (sharding, kernel), local = defaults, get_local_size(world_size)
+    (sharding, kernel), world_size, local = defaults, target.size, target.per_host
     pieces = {
         "column_wise": world_size,
         "table_column_wise": local,

@@ -21,6 +21,12 @@ from pytest_recbench.settings.vocabulary import Settings
 from pytest_recbench.workloads.torchrec.compiling import compile_dense_parts
 from pytest_recbench.workloads.torchrec.data import Batch
 from pytest_recbench.workloads.torchrec.footprint import check_training_fits
+from pytest_recbench.workloads.torchrec.managed_collisions import (
+    check_managed_collisions,
+    eviction_cycle,
+    manage_collisions,
+    managed_tables,
+)
 from pytest_recbench.workloads.torchrec.models import build_model, seeded
 from pytest_recbench.workloads.torchrec.optimizers import make_optimizer
 from pytest_recbench.workloads.torchrec.pipelines import check_pipeline, make_pipeline
@@ -57,13 +63,27 @@ class WithLoss(nn.Module):
 def build_sharded_model(state: TestState) -> DistributedModelParallel:
     settings = state.usage.view
     check_pipeline(settings, state.world.device)
+    _check_combination(settings)
+    check_managed_collisions(settings, state.world.size)
     check_training_fits(settings, state.world)
     with seeded(state.world.device.torch):
         model = build_model(settings)
         compile_dense_parts(model, state)
+        manage_collisions(model, managed_tables(settings), state.world.size)
         constraints = {spec.name: _constraint(spec, settings) for spec in table_specs(settings)}
         trainable = WithLoss(model, settings.accumulate)
         return shard_module(trainable, state, constraints=constraints, built_in=True)
+
+
+def _check_combination(settings: Settings) -> None:
+    if settings.replicas == 1 and settings.sync_interval > 1:
+        raise RecbenchError("sync_interval is for replicas, and there is one; set replicas too")
+    if settings.dense_sharding == "fsdp2" and settings.accumulate > 1:
+        raise UnsupportedError(
+            "dense_sharding fsdp2 cannot run with accumulate: TorchRec would reduce at every step"
+        )
+    if settings.dense_sharding == "fsdp2" and settings.compile == "torchscript":
+        raise UnsupportedError("dense_sharding fsdp2 cannot run with compile torchscript")
 
 
 def _constraint(spec: TableSpec, settings: Settings) -> ParameterConstraints:
@@ -103,8 +123,13 @@ class TrainStep(BuiltInStep):
         self._training = not settings.pipeline.name.startswith("eval")
         model.train(self._training)
         self._batches = itertools.cycle(batches)
+        self._replicated = model if settings.replicas > 1 and self._training else None
+        self._steps_to_sync = itertools.cycle(range(settings.sync_interval - 1, -1, -1))
         state.cycle = math.lcm(
-            settings.accumulate, settings.metrics_interval if self.metrics else 1
+            settings.accumulate,
+            settings.metrics_interval if self.metrics else 1,
+            settings.sync_interval,
+            eviction_cycle(settings),
         )
 
     def __call__(self) -> torch.Tensor:
@@ -113,6 +138,8 @@ class TrainStep(BuiltInStep):
         else:
             with torch.no_grad():
                 output = self.pipeline.progress(self._batches)
+        if self._replicated is not None and not next(self._steps_to_sync):
+            self._replicated.sync()
         loss, logits, labels = cast(Output, output)
         if self.metrics:
             self.metrics.update(logits, labels)
