@@ -1,6 +1,6 @@
 """Check simulations against real 2-rank CPU runs, and time them at scale.
 
-    python scripts/simulation.py accuracy    # about 8 minutes, on an otherwise idle machine
+    python scripts/simulation.py accuracy    # about 16 minutes, on an otherwise idle machine
     python scripts/simulation.py scale
 
 `accuracy` calibrates on one set of benchmarks and predicts another, through the real commands.
@@ -9,7 +9,6 @@
 import argparse
 import contextlib
 import itertools
-import json
 import math
 import statistics
 import subprocess
@@ -20,6 +19,9 @@ import time
 import psutil
 import yaml
 from scratch import TIMEOUT, scratch_project
+
+from pytest_recbench.cli.calibrate import own_memory
+from pytest_recbench.records.files import read_file
 
 ROUNDS = 3
 MIB = 2**20
@@ -90,12 +92,7 @@ def test_terabyte(recbench, train_step):
 
 
 def results(project, name):
-    benchmarks = json.loads((project.path / name).read_text())["benchmarks"]
-    return {one["id"].partition("[")[2][:-1]: one for one in benchmarks}
-
-
-def value(result, metric):
-    return result["metrics"][metric]["value"]
+    return {one.id.partition("[")[2][:-1]: one for one in read_file(project.path / name).benchmarks}
 
 
 def accuracy():
@@ -111,22 +108,21 @@ def accuracy():
         )
         project.run(*simulate, "here.yaml", "-k", "test_held_out")
         hardware = yaml.safe_load((project.path / "here.yaml").read_text())
-        print({key: hardware.get(key) for key in ("factors", "scratch", "reserved_memory")}, "\n")
+        fitted = ("factors", "scratch", "collective_scratch", "reserved_memory")
+        print({key: hardware.get(key) for key in fitted}, "\n")
         rounds = [results(project, report) for report in reports]
-        compare(results(project, "simulated.json"), rounds, hardware["reserved_memory"])
+        compare(results(project, "simulated.json"), rounds)
 
 
-def compare(predicted, rounds, reserved):
+def compare(predicted, rounds):
     print("| configuration | step | predicted | error | memory | predicted | error |")
     print("|---|--:|--:|--:|--:|--:|--:|")
     times, memories = {}, []
     for name, result in predicted.items():
-        step, memory = (
-            statistics.median(value(real[name], metric) for real in rounds)
-            for metric in ("step_time", "peak_memory")
-        )
-        our_step, our_memory = value(result, "step_time"), value(result, "peak_memory")
-        memory -= reserved  # What every process takes is no part of the figure that is gated.
+        runs = [real[name] for real in rounds]
+        step = statistics.median(run.metrics["step_time"].value for run in runs)
+        memory, _ = own_memory(runs)
+        our_step, our_memory = (result.metrics[one].value for one in ("step_time", "peak_memory"))
         times[name] = (step, our_step)
         memories.append(abs(our_memory / memory - 1))
         print(

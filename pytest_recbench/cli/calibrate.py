@@ -27,7 +27,7 @@ def run(paths: Sequence[Path], output: Path) -> int:
     results = [result for path in paths if not path.is_dir() for result in _measured(path)]
     matches = [(graph, [one for one in results if _is_of(graph, one)]) for graph in graphs]
     examples = [
-        Example(graph, _typical(runs, "step_time"), _typical(runs, "peak_memory"))
+        Example(graph, median(run.metrics["step_time"].value for run in runs), *own_memory(runs))
         for graph, runs in matches
         if runs
     ]
@@ -66,8 +66,16 @@ def run(paths: Sequence[Path], output: Path) -> int:
     return 0
 
 
-def _typical(runs: list[BenchmarkResult], metric: str) -> float:
-    return median([run.metrics[metric].value for run in runs if metric in run.metrics] or [0])
+def own_memory(runs: Sequence[BenchmarkResult]) -> tuple[float, float]:
+    """The usual peak of the benchmark's own memory, and what its process takes beside that.
+
+    Neither holds what earlier tests left in the process, which depends on their order.
+    """
+    own, process = [], []
+    for peak in (run.metrics["peak_memory"] for run in runs if "peak_memory" in run.metrics):
+        process.append(peak.idle + median(peak.code or [0]) if peak.idle else 0.0)
+        own.append(max(0.0, peak.value - process[-1] - median(peak.leftovers or [0])))
+    return median(own or [0]), median(process or [0])
 
 
 def _measured(path: Path) -> list[BenchmarkResult]:

@@ -77,6 +77,8 @@ class Zch(Group):
             raise ValueError("give its name too: sorted or hashed")
         if spare := self.given().keys() - {"eviction", "ids_per_row", *keys}:
             raise ValueError(f"{self.name} has no {min(spare)}; remove it")
+        if self.eviction == "none" and "ttl" in self.given():
+            raise ValueError("ttl needs an eviction: lru or ttl")
         if self.eviction not in policies:
             raise ValueError(f"{self.name} takes the evictions {', '.join(policies)}")
         return self

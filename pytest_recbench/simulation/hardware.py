@@ -83,6 +83,8 @@ class Hardware(Group):
     reserved_memory: Annotated[int, Field(ge=0), BeforeValidator(parse_bytes)] = 0
     scratch: Amount = 0.0
     """Bytes that kernels and the allocator hold for each byte of temporary tensors."""
+    collective_scratch: Amount = 0.0
+    """Bytes that the backend holds for each byte of the largest all-gather or reduce-scatter."""
     memory_bandwidth: Rate
     flops: Annotated[
         dict[Annotated[Math, choice("type", Math)], Positive], AfterValidator(_has_fp32)

@@ -9,13 +9,14 @@ LAYERS = 2 * 1025 * 1024 * 4
 TESTS = """
 import pytest, torch
 
-@pytest.mark.parametrize("way", ["planner", "by_hand", "2d", "ddp", "half", "fsdp"])
+@pytest.mark.parametrize("way", ["planner", "by_hand", "composed", "2d", "ddp", "half", "fsdp"])
 def test_it(recbench, way):
     recbench.script("train.py", way)
 
 def test_body(recbench):
     assert not torch.cuda.is_available()
-    recbench(lambda: torch.ones(4, device="cuda").sum())
+    layer, data = torch.nn.LazyLinear(4).to("cuda"), torch.ones(2**20, 8, pin_memory=True)
+    recbench(lambda: layer(data[:4].to("cuda")))
 """
 
 
@@ -35,8 +36,13 @@ def test_its_planner_needs_no_correction(run):
     assert not any("planner" in note for note in result["notes"])
 
 
-def test_a_plan_that_it_wrote_for_gpus_is_followed(run):
-    assert run.value("test_it[by_hand]", "peak_memory") == pytest.approx(TABLE / 4, rel=0.03)
+@pytest.mark.parametrize("way", ["by_hand", "composed"])
+def test_a_plan_that_it_wrote_for_gpus_is_followed(run, way):
+    assert run.value(f"test_it[{way}]", "peak_memory") == pytest.approx(TABLE / 4, rel=0.03)
+
+
+def test_a_slice_of_the_hosts_data_gets_a_note(run):
+    assert any("a slice is moved" in note for note in run.results["test_body"]["notes"])
 
 
 def test_each_replica_holds_the_table_once(run):

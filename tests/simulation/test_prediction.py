@@ -1,9 +1,11 @@
 """Graphs made by hand, on hardware with round figures."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 
+from pytest_recbench.cli.calibrate import own_memory
 from pytest_recbench.cli.main import main
 from pytest_recbench.errors import RecbenchError
 from pytest_recbench.records.baselines import Conditions
@@ -13,6 +15,7 @@ from pytest_recbench.records.results import BASELINES, BenchmarkResult, MetricRe
 from pytest_recbench.simulation.graph import Graph, Lifetime, Node, RankGraph, Shard, TensorUse
 from pytest_recbench.simulation.hardware import Hardware, read_hardware
 from pytest_recbench.simulation.predict import exports, representatives
+from pytest_recbench.simulation.predict.calibration import Example, calibrate
 from pytest_recbench.simulation.predict.costs import Costs
 from pytest_recbench.simulation.predict.prediction import predict
 from pytest_recbench.simulation.predict.schedule import Timeline
@@ -157,6 +160,30 @@ def test_memory_peaks_while_tensors_live_and_an_uncaptured_rank_can_overflow():
     assert "its tables: user 520 B (table_wise), item 301 B (table_wise)" in simulation.overflow
     _, simulation = predict(graph(captured, shards=[shard("cold", 1, 0, in_host=10_001)]))
     assert simulation.overflow.startswith("host 0 overflows")
+
+
+@pytest.mark.parametrize(("size", "doubtful"), [(900, False), (901, True), (1000, True)])
+def test_a_peak_within_the_predictions_error_of_the_room_may_overflow(size, doubtful):
+    captured = rank(0, compute(1), stands_for=[0, 1])
+    _, simulation = predict(graph(captured, shards=[shard("user", 1, size)]))
+    assert (simulation.overflow or "").startswith("rank 1 may overflow") == doubtful
+
+
+def test_calibrating_leaves_out_the_process_and_what_other_tests_left_in_it():
+    mib, examples = 2**20, []
+    for number in range(1, 6):
+        scatter = Node(kind="collective", name="reduce_scatter", bytes=number * mib, group="0")
+        captured = rank(0, scatter, storages=[Lifetime(bytes=100 * mib)])
+        left, own = 7 * (number % 3) * mib, (100 + 2 * number) * mib
+        peak = MetricResult(
+            **{"value": 340 * mib + left + own, "unit": "B", "idle": 300 * mib},
+            **{"code": [40 * mib], "leftovers": [left]},
+            **{"verdict": "new", "gated": True, "tolerance": 0.05},
+        )
+        memory = own_memory([SimpleNamespace(metrics={"peak_memory": peak})])
+        examples.append(Example(graph(captured, device="cpu"), 1.0, *memory))
+    ours = calibrate(examples[0].graph.hardware, examples)
+    assert (ours.scratch, ours.collective_scratch, ours.reserved_memory) == (0, 2, 340 * mib)
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -24,7 +24,8 @@ def pieces(sharded, whole):
     if isinstance(sharded, DTensor):
         local = sharded.to_local()
         if hasattr(local, "local_offsets"):  # TorchRec's wrapper around several shards
-            shards = zip(local.local_shards(), local.local_offsets(), strict=True)
+            # A rank without a shard still has one offset.
+            shards = zip(local.local_shards(), local.local_offsets(), strict=False)
             return [(s, whole[r : r + s.size(0), c : c + s.size(1)]) for s, (r, c) in shards]
         size = -(-len(whole) // sharded.device_mesh.size())
         return [(local, whole[sharded.device_mesh.get_local_rank() * size :][:size])]

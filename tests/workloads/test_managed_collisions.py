@@ -62,6 +62,7 @@ ENDINGS = {
     "test_hashed": ("skipped", "fbgemm::zero_collision_hash cannot insert"),
     "test_rowwise_state": ("skipped", "fbgemm::reset_weight_momentum"),
     "test_half_a_collection": ("error", "b has no zch"),
+    "test_eval": ("skipped", "maps no ids"),
     "test_serving": ("skipped", "infer_step cannot run with zch"),
 }
 
@@ -78,6 +79,17 @@ def test_built_in_models_remap_and_evict_ids(built_in):
 @pytest.mark.parametrize("case", ENDINGS)
 def test_a_case_that_cannot_pass_says_why(built_in, case):
     built_in.assert_ending(case, *ENDINGS[case])
+
+
+def test_an_interval_that_a_run_may_not_reach_gets_a_note(built_in):
+    assert "no rows before step 1000" in built_in.results["test_long_interval"]["notes"][0]
+
+
+def test_hashed_tables_are_simulated_with_a_note(project):
+    project.write("bench_it.yaml", "{zch: hashed, tables: 2, scale: 0.01}")
+    (result,) = project.run("--gpus=2", "--recbench-simulate=h100").results.values()
+    assert result["metrics"]["collective_bytes"]["parts"]["reduce_scatter"] == 2 * 82 * 2 * 128 * 4
+    assert any("without evictions" in note for note in result["notes"])
 
 
 def test_torchrecs_file_names_the_operator_that_the_cpu_lacks(project, public_data):

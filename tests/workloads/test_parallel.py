@@ -3,9 +3,10 @@
 import pytest
 
 ENDINGS = {
-    "test_uneven_replicas": ("error", "replicas=3 must divide the number of ranks, 2"),
+    "test_uneven_replicas": ("skipped", "replicas=3 must divide the number of ranks, 2"),
     "test_nothing_to_sync": ("error", "set replicas too"),
     "test_nothing_for_fsdp": ("skipped", "no dense layers"),
+    "test_fsdp_with_accumulation": ("skipped", "would reduce at every step"),
     "test_uneven_heads": ("error", "attention_heads=3 must divide embedding_dim=16"),
 }
 

@@ -12,6 +12,8 @@ import torch
 from pytest_recbench.simulation.hardware import Hardware
 
 _SEE_THE_TRUTH = ("torch", "torchrec", "fbgemm_gpu", "triton", "pytest_recbench")
+_SINCE = {"fp8": 9, "bf16": 8}
+"""The compute capability that a GPU is given for having this type."""
 
 
 class SimulatedCuda:
@@ -71,15 +73,18 @@ class SimulatedCuda:
             def record_event(self, event: Event | None = None) -> Event:
                 return event or Event()
 
-        def stream(_: Stream | None) -> contextlib.AbstractContextManager[None]:
-            note("the program's own CUDA streams are simulated as one, without their overlap")
-            return contextlib.nullcontext()
+            def __enter__(self) -> "Stream":
+                note("the program's own CUDA streams are simulated as one, without their overlap")
+                return self
+
+            __exit__ = _nothing
 
         name, memory = self._hardware.name, self._hardware.memory
+        major = next((number for kind, number in _SINCE.items() if kind in self._hardware.flops), 7)
         return {
             "Event": Event,
             "Stream": Stream,
-            "stream": stream,
+            "stream": lambda stream: stream or _no_context(),
             "current_stream": Stream,
             "default_stream": Stream,
             "synchronize": lambda *_, **__: synchronize(),
@@ -88,8 +93,11 @@ class SimulatedCuda:
             "current_device": lambda: int(os.environ["LOCAL_RANK"]),
             "get_device_name": lambda *_, **__: name,
             "get_device_properties": lambda *_, **__: SimpleNamespace(
-                name=name, total_memory=memory
+                name=name, total_memory=memory, major=major, minor=0
             ),
+            "get_device_capability": lambda *_, **__: (major, 0),
+            "mem_get_info": lambda *_, **__: (memory, memory),
+            "get_rng_state": lambda *_, **__: torch.get_rng_state(),
             "reset_peak_memory_stats": _nothing,
             "nvtx": SimpleNamespace(
                 range=_no_context, range_push=_nothing, range_pop=_nothing, mark=_nothing

@@ -98,7 +98,8 @@ class Journal:
                 self.graph.storages.append(lifetime)
                 weakref.finalize(storage, self._freed, lifetime).atexit = False
             dtype = str(tensor.dtype).removeprefix("torch.")
-            uses.append(TensorUse(self._numbers[storage], tuple(tensor.shape), dtype))
+            # A lazy module's parameter has a `size()`, and refuses `shape`.
+            uses.append(TensorUse(self._numbers[storage], tuple(tensor.size()), dtype))
         return uses
 
     def emptied(self, storage: torch.UntypedStorage) -> None:
@@ -113,7 +114,7 @@ class Journal:
 
     def finish(self) -> RankGraph:
         for thing in gc.get_objects():
-            if torch.nn.Parameter in type(thing).__mro__:
+            if torch.Tensor in type(thing).__mro__ and isinstance(thing, torch.nn.Parameter):
                 self._label([thing], "weights")
             elif torch.optim.Optimizer in type(thing).__mro__:
                 state = getattr(thing, "state", {})

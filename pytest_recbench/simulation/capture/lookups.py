@@ -37,9 +37,9 @@ from pytest_recbench.simulation.hardware import Hardware
 _META = torch.device("meta")
 _MILLISECONDS = 1000
 """The planner's unit of time."""
-# Capturing is on CPU, where FBGEMM has few optimizers. The plan says what the real one needs.
 _WITH_SYNCED_STATE = (EmbOptimType.EXACT_ADAGRAD, EmbOptimType.EXACT_ROWWISE_ADAGRAD)
-"""These are kept, since `DMPCollection.sync` sends their state."""
+"""The optimizers that are not replaced by SGD, since `DMPCollection.sync` sends their state."""
+# Capturing is on CPU, where FBGEMM has few optimizers. The plan says what the real one needs.
 _OF_THE_OPTIMIZER = ("optimizer", "weight_decay_mode", "counter_based_regularization")
 
 
@@ -105,7 +105,7 @@ def install(interceptor: Interceptor, hardware: Hardware) -> None:
     construct = SplitTableBatchedEmbeddingBagsCodegen.__init__
 
     @functools.wraps(construct)
-    def without_optimizer(module: Any, *args: Any, **kwargs: Any) -> None:
+    def with_a_cpu_optimizer(module: Any, *args: Any, **kwargs: Any) -> None:
         kept = {name: value for name, value in kwargs.items() if name not in _OF_THE_OPTIMIZER}
         synced = kwargs.get("optimizer") in _WITH_SYNCED_STATE
         optimizer = kwargs["optimizer"] if synced else EmbOptimType.EXACT_SGD
@@ -113,7 +113,7 @@ def install(interceptor: Interceptor, hardware: Hardware) -> None:
         states = [state for table in module.split_optimizer_states() for state in table]
         interceptor.leave_to_the_plan([*module.split_embedding_weights(), *states])
 
-    SplitTableBatchedEmbeddingBagsCodegen.__init__ = without_optimizer
+    SplitTableBatchedEmbeddingBagsCodegen.__init__ = with_a_cpu_optimizer
 
 
 def _describe(kernel: Any, features: Any, interceptor: Interceptor, hardware: Hardware) -> _Call:

@@ -118,7 +118,8 @@ def run(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return placeholder(args[0].shape, torch.int64), torch.empty(0, dtype=torch.int64)
     creates = name.startswith("aten::new_") or name.endswith("_like") or not inputs
     if creates and any(
-        argument.name == "device" for argument in dispatch.schema_of(func).arguments
+        argument.name == "device" and argument.kwarg_only
+        for argument in dispatch.schema_of(func).arguments
     ):
         return _create(func, args, kwargs, inputs)
     placeholders = [tensor for tensor in inputs if is_placeholder(tensor)]

@@ -9,7 +9,7 @@ from typing import Any
 from torchrec import EmbeddingBagCollection, EmbeddingCollection
 from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.planner import EmbeddingShardingPlanner, Topology
-from torchrec.distributed.types import ShardingPlan
+from torchrec.distributed.types import EmbeddingModuleShardingPlan, ModuleSharder, ShardingPlan
 
 from pytest_recbench._compat.dmp_collection import building_on_cpu, place_on_cpu
 from pytest_recbench.errors import UnsupportedError
@@ -43,24 +43,30 @@ def install(device: DeviceKind, note: Callable[[str], None]) -> None:
 
     Topology.__init__ = of_simulated_devices
     EmbeddingShardingPlanner.plan = runnable_plan
-    _take_any_plan()
+    DistributedModelParallel.__init__ = _taking_any_plan(DistributedModelParallel.__init__)
+    sharders = [ModuleSharder]
+    for sharder in sharders:  # `shard_modules` calls these without a `DistributedModelParallel`.
+        sharders += sharder.__subclasses__()
+        if "shard" in vars(sharder):
+            sharder.shard = _taking_any_plan(sharder.shard)
     construct_on_cpu(EmbeddingBagCollection, EmbeddingCollection, *pipeline_classes())
     _never_undone.enter_context(building_on_cpu())
 
 
-def _take_any_plan() -> None:
+def _taking_any_plan(function: Callable[..., Any]) -> Callable[..., Any]:
     """One that was written by hand, or loaded from a file, has not been through the planner."""
-    construct = on_cpu(DistributedModelParallel.__init__)
 
-    @functools.wraps(construct)
-    def with_runnable_plan(*args: Any, **kwargs: Any) -> None:
+    @functools.wraps(function)
+    def with_runnable_plan(*args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
         for value in (*args, *kwargs.values()):
-            if isinstance(value, ShardingPlan):
+            if isinstance(value, EmbeddingModuleShardingPlan):
+                _runnable(ShardingPlan({"": value}))
+            elif isinstance(value, ShardingPlan):
                 _runnable(value)
-        construct(*args, **kwargs)
+        return function(*args, **kwargs)
 
-    DistributedModelParallel.__init__ = with_runnable_plan
+    return on_cpu(with_runnable_plan)
 
 
 def _runnable(plan: ShardingPlan) -> ShardingPlan:

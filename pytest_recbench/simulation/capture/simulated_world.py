@@ -88,7 +88,7 @@ class SimulatedWorld(World):
         )
         if self.device.description.accelerator:
             self._cuda.install()
-            cuda_devices.install()
+            cuda_devices.install(self._interceptor.remark)
         placeholders.allow_emptying(self._interceptor.storage_emptied)
         self._interceptor.__enter__()  # type: ignore[no-untyped-call]
 

@@ -19,6 +19,8 @@ _PULL = 0.05
 """How hard a factor is drawn to the common one, where the benchmarks say little of it."""
 _NOISE = 0.1
 _UNIT = 2**20
+_SMALL_PEAK = 0.1
+"""A peak below this share of the largest counts as that large, or its noise would rule the fit."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,9 @@ class Example:
     graph: Graph
     step_time: float
     peak_memory: float | None = None
+    """Without what earlier tests left behind, and without `process_memory`."""
+    process_memory: float = 0.0
+    """What a CPU rank's interpreter and libraries take, if its report says."""
 
     def timeline(self, hardware: Hardware) -> Timeline:
         return Timeline(self.graph.model_copy(update={"hardware": hardware}))
@@ -67,24 +72,26 @@ def _fit(paths: list[dict[str, float]], examples: Sequence[Example]) -> dict[str
 
 
 def _memory_figures(hardware: Hardware, examples: Sequence[Example]) -> dict[str, float]:
-    """Fit `scratch`, and on CPU `reserved_memory`.
+    """Fit the two kinds of scratch memory, and on CPU set `reserved_memory`.
 
     A CPU rank's measured peak is its whole process, whereas a GPU's leaves out the CUDA context,
     and so says nothing about what is reserved.
     """
     in_host = not DEVICE_TYPES[hardware.device].accelerator
-    bare = hardware.model_copy(update={"scratch": 0.0})
-    rows, beyond = [], []
-    for example in examples:
-        if not (measured := example.peak_memory):
-            continue
+    bare = hardware.model_copy(update={"scratch": 0.0, "collective_scratch": 0.0})
+    measured = [(one, one.peak_memory) for one in examples if one.peak_memory]
+    if not measured:
+        return {}
+    rows, least = [], _SMALL_PEAK * max(peak for _, peak in measured)
+    for example, peak in measured:
         graph = example.graph.model_copy(update={"hardware": bare})
         peaks = [max(memory.usage(graph, rank).peaks.values()) for rank in graph.ranks]
         fullest = graph.ranks[peaks.index(max(peaks))]
-        rows.append([memory.temporaries(graph, fullest) / measured, in_host * _UNIT / measured])
-        beyond.append(1 - max(peaks) / measured)
-    if not rows:
-        return {}
-    (scratch, reserved), _ = nnls(np.array(rows), np.array(beyond))
-    figures = {"scratch": round(float(scratch), 3)}
+        # Where a report does not say what the process takes, that is fitted too.
+        process = _UNIT * (in_host and not example.process_memory)
+        sizes = [memory.temporaries(graph, fullest), memory.staged(fullest), process]
+        rows.append(np.array([*sizes, peak - max(peaks)]) / max(peak, least))
+    (scratch, staging, fitted), _ = nnls(np.array(rows)[:, :-1], np.array(rows)[:, -1])
+    figures = {"scratch": round(float(scratch), 3), "collective_scratch": round(float(staging), 3)}
+    reserved = max(fitted, *(example.process_memory / _UNIT for example in examples))
     return figures | ({"reserved_memory": round(float(reserved)) * _UNIT} if in_host else {})

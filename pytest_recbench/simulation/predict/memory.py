@@ -11,6 +11,8 @@ from pytest_recbench.simulation.graph import Graph, Lifetime, RankGraph, Role, S
 from pytest_recbench.units import name_ranks, plural, quantity
 
 _NAMED_TABLES = 5
+_ERROR = 0.1
+"""The share of a real peak that a prediction may miss. The validation page has the measured one."""
 _ALWAYS_MAPPED = 32 * 2**20
 """glibc gives larger blocks straight back to the system, and keeps smaller ones in its heap."""
 
@@ -35,7 +37,8 @@ def usage(graph: Graph, captured: RankGraph) -> Usage:
             tables[shard.rank].update({"optimizer state": shard.optimizer_state})
     fullest = max(captured.stands_for, key=lambda rank: tables[rank].total())
     series = list(_in_use(graph, captured, captured.storages))
-    if scratch := round(graph.hardware.scratch * temporaries(graph, captured)):
+    of_kernels = graph.hardware.scratch * temporaries(graph, captured)
+    if scratch := round(of_kernels + graph.hardware.collective_scratch * staged(captured)):
         for one in (tables[rank] for rank in captured.stands_for):
             one["buffers"] += scratch
     peak = max((used for _, used in series), key=Counter.total, default=Counter())
@@ -52,6 +55,15 @@ def temporaries(graph: Graph, captured: RankGraph) -> int:
     largest = math.inf if DEVICE_TYPES[graph.hardware.device].accelerator else _ALWAYS_MAPPED
     passing = [one for one in captured.storages if one.born is not None and one.bytes < largest]
     return max((used.total() for _, used in _in_use(graph, captured, passing)), default=0)
+
+
+def staged(captured: RankGraph) -> int:
+    """The largest whole tensor that is gathered or scattered. Gloo works on copies of those."""
+    sizes = [node.bytes for node in captured.nodes if node.name == "reduce_scatter"]
+    for node in captured.nodes:
+        if node.name == "all_gather" and node.group:
+            sizes.append(node.bytes * len(captured.groups[node.group]))
+    return max(sizes, default=0)
 
 
 def _in_use(
@@ -74,15 +86,20 @@ def _in_use(
 def overflow(graph: Graph, usages: list[Usage]) -> str | None:
     hardware = graph.hardware
     room = hardware.memory - hardware.reserved_memory
-    over = [rank for one in usages for rank, peak in one.peaks.items() if peak > room]
+    safe = room * (1 - _ERROR)
+    over = [rank for one in usages for rank, peak in one.peaks.items() if peak > safe]
     if over:
         worst = max(usages, key=lambda one: one.peaks[one.rank])
         parts = ", ".join(f"{role} {quantity(size, 'B')}" for role, size in worst.at_peak.items())
         held = [shard for shard in graph.shards if shard.rank == worst.rank]
-        others = f"\nout of memory: {name_ranks(over)}" if len(over) > 1 else ""
+        peak = worst.peaks[worst.rank]
+        verb, doubt = "overflows", ""
+        if peak <= room:
+            verb, doubt = "may overflow", f". A prediction can be {_ERROR:.0%} too low"
+        others = f"\nout of memory, or close to it: {name_ranks(over)}" if len(over) > 1 else ""
         return (
-            f"rank {worst.rank} overflows: it needs {quantity(worst.peaks[worst.rank], 'B')}, and "
-            f"{hardware.name} has {quantity(room, 'B')} to give\n    {parts}\n"
+            f"rank {worst.rank} {verb}: it needs {quantity(peak, 'B')}, and "
+            f"{hardware.name} has {quantity(room, 'B')} to give{doubt}\n    {parts}\n"
             f"    {_largest(held, in_host=False)}{others}"
         )
     hosts: dict[int, list[Shard]] = defaultdict(list)

@@ -21,7 +21,8 @@ class FullyShardedDense(DataParallelWrapper):  # type: ignore[misc]
             raise UnsupportedError("dense_sharding fsdp2: the model has no dense layers")
         mesh = DeviceMesh.from_group(env.process_group, device.type)
         for part in parts:
-            fully_shard(part, mesh=mesh)
+            # Each part is a root, and by default a root keeps its whole weights until backward.
+            fully_shard(part, mesh=mesh, reshard_after_forward=True)
 
 
 def _dense_parts(module: nn.Module) -> Iterator[nn.Module]:

@@ -40,6 +40,12 @@ def eviction_cycle(settings: Settings) -> int:
     return math.lcm(*(interval for interval in intervals if interval <= _LONGEST_CYCLE))
 
 
+def remarks_on_intervals(settings: Settings) -> list[str]:
+    longest = max((spec.zch.interval for spec in managed_tables(settings).values()), default=0)
+    remark = f"zch gives out no rows before step {longest}; until then a rank's ids share one row"
+    return [remark] if longest > _LONGEST_CYCLE else []
+
+
 def check_managed_collisions(settings: Settings, ranks: int) -> None:
     support = DEVICE_TYPES[settings.device].embeddings
     for spec in managed_tables(settings).values():
@@ -56,6 +62,7 @@ def check_managed_collisions(settings: Settings, ranks: int) -> None:
             )
         for name, given in (
             ("variable_batch", settings.variable_batch),
+            ("an eval pipeline, which maps no ids", settings.pipeline.name.startswith("eval")),
             ("replicas", settings.replicas > 1),
         ):
             if given:

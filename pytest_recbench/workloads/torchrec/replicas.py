@@ -1,7 +1,6 @@
 """2D parallel: each table is sharded within a group of ranks, and copied to every group."""
 
 import contextlib
-import math
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from torchrec.distributed.model_parallel import DMPCollection
 from torchrec.distributed.types import ShardingEnv, ShardingPlan
 
 from pytest_recbench._compat.dmp_collection import building_on_cpu
-from pytest_recbench.errors import RecbenchError, UnsupportedError
+from pytest_recbench.errors import UnsupportedError
 from pytest_recbench.settings.vocabulary import Settings
 
 _SYNCED_OPTIMIZERS = ("sgd", "adagrad", "rowwise_adagrad")
@@ -21,14 +20,14 @@ def group_layout(settings: Settings, world_size: int) -> tuple[int, int]:
     """How many ranks share one copy of the tables, and how many of those are on one host."""
     replicas, local = settings.replicas, get_local_size(world_size)
     if world_size % replicas:
-        raise RecbenchError(f"replicas={replicas} must divide the number of ranks, {world_size}")
+        raise UnsupportedError(f"replicas={replicas} must divide the number of ranks, {world_size}")
     if replicas > 1 and settings.optimizer.name not in _SYNCED_OPTIMIZERS:
         raise UnsupportedError(
             f"replicas cannot run with optimizer {settings.optimizer.name}, whose state TorchRec "
             f"cannot average; {', '.join(_SYNCED_OPTIMIZERS)} can"
         )
     # TorchRec deals neighbouring ranks to different groups.
-    return world_size // replicas, local // math.gcd(local, replicas)
+    return world_size // replicas, 1 if local % replicas else local // replicas
 
 
 def replicate(

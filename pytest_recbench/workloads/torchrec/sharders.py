@@ -82,11 +82,11 @@ def _fused_params(optimizer: SparseOptimizer, device: DeviceType) -> dict[str, A
 
 _NOISE: dict[str, str | tuple[str, ...]] = {
     "MethodLogger-NullHandler": "",  # every planner argument, meant for no handler
-    "root": "Sharding spec not found for",
+    "root": ("Sharding spec not found for", "[2D] Use inter host", "[Connection] 2D"),
     FX_TRACER_LOGGER: "is_fx_tracing will return true",
     "torchrec.distributed.planner.storage_reservations": "There is a known issue with",
     "torchrec.distributed.planner.types": "The topology was constructed directly",
-    "torchrec.distributed.model_parallel": ("[2D]", "[Connection]"),
+    "torchrec.modules.mc_modules": "Skipping validation on ManagedCollisionModule",
     "torchrec.distributed.utils": "Sharding Type is data_parallel, caching params",
 }
 

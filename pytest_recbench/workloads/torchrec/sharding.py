@@ -84,6 +84,8 @@ def shard_module(
                 "Drop the setting, or the argument to shard(...)."
             )
         dmp_kwargs["data_parallel_wrapper"] = FullyShardedDense()
+    if settings.replicas > 1 and not built_in:
+        state.notes.append("replicas are averaged only where the step calls the model's sync()")
     if settings.replicas > 1:
         model = replicate(module, env, device, plan, layout, sharders=sharders, **dmp_kwargs)
     else:

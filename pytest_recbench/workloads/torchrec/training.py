@@ -14,7 +14,7 @@ from torchrec.distributed.planner import ParameterConstraints
 from torchrec.distributed.types import CacheParams
 
 from pytest_recbench._compat.torchrec_internals import batch_loading_thread
-from pytest_recbench.errors import RecbenchError
+from pytest_recbench.errors import RecbenchError, UnsupportedError
 from pytest_recbench.rank.state import BuiltInStep, TestState
 from pytest_recbench.settings.tables import TableSpec, table_specs
 from pytest_recbench.settings.vocabulary import Settings
@@ -26,11 +26,13 @@ from pytest_recbench.workloads.torchrec.managed_collisions import (
     eviction_cycle,
     manage_collisions,
     managed_tables,
+    remarks_on_intervals,
 )
 from pytest_recbench.workloads.torchrec.models import build_model, seeded
 from pytest_recbench.workloads.torchrec.optimizers import make_optimizer
 from pytest_recbench.workloads.torchrec.pipelines import check_pipeline, make_pipeline
 from pytest_recbench.workloads.torchrec.rec_metrics import LoopMetrics
+from pytest_recbench.workloads.torchrec.sharders import drop_log_noise
 from pytest_recbench.workloads.torchrec.sharding import shard_module
 
 Output = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
@@ -62,9 +64,11 @@ class WithLoss(nn.Module):
 
 def build_sharded_model(state: TestState) -> DistributedModelParallel:
     settings = state.usage.view
+    drop_log_noise()
     check_pipeline(settings, state.world.device)
     _check_combination(settings)
     check_managed_collisions(settings, state.world.size)
+    state.notes += remarks_on_intervals(settings)
     check_training_fits(settings, state.world)
     with seeded(state.world.device.torch):
         model = build_model(settings)

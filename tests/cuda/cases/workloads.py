@@ -34,6 +34,11 @@ def test_pipeline(train_step):
     check_learns(train_step)
 
 
+@settings(model="sequential", bag_lengths="ragged")
+def test_sequential(train_step):
+    check_learns(train_step)
+
+
 @settings(kernel="fused_uvm_caching", pipeline="prefetch", rows=10_000)
 def test_prefetch(train_step):
     check_learns(train_step)

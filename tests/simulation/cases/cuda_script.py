@@ -11,12 +11,15 @@ from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTens
 from torchrec.distributed import DistributedModelParallel, TrainPipelineSparseDist
 from torchrec.distributed.model_parallel import DMPCollection, get_default_sharders
 from torchrec.distributed.planner import EmbeddingShardingPlanner, Topology
+from torchrec.distributed.shard import shard_modules
 from torchrec.distributed.sharding_plan import construct_module_sharding_plan, row_wise
 from torchrec.distributed.types import ShardingPlan
+from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backward
 
 ROWS, DIM, BATCH, WIDTH = 2**24, 128, 4096, 1024
 
 assert torch.cuda.is_available()
+assert torch.cuda.get_device_capability() == (9, 0)
 rank = int(os.environ["LOCAL_RANK"])
 device = torch.device(f"cuda:{rank}")
 torch.cuda.set_device(device)
@@ -30,6 +33,7 @@ class Ranker(torch.nn.Module):
         super().__init__()
         table = EmbeddingBagConfig(ROWS, DIM, "users", feature_names=["user"])
         self.bags = EmbeddingBagCollection([table], device=torch.device("meta"))
+        apply_optimizer_in_backward(torch.optim.SGD, self.bags.parameters(), {"lr": 0.1})
         self.over = torch.nn.Linear(DIM, 1, device=device)
 
     def forward(self, ids):
@@ -74,17 +78,29 @@ def two_dimensional():
         optimizer.step()
 
 
+def composed():
+    model = Ranker()
+    model = shard_modules(model, device=device, plan=by_hand(model, size))
+    fully_shard(model.over)
+    optimizer = torch.optim.SGD(model.over.parameters(), 0.1)
+    while True:
+        model(ids().to(device))[0].backward()
+        optimizer.step()
+
+
 def dense(wrap, *, half=False):
     with torch.device("cuda"):
         model = torch.nn.Sequential(torch.nn.Linear(WIDTH, WIDTH))
     model = wrap(model.append(torch.nn.Linear(WIDTH, WIDTH).cuda()).to(rank))
     optimizer, scaler = torch.optim.SGD(model.parameters(), 0.1), torch.amp.GradScaler(enabled=half)
+    assert scaler.is_enabled() == half
     side, start = torch.cuda.Stream(), torch.cuda.Event(enable_timing=True)
     while True:
         start.record()
         with torch.cuda.stream(side), torch.cuda.nvtx.range("load"):
             batch = torch.randn(BATCH, WIDTH, device="cuda") * torch.tensor([2.0], device=rank)
         torch.cuda.current_stream().wait_stream(side)
+        batch.record_stream(torch.cuda.current_stream())
         with torch.autocast("cuda", enabled=half):
             loss = model(batch).float().sum()
         scaler.scale(loss).backward()
@@ -100,6 +116,7 @@ def ddp(model):
 {
     "planner": lambda: pipelined(plan_for),
     "by_hand": lambda: pipelined(by_hand),
+    "composed": composed,
     "2d": two_dimensional,
     "ddp": lambda: dense(ddp),
     "half": lambda: dense(ddp, half=True),

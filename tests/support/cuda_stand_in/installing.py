@@ -12,6 +12,7 @@ from . import PRELOAD_VARIABLE, driver, nvml
 
 _PARTS = {
     "torch": ["torch_cuda", "tensors", "operators", "profiler", "nccl"],
+    "torch.distributed.tensor._sharding_prop": ["dtensor"],
     "fbgemm_gpu.split_table_batched_embeddings_ops_training": ["fbgemm"],
     "fbgemm_gpu.split_table_batched_embeddings_ops_inference": ["fbgemm"],
 }

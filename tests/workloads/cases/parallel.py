@@ -46,7 +46,12 @@ def test_fsdp(recbench, sharded_model, train_step):
 
 @settings(replicas=2, world_size=4, sharding=["table_wise", "row_wise", "column_wise"])
 def test_replicas(recbench, sharded_model, train_step):
-    Twin(recbench, sharded_model).check_training([train_step() for _ in range(6)])
+    twin = Twin(recbench, sharded_model)
+    twin.check_training([train_step() for _ in range(6)])
+    held = sum(piece.numel() for piece, _ in twin.pairs) - sum(
+        map(torch.numel, twin.dense.values())
+    )
+    assert 0 < held < sum(map(torch.numel, twin.tables))
 
 
 @settings(replicas=2, sync_interval=3, sharding="table_wise", optimizer="rowwise_adagrad")
@@ -72,6 +77,11 @@ def test_nothing_to_sync(train_step):
 
 @settings(dense_sharding="fsdp2", model="ebc")
 def test_nothing_for_fsdp(train_step):
+    pass
+
+
+@settings(dense_sharding="fsdp2", accumulate=2)
+def test_fsdp_with_accumulation(train_step):
     pass
 
 

@@ -43,6 +43,16 @@ def test_rows_are_given_out_at_the_interval(recbench, sharded_model, train_step)
     recbench(train_step)
 
 
+@settings(zch={"name": "sorted", "interval": 1000})
+def test_long_interval(recbench, train_step):
+    recbench(train_step)
+
+
+@settings(zch="sorted", pipeline="eval")
+def test_eval(train_step):
+    pass
+
+
 @settings(zch="hashed")
 def test_hashed(train_step):
     pass
