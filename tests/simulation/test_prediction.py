@@ -177,7 +177,7 @@ def test_calibrating_leaves_out_the_process_and_what_other_tests_left_in_it():
         left, own = 7 * (number % 3) * mib, (100 + 2 * number) * mib
         peak = MetricResult(
             **{"value": 340 * mib + left + own, "unit": "B", "idle": 300 * mib},
-            **{"code": [40 * mib], "leftovers": [left]},
+            **{"code": [40 * mib], "leftovers": [left], "launches": [1]},
             **{"verdict": "new", "gated": True, "tolerance": 0.05},
         )
         memory = own_memory([SimpleNamespace(metrics={"peak_memory": peak})])
