@@ -10,6 +10,7 @@ from pytest_recbench.launcher.joining import Joiner
 from pytest_recbench.launcher.process import die_with_parent
 from pytest_recbench.protocol import handshake
 from pytest_recbench.protocol.channel import ChannelError
+from pytest_recbench.protocol.environment import SUPERVISOR_VARIABLE
 
 
 def run(controller: str, wait: float) -> int:
@@ -19,6 +20,8 @@ def run(controller: str, wait: float) -> int:
         return 0
     if "TORCHELASTIC_RUN_ID" in os.environ:
         _bind_to_torchrun()
+    if SUPERVISOR_VARIABLE in os.environ:
+        die_with_parent(int(os.environ[SUPERVISOR_VARIABLE]))
     worker = Joiner(handshake.parse_address(controller), handshake.read_secret(os.environ))
     returning = False
     while True:

@@ -14,6 +14,7 @@ from pytest_recbench._compat.names import DYNAMO_MODULE
 from pytest_recbench.controller import other_plugins
 from pytest_recbench.controller.current_tests import current_tests
 from pytest_recbench.controller.groups.cluster import Cluster
+from pytest_recbench.controller.groups.monarch import MonarchPool
 from pytest_recbench.controller.groups.placement import Placement
 from pytest_recbench.controller.groups.pools import HostPool, LocalPool
 from pytest_recbench.controller.groups.side import Side
@@ -58,6 +59,10 @@ def pytest_recbench_make_hosts(config: pytest.Config, options: RunOptions) -> Ho
         return LocalPool()
     start = str(config.invocation_params.dir)
     admitted = Admitted(started_in=start, project=[start, str(options.project)])
+    if options.cluster.launcher == "monarch":
+        job = partial(config.hook.pytest_recbench_monarch_job, config=config)
+        hosts = options.devices.hosts
+        return MonarchPool(options.cluster, options.devices, admitted, partial(job, hosts=hosts))
     return Cluster(options.cluster, read_secret(os.environ), options.devices, admitted)
 
 

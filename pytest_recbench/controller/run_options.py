@@ -3,6 +3,7 @@
 import os
 import shutil
 from dataclasses import dataclass
+from importlib import util
 from pathlib import Path
 
 import pytest
@@ -179,14 +180,22 @@ def _cluster(config: pytest.Config) -> ClusterOptions | None:
     if not option.recbench_hosts or option.collectonly:
         return None
     shared = option.recbench_shared_dir
+    monarch = option.recbench_launcher == "monarch"
+    if monarch and not util.find_spec("monarch"):
+        raise RecbenchError(
+            "--recbench-launcher monarch needs Monarch. Install it with `pip install torchmonarch`"
+        )
+    listen = option.recbench_listen or (None if monarch else DEFAULT_LISTEN)
     try:
-        address = parse_address(option.recbench_listen or DEFAULT_LISTEN)
+        address = parse_address(listen) if listen else None
     except RecbenchError as error:
         raise RecbenchError(f"--recbench-listen: {error}") from None
     return ClusterOptions(
         address=address,
         join_timeout=option.recbench_join_timeout or DEFAULT_JOIN_TIMEOUT,
         shared_folder=shared and str(config.invocation_params.dir / Path(shared).expanduser()),
+        launcher=option.recbench_launcher or "torchrun",
+        keep_job=option.recbench_keep_job,
     )
 
 

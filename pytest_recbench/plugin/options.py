@@ -44,6 +44,16 @@ def add_options(parser: pytest.Parser) -> None:
         help="Spread the devices over N hosts, each of which joins with `recbench worker`.",
     )
     add(
+        "--recbench-launcher",
+        choices=["torchrun", "monarch"],
+        help="Who starts those hosts: you, with torchrun (the default), or a Monarch job.",
+    )
+    add(
+        "--recbench-keep-job",
+        action="store_true",
+        help="Leave the Monarch job running, and use one that was left so.",
+    )
+    add(
         "--recbench-listen",
         type=_text,
         metavar="HOST:PORT",
@@ -194,6 +204,10 @@ def refuse_conflicts(config: pytest.Config, under_xdist: bool) -> None:
             "--recbench-listen, --recbench-join-timeout and --recbench-shared-dir need "
             "--recbench-hosts N"
         )
+    if option.recbench_launcher and not option.recbench_hosts:
+        raise RecbenchError("--recbench-launcher needs --recbench-hosts N")
+    if option.recbench_keep_job and option.recbench_launcher != "monarch":
+        raise RecbenchError("--recbench-keep-job needs --recbench-launcher monarch")
     if option.recbench_hosts and under_xdist:
         raise RecbenchError("hosts join one pytest process; run --recbench-hosts without -n")
     if option.recbench_gpus and option.recbench_cpus:

@@ -6,8 +6,10 @@ from collections.abc import Mapping
 from pytest_recbench.records.device_types import DEVICE_TYPES, DeviceKind
 
 SECRET_VARIABLE = "RECBENCH_SECRET"
+SUPERVISOR_VARIABLE = "RECBENCH_SUPERVISOR"
+"""The id of the process that has started a worker, and that the worker is to end with."""
 # They describe the process that started the ranks. The agent's store is not the ranks' to use.
-_NOT_INHERITED = ("PYTEST_XDIST", "TORCHELASTIC_", SECRET_VARIABLE)
+_NOT_INHERITED = ("PYTEST_XDIST", "TORCHELASTIC_", SECRET_VARIABLE, SUPERVISOR_VARIABLE)
 
 
 def launcher_environment(inherited: Mapping[str, str], device: DeviceKind) -> dict[str, str]:

@@ -22,9 +22,12 @@ from pytest_recbench.units import plural
 
 @dataclass(frozen=True)
 class ClusterOptions:
-    address: Address
+    address: Address | None
+    """None if the launcher is to choose."""
     join_timeout: float
     shared_folder: str | None
+    launcher: str = "torchrun"
+    keep_job: bool = False
 
 
 def worker_command(address: Address, devices: Devices) -> str:
@@ -40,8 +43,17 @@ class Cluster(HostPool):
     remote = True
 
     def __init__(
-        self, options: ClusterOptions, secret: bytes, devices: Devices, admitted: Admitted
+        self,
+        options: ClusterOptions,
+        secret: bytes,
+        devices: Devices,
+        admitted: Admitted,
+        advice: str | None = None,
     ) -> None:
+        """`advice` ends the message about missing hosts, if the user is not to start them."""
+        assert options.address is not None
+        self._address = options.address
+        self._advice = advice or f"On each host, run: {worker_command(options.address, devices)}"
         self._secret = secret
         self._options = options
         self._devices = devices
@@ -57,10 +69,10 @@ class Cluster(HostPool):
     def prepare(self, runtimes: Sequence[Runtime]) -> None:
         if self._listener is None:
             self._incomplete_since = time.monotonic()
-            self._listener = Listener(self._options.address, self._secret, self._welcome)
+            self._listener = Listener(self._address, self._secret, self._welcome)
 
     def instructions(self) -> list[str]:
-        return [f"on each host, run: {worker_command(self._options.address, self._devices)}"]
+        return [f"on each host, run: {worker_command(self._address, self._devices)}"]
 
     def close(self) -> None:
         if self._listener:
@@ -68,6 +80,13 @@ class Cluster(HostPool):
         with self._lock:
             for host in self._hosts:
                 host.dismiss()
+
+    def start_over(self) -> None:
+        """Dismiss the hosts that are left, and give a new set the whole time to join."""
+        with self._lock:
+            while self._hosts:
+                self._hosts.pop().dismiss()
+            self._incomplete_since = time.monotonic()
 
     def hosts(self, count: int, waiting: Callable[[str], None]) -> list[RemoteHost]:
         """Waits for all hosts even if fewer would do, so that a test always gets the same ones."""
@@ -94,7 +113,7 @@ class Cluster(HostPool):
             *(f"  {host.name} is here" for host in present),
             *(f"  {name} was lost" for name in self._lost),
             wrong_secret and f"  {wrong_secret}",
-            f"On each host, run: {worker_command(self._options.address, self._devices)}",
+            self._advice,
         ]
         return "\n".join(filter(None, lines))
 

@@ -86,6 +86,6 @@ class RemoteHost:
     def _lost(self, how: str) -> LauncherError:
         self._channel.close()
         return LauncherError(
-            f"{self.name} was lost: {how}. See torchrun's output there. Later tests use the host "
-            "again if its worker comes back."
+            f"{self.name} was lost: {how}. See the output of torchrun or of the job there. Later "
+            "tests use the host again if its worker comes back."
         )

@@ -1,0 +1,177 @@
+"""Hosts that a Monarch job starts, and that then join like any others."""
+
+import ipaddress
+import os
+import secrets
+import socket
+import sys
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from pytest_recbench.controller.groups.allocation import Devices
+from pytest_recbench.controller.groups.cluster import Cluster, ClusterOptions
+from pytest_recbench.controller.groups.keeper import KeeperProcess
+from pytest_recbench.controller.groups.pools import HostPool
+from pytest_recbench.controller.groups.remote import RemoteHost
+from pytest_recbench.launcher.handle import LauncherError
+from pytest_recbench.protocol.environment import free_port
+from pytest_recbench.protocol.handshake import Address
+from pytest_recbench.protocol.host_messages import Admitted
+from pytest_recbench.protocol.keeping import Order
+from pytest_recbench.protocol.launching import Runtime
+
+_RETURN_TIMEOUT = 10.0
+"""A worker is back sooner if its host lives. Monarch takes a minute to notice that one does not."""
+
+
+class MonarchPool(HostPool):
+    """A `Cluster` with a secret and an address of its own making, and a keeper for its job.
+
+    The job is asked for after collection, since only by then has every conftest been loaded.
+    """
+
+    remote = True
+
+    def __init__(
+        self, options: ClusterOptions, devices: Devices, admitted: Admitted, job: Callable[[], Any]
+    ) -> None:
+        self._options = options
+        self._devices = devices
+        self._admitted = admitted
+        self._find_job = job
+        self._cluster: Cluster | None = None
+        self._keeper: KeeperProcess | None = None
+        self._order: Order | None = None
+        self._failure: str | None = None
+        self._has_served = False
+        """Whether all the hosts of the present job have joined at some time."""
+        self.shared_folder = options.shared_folder
+
+    def prepare(self, runtimes: Sequence[Runtime]) -> None:
+        pass
+
+    def instructions(self) -> list[str]:
+        kept = "; they stay until `monarch kill recbench`" if self._options.keep_job else ""
+        return [f"the hosts are {self._name}, awaited for {self._options.join_timeout:g} s{kept}"]
+
+    @cached_property
+    def _job(self) -> Any:
+        try:
+            job = self._find_job()
+        except Exception:
+            self._failure = f"pytest_recbench_monarch_job failed:\n{traceback.format_exc(-3)}"
+            return None
+        if job is not None and not hasattr(job, "dumps"):
+            self._failure = (
+                f"pytest_recbench_monarch_job returned {type(job).__name__}. Return a Monarch "
+                "job, such as a SlurmJob, or None for processes on this machine."
+            )
+        return job
+
+    @property
+    def _is_local(self) -> bool:
+        return self._job is None or type(self._job).__name__ in ("ProcessJob", "LocalJob")
+
+    @property
+    def _name(self) -> str:
+        if self._is_local:
+            return "Monarch's processes on this machine"
+        return f"those of Monarch's {type(self._job).__name__}"
+
+    def hosts(self, count: int, waiting: Callable[[str], None]) -> list[RemoteHost]:
+        job = self._job
+        if self._failure:
+            raise LauncherError(self._failure)
+        cluster, began = self._cluster or self._start(job), time.monotonic()
+
+        def supervise(status: str) -> None:
+            assert self._keeper is not None
+            ended = self._keeper.has_ended
+            if self._has_served and (ended or time.monotonic() - began > _RETURN_TIMEOUT):
+                self._start_again(cluster)
+            elif ended:
+                raise LauncherError("Monarch could not start the hosts:")
+            waiting(status)
+
+        try:
+            hosts = cluster.hosts(count, supervise)
+        except LauncherError as error:
+            # No later test would fare better, so the job need not wait in a queue any longer.
+            self._failure = f"{error}\n{self._stop_keeper(release=False)}".strip()
+            raise LauncherError(self._failure) from None
+        self._has_served = True
+        return hosts
+
+    def close(self) -> None:
+        if self._cluster:
+            self._cluster.close()
+        self._stop_keeper(release=False)
+
+    def _start(self, job: Any) -> Cluster:
+        secret = secrets.token_hex(32)
+        address = self._options.address or _own_address(self._devices, local=self._is_local)
+        everywhere = address.host in ("0.0.0.0", "::")
+        self._order = Order(
+            job=None if job is None else job.dumps().hex(),
+            path=sys.path,
+            keep=self._options.keep_job,
+            controller=str(replace(address, host=socket.gethostname()) if everywhere else address),
+            secret=secret,
+            folder=self._admitted.started_in,
+            environments=_environments(self._devices, local=self._is_local),
+        )
+        advice = (
+            f"The hosts must reach pytest at {self._order.controller}, or else give "
+            "--recbench-listen. If the job was still queued, raise the timeout."
+        )
+        options = replace(self._options, address=address)
+        cluster = Cluster(options, secret.encode(), self._devices, self._admitted, advice)
+        cluster.prepare([])
+        self._cluster, self._keeper = cluster, KeeperProcess(self._order)
+        return cluster
+
+    def _start_again(self, cluster: Cluster) -> None:
+        """Monarch cannot replace one host of a job, so the whole job is."""
+        assert self._order is not None
+        cluster.start_over()
+        self._stop_keeper(release=True)
+        self._keeper, self._has_served = KeeperProcess(self._order), False
+
+    def _stop_keeper(self, *, release: bool) -> str:
+        keeper, self._keeper = self._keeper, None
+        return keeper.stop(release=release) if keeper else ""
+
+
+def _own_address(devices: Devices, *, local: bool) -> Address:
+    """A job's hosts find Monarch's client by this machine's name, and so can find us by it."""
+    name = "127.0.0.1" if local else socket.gethostname()
+    try:
+        found = [str(entry[4][0]) for entry in socket.getaddrinfo(name, 0)]
+        outward = [host for host in found if not ipaddress.ip_address(host).is_loopback]
+        if outward or local or devices.hosts == 1:
+            host = (outward or found)[0]
+            return Address(host, free_port(host))
+        problem = "it stands for loopback"
+    except OSError as error:
+        problem = str(error.strerror)
+    raise LauncherError(
+        f"hosts cannot find pytest by this machine's name, {name}: {problem}. "
+        "Give --recbench-listen an address that they can reach."
+    )
+
+
+def _environments(devices: Devices, *, local: bool) -> list[dict[str, str]]:
+    """Local hosts get this run's variables, even in a kept job, and each has GPUs of its own."""
+    if not local:
+        return [{}] * devices.hosts
+    if not devices.type.accelerator:
+        return [dict(os.environ)] * devices.hosts
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    gpus = list(map(str, range(devices.count))) if visible is None else visible.split(",")
+    each = devices.count // devices.hosts
+    shares = [",".join(gpus[start : start + each]) for start in range(0, devices.count, each)]
+    return [{**os.environ, "CUDA_VISIBLE_DEVICES": share} for share in shares]
