@@ -34,7 +34,7 @@ from pytest_recbench.report.failure import BaselineHelp, failure_message
 from pytest_recbench.settings.vocabulary import Settings
 
 _XDIST = "xdist's workers compete for the machine; run benchmarks without -n"
-_REPEATED_OPTIONS = ("baselines", "gate", "hosts", "listen", "shared-dir", "simulate")
+_REPEATED_OPTIONS = ("baselines", "gate", "hosts", "launcher", "listen", "shared-dir", "simulate")
 
 
 class BenchmarkRunner:

@@ -64,7 +64,9 @@ class Keeper:
             status = 1
             try:
                 if error:
-                    print(_RUST_FRAMES.split(str(error))[0], flush=True)
+                    print(
+                        f"{type(error).__name__}: {_RUST_FRAMES.split(str(error))[0]}", flush=True
+                    )
                 self._let_work_finish()
                 if release or not self._is_stored:
                     self._job.kill()
@@ -98,7 +100,7 @@ def _await_the_end(keeper: Keeper, pytest: int) -> NoReturn:
 def main() -> None:
     pytest = os.getppid()
     # Unbuffered, so that a second line is left for `select` to find.
-    keeper = Keeper(Order.model_validate_json(sys.stdin.buffer.raw.readline()))  # type: ignore[attr-defined]
+    keeper = Keeper(Order.model_validate_json(sys.stdin.buffer.raw.readline()))  # type: ignore[union-attr]
 
     def end_soon(*, release: bool, error: object = None) -> None:
         threading.Thread(target=keeper.end, kwargs={"release": release, "error": error}).start()
