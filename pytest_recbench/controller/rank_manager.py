@@ -60,9 +60,9 @@ def pytest_recbench_make_hosts(config: pytest.Config, options: RunOptions) -> Ho
     start = str(config.invocation_params.dir)
     admitted = Admitted(started_in=start, project=[start, str(options.project)])
     if options.cluster.launcher == "monarch":
-        job = partial(config.hook.pytest_recbench_monarch_job, config=config)
-        hosts = options.devices.hosts
-        return MonarchPool(options.cluster, options.devices, admitted, partial(job, hosts=hosts))
+        hook = config.hook.pytest_recbench_monarch_job
+        job = partial(hook, config=config, hosts=options.devices.hosts)
+        return MonarchPool(options.cluster, options.devices, admitted, job)
     return Cluster(options.cluster, read_secret(os.environ), options.devices, admitted)
 
 

@@ -28,6 +28,11 @@ class Address:
     host: str
     port: int
 
+    @property
+    def is_everywhere(self) -> bool:
+        """Whether it stands for all of this machine's interfaces, so that nobody can dial it."""
+        return self.host in ("0.0.0.0", "::")
+
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 

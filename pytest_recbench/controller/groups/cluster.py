@@ -31,8 +31,7 @@ class ClusterOptions:
 
 
 def worker_command(address: Address, devices: Devices) -> str:
-    everywhere = address.host in ("0.0.0.0", "::")
-    target = Address("THIS_HOST", address.port) if everywhere else address
+    target = Address("THIS_HOST", address.port) if address.is_everywhere else address
     per_host = devices.count // devices.hosts
     return f"torchrun --standalone --nproc-per-node {per_host} -m pytest_recbench worker {target}"
 

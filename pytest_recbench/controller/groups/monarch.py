@@ -114,12 +114,12 @@ class MonarchPool(HostPool):
     def _start(self, job: Any) -> Cluster:
         secret = secrets.token_hex(32)
         address = self._options.address or _own_address(self._devices, local=self._is_local)
-        everywhere = address.host in ("0.0.0.0", "::")
+        target = replace(address, host=socket.gethostname()) if address.is_everywhere else address
         self._order = Order(
             job=None if job is None else job.dumps().hex(),
             path=sys.path,
             keep=self._options.keep_job,
-            controller=str(replace(address, host=socket.gethostname()) if everywhere else address),
+            controller=str(target),
             secret=secret,
             folder=self._admitted.started_in,
             environments=_environments(self._devices, local=self._is_local),

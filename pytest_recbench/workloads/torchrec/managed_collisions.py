@@ -4,7 +4,6 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import nn
 from torchrec import EmbeddingBagCollection, EmbeddingCollection, KeyedJaggedTensor
 from torchrec.modules import hash_mc_evictions, mc_embedding_modules, mc_modules
@@ -14,8 +13,8 @@ from pytest_recbench.errors import RecbenchError, UnsupportedError
 from pytest_recbench.records.device_types import DEVICE_TYPES
 from pytest_recbench.settings.tables import TableSpec, table_specs
 from pytest_recbench.settings.vocabulary import Settings
+from pytest_recbench.workloads.torchrec.models import META
 
-_META = torch.device("meta")
 _LONGEST_CYCLE = 100
 """Counting whole cycles of rarer evictions would take thousands of steps."""
 _BY_REMAINDER = 0
@@ -105,11 +104,11 @@ def _mapper(spec: TableSpec, ranks: int) -> Any:
     if zch.name == "sorted":
         policy = _SORTED_POLICIES[zch.eviction]()
         return mc_modules.MCHManagedCollisionModule(
-            spec.rows, _META, policy, zch.interval, _BY_REMAINDER, buckets=ranks
+            spec.rows, META, policy, zch.interval, _BY_REMAINDER, buckets=ranks
         )
     return HashZchManagedCollisionModule(
         spec.rows,
-        _META,
+        META,
         zch.buckets or ranks,
         zch.max_probe,
         _BY_REMAINDER,
