@@ -9,7 +9,7 @@ from pathlib import Path
 from pytest_recbench.errors import RecbenchError
 
 _TIMEOUT = 600.0
-_CACHES = {"__pycache__", ".pytest_cache"}
+_SUBMODULE = "160000"
 
 
 def _git(folder: Path, *arguments: str, index: Path | None = None) -> str:
@@ -107,7 +107,6 @@ def export(root: Path, commit: str, target: Path) -> None:
         (_, kind, revision), path = line.partition("\t")[0].split(), line.partition("\t")[2]
         if kind == "commit" and (root / path / ".git").exists():
             export(root / path, resolve(root / path, revision), target / path)
-    _link_ignored(root, target)
 
 
 def lay_over(root: Path, target: Path, files: Sequence[str], folders: Sequence[str]) -> None:
@@ -119,18 +118,19 @@ def lay_over(root: Path, target: Path, files: Sequence[str], folders: Sequence[s
     listed = _git(root, *listing, *paths).split("\0") if folders else []
     for name in {*files, *(name for name in listed if name and not os.path.lexists(target / name))}:
         copy = target / name
-        # Through a link, as to a folder that git ignores, the copy would land outside the export.
+        # Through a link, the copy would land outside the export.
         if (root / name).is_file() and copy.parent.resolve().is_relative_to(target):
             copy.parent.mkdir(parents=True, exist_ok=True)
             copy.unlink(missing_ok=True)
             shutil.copy(root / name, copy)
-    _link_ignored(root, target)  # Now also within the folders that the revision lacked.
 
 
-def _link_ignored(root: Path, target: Path) -> None:
-    """Data, generated modules and built extensions are in no commit, and both sides need them."""
+def ignored(root: Path) -> list[str]:
+    """List the files and whole folders that git ignores, also within submodules."""
     arguments = ("ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory")
-    for name in filter(None, _git(root, *arguments).split("\0")):
-        link = target / name
-        if link.name not in _CACHES and link.parent.is_dir() and not os.path.lexists(link):
-            link.symlink_to(root / name)
+    names = list(filter(None, _git(root, *arguments).split("\0")))
+    for line in _git(root, "ls-files", "-z", "--stage").split("\0"):
+        path = line.partition("\t")[2]
+        if line.startswith(_SUBMODULE) and (root / path / ".git").exists():
+            names += [f"{path}/{name}" for name in ignored(root / path)]
+    return names

@@ -2,6 +2,7 @@
 
 import atexit
 import sys
+import threading
 import weakref
 from types import FrameType
 
@@ -9,6 +10,11 @@ from types import FrameType
 def run_exit_handlers() -> None:
     """Run what `atexit` has registered, for a process that is about to end with `os._exit`."""
     atexit._run_exitfuncs()
+
+
+def join_threads() -> None:
+    """Wait for the threads that are not daemons, and for executors, as Python does at exit."""
+    threading._shutdown()  # type: ignore[attr-defined]
 
 
 def disown_finalizers() -> None:

@@ -1,6 +1,7 @@
 """Private parts of pytest and pytest-cov. Every pytest run imports this, so it stays light."""
 
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from types import ModuleType
 from typing import Any, TextIO
 
@@ -58,6 +59,18 @@ def is_capturing(config: pytest.Config) -> bool:
 def redirect_terminal(config: pytest.Config, file: TextIO) -> None:
     """Send all that the terminal reporter writes to `file`."""
     config.get_terminal_writer()._file = file
+
+
+def filter_debug_log(config: pytest.Config, clean: Callable[[str], str]) -> None:
+    """Pass what `--debug` has written, and all that it writes from now on, through `clean`."""
+    file = config.trace.root._writer.__self__  # type: ignore[union-attr]
+    file.flush()
+    if (path := Path(file.name)).is_file():
+        written = path.read_text(file.encoding)
+        file.seek(0)
+        file.truncate()
+        file.write(clean(written))
+    config.trace.root.setwriter(lambda text: file.write(clean(text)))
 
 
 def subtest_context(serialized_report: Mapping[str, Any]) -> str:

@@ -13,7 +13,7 @@ from pytest_recbench.records.results import BenchmarkResult, Report
 from pytest_recbench.report import table
 from pytest_recbench.report.wording import printable
 from pytest_recbench.simulation.graph import GRAPH_FILE, Graph, read_graph
-from pytest_recbench.simulation.hardware import write_hardware
+from pytest_recbench.simulation.hardware import find_hardware, write_hardware
 from pytest_recbench.units import percent, plural, quantity
 
 
@@ -23,6 +23,13 @@ def run(paths: Sequence[Path], output: Path) -> int:
 
     if output.suffix.lower() not in (".yaml", ".yml"):
         raise RecbenchError(f"--output: a hardware file's name ends in .yaml, unlike {output}")
+    if output.exists():
+        try:
+            find_hardware(str(output), Path.cwd())
+        except RecbenchError:
+            raise RecbenchError(
+                f"--output would overwrite {output}, which is no hardware file; name another"
+            ) from None
     graphs = [read_graph(file) for path in paths for file in sorted(path.rglob(GRAPH_FILE))]
     results = [result for path in paths if not path.is_dir() for result in _measured(path)]
     matches = [(graph, [one for one in results if _is_of(graph, one)]) for graph in graphs]

@@ -4,6 +4,7 @@ import importlib
 import sys
 
 from pytest_recbench.errors import RecbenchError
+from pytest_recbench.sandbox.sandboxes import describe_protection
 from pytest_recbench.stack import installers
 from pytest_recbench.stack.advice import describe
 from pytest_recbench.stack.driver import Driver, find_driver, gpus_are_hidden, submits_jobs
@@ -19,6 +20,7 @@ def run(*, fix: bool, build: str | None = None) -> int:
         raise RecbenchError(f"--build takes cpu, cuda or a CUDA build such as cu126, not {build!r}")
     driver = find_driver()
     print(f"python: {sys.executable}\ndevices: {_devices(driver)}")
+    print(f"files: {describe_protection()}")
     diagnosis = _examine(driver, build)
     if fix and diagnosis.needs_build:
         print(f"Nothing was changed: that takes --build {diagnosis.needs_build}.")

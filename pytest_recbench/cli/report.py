@@ -19,6 +19,8 @@ def run(sources: Sequence[Path], targets: Mapping[str, Any], history: Path | Non
     wanted = {form: path for form, path in targets.items() if path}
     if clash := {path.resolve() for path in wanted.values()} & {s.resolve() for s in sources}:
         raise RecbenchError(f"{clash.pop()} is being read; write the report elsewhere")
+    for form, path in wanted.items():
+        outputs.check_replaceable(path, f"--{form}")
     if len(sources) == 1 and _is_ours(sources[0]):
         report = read_file(sources[0])
         if not isinstance(report, Report):

@@ -10,6 +10,7 @@ from pytest_recbench.child_pytest import scratch_folder
 from pytest_recbench.controller.groups.allocation import choose_devices
 from pytest_recbench.records.files import write_file
 from pytest_recbench.records.results import Report
+from pytest_recbench.report.outputs import check_replaceable
 from pytest_recbench.report.wording import printable
 from pytest_recbench.selftest.answers import Answer
 from pytest_recbench.selftest.resolution import Resolution
@@ -34,6 +35,8 @@ def run(gpus: int | None, cpus: int | None, json_path: Path | None) -> int:
         gpus=gpus, cpus=cpus, visible_gpus=stack.visible_gpus, forbidden_by="recbench selftest"
     )
     record = SelfTest(devices=str(devices), versions=stack.versions())
+    if json_path:
+        check_replaceable(json_path, "--json")
     # Also at once, so that a bad path shows before minutes of measuring.
     _save(record, json_path)
     print(f"Checking known answers on {devices}. This takes a few minutes.", flush=True)

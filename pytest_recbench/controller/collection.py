@@ -20,8 +20,13 @@ class Collection:
         self.ids: set[str] = set()
         self.deselected: set[str] = set()
         self._complete: set[str] = set()
+        self._modules: dict[str, pytest.Module] = {}
         self._doubtful: dict[str, str] = {}
         """The files and folders that were skipped or failed to import, with the reason."""
+
+    def pytest_collectstart(self, collector: pytest.Collector) -> None:
+        if isinstance(collector, pytest.Module):
+            self._modules[collector.nodeid] = collector
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
         self.ids.add(item.nodeid)
@@ -38,8 +43,22 @@ class Collection:
         else:
             self._doubtful[file] = "its file could not be collected"
 
+    def is_gone(self, test_id: str) -> bool:
+        """Whether a test that was not collected no longer exists."""
+        return self.knows_all_tests_of(file_of(test_id)) and not self._is_passed_over(test_id)
+
+    def _is_passed_over(self, test_id: str) -> bool:
+        """Whether its function is still defined, and pytest does not take that for a test."""
+        file, *names = function_of(test_id).split("::")
+        if file not in self._complete or file not in self._modules or self.has_function_of(test_id):
+            return False
+        found = self._modules[file].obj
+        for name in names:
+            found = getattr(found, name, None)
+        return callable(found)
+
     def knows_all_tests_of(self, file: str) -> bool:
-        """Whether a test of this file that was not collected does not exist."""
+        """Whether the whole file was collected, or is gone."""
         path = self._config.rootpath / file
         if not path.exists():
             return True
@@ -53,8 +72,10 @@ class Collection:
 
     def why_uncollected(self, test_id: str) -> str:
         file = file_of(test_id)
-        if self.knows_all_tests_of(file):
+        if self.is_gone(test_id):
             return "it was removed or renamed"
+        if self._is_passed_over(test_id):
+            return "it exists, and pytest did not take it for a test; see `python_functions`"
         ignored = "it was not collected, as under a conftest's collect_ignore"
         return self._doubtful.get(file, ignored)
 

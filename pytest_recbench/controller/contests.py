@@ -6,7 +6,11 @@ from dataclasses import replace
 
 import pytest
 
-from pytest_recbench.controller.groups.failures import RanksError, RunEndedError
+from pytest_recbench.controller.groups.failures import (
+    RanksError,
+    RunEndedError,
+    without_asserted_values,
+)
 from pytest_recbench.controller.groups.spinners import cores_awake
 from pytest_recbench.controller.ledger import Ledger
 from pytest_recbench.controller.proxy import Proxy, Services
@@ -50,11 +54,11 @@ def hold_contests(proxies: Mapping[str, Proxy], ledger: Ledger, services: Servic
 
 
 def _leave_out(test_id: str, error: RanksError, ledger: Ledger) -> None:
-    ledger.out_of_ranking[test_id] = f"launched again, {error.summary}"
+    ledger.out_of_ranking[test_id] = f"launched again, {without_asserted_values(error.summary)}"
     if error.outcome == "failed":
         ledger.errors.append(
             f"{test_id} failed when it was launched again to be ranked; -s shows its output\n"
-            f"{error.text}"
+            + without_asserted_values(error.text)
         )
 
 

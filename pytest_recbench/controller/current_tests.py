@@ -9,13 +9,15 @@ from types import ModuleType
 import pytest
 
 from pytest_recbench.plugin.markers import configs_read
-from pytest_recbench.protocol.launching import Overlay
+from pytest_recbench.protocol.launching import CurrentTests
 from pytest_recbench.protocol.paths import in_project
 
 _FOR_BENCHMARKS = re.compile(r"(^|[_-])(bench(marks?|es)?|tests?|perf(ormance)?)($|[_-])")
 
 
-def current_tests(config: pytest.Config, test_files: Collection[str], project: Path) -> Overlay:
+def current_tests(
+    config: pytest.Config, test_files: Collection[str], project: Path
+) -> CurrentTests:
     """The test files, their conftests and settings, and what they import from their own folder.
 
     Taking too much would compare today's code with itself. So a module counts as a helper only in
@@ -41,4 +43,4 @@ def current_tests(config: pytest.Config, test_files: Collection[str], project: P
     def within(paths: Collection[Path]) -> tuple[str, ...]:
         return tuple(sorted(str(p.relative_to(project)) for p in paths if in_project(p, project)))
 
-    return Overlay(files=within(files), folders=within(folders))
+    return CurrentTests(files=within(files), folders=within(folders))

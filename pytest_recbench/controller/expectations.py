@@ -8,7 +8,6 @@ from pydantic import BaseModel
 from pytest_recbench.controller.collection import Collection
 from pytest_recbench.controller.groups.allocation import Devices
 from pytest_recbench.gate.account import GONE
-from pytest_recbench.ids import file_of
 from pytest_recbench.records.baselines import BaselineFile
 from pytest_recbench.records.device_types import DeviceKind
 from pytest_recbench.records.metrics import Kind
@@ -90,7 +89,7 @@ class RunPlan:
         # A run with its usual settings may well have these parameters.
         if self.sweeps_overridden and collection.has_function_of(test_id):
             return None
-        if collection.knows_all_tests_of(file_of(test_id)):
+        if collection.is_gone(test_id):
             return GONE
         return self.why_unchecked(test_id)
 

@@ -11,7 +11,11 @@ from greenlet import getcurrent, greenlet
 from pytest_recbench._compat.pytest_internals import skip_at_the_test
 from pytest_recbench.controller import other_plugins
 from pytest_recbench.controller.collection import reason_of
-from pytest_recbench.controller.groups.failures import RanksError, RunEndedError
+from pytest_recbench.controller.groups.failures import (
+    RanksError,
+    RunEndedError,
+    without_asserted_values,
+)
 from pytest_recbench.controller.groups.starter import Test
 from pytest_recbench.controller.ledger import TestConclusion
 from pytest_recbench.controller.progress import Progress
@@ -26,8 +30,10 @@ from pytest_recbench.gate.launches import LaunchData
 from pytest_recbench.gate.results import Ending, Evidence, build_result
 from pytest_recbench.plugin.markers import configs_read, swept_settings
 from pytest_recbench.plugin.selection import our_fixtures
+from pytest_recbench.protocol.launching import SandboxSpec
 from pytest_recbench.records.device_types import DEVICE_TYPES, DeviceKind
 from pytest_recbench.records.results import TestOutcome
+from pytest_recbench.redaction import redact
 from pytest_recbench.settings.vocabulary import NOT_WORKLOAD, Settings
 
 
@@ -65,6 +71,7 @@ class Proxy:
         self._services = services
         self._reached_ranks = False
         self._ignored = ""
+        self._sandbox = SandboxSpec(script=settings.script is not None, writes=settings.writes)
 
     def install(self) -> None:
         """The item stays, with its class, marks and id: other plugins know it by those."""
@@ -116,7 +123,7 @@ class Proxy:
     def test(self) -> Test:
         following, options = self.following, self._services.options
         next_id = following.id if following and following.shape == self.shape else None
-        test = Test(self.id, *self.shape, self.settings.timeout, next_id)
+        test = Test(self.id, *self.shape, self.settings.timeout, next_id, sandbox=self._sandbox)
         return options.trial.prepare(test, options.devices, self.settings, our_fixtures(self._item))
 
     def _account_for_keys(self, path: Path) -> None:
@@ -159,6 +166,7 @@ class Proxy:
             if not (ready := side.call()):
                 runner.check_needs_no_measuring(self._item)
                 return
+            self._sandbox = side.test.sandbox
             launch = Launch(side, ready)
             trial = runner.trial_for(
                 launch, self.settings, self._await_round if self.shares_groups else None
@@ -217,11 +225,11 @@ class Proxy:
         evidence, self._evidence = self._evidence, None
         torn_down, self._torn_down = self._torn_down, False
         if evidence is None:
-            reason = next((reason_of(report) for report in reports if not report.passed), None)
+            reason = next((_stored_reason(report) for report in reports if not report.passed), None)
             return TestConclusion(id=self.id, no_result=reason)
         # A failure that the gate gave is told by the result itself.
         gates_own = reports[1:2] if build_result(evidence).outcome == "failed" else []
-        errors = [reason_of(one) for one in reports if one.failed and one not in gates_own]
+        errors = [_stored_reason(one) for one in reports if one.failed and one not in gates_own]
         ending = Ending(_outcome(reports), errors[0] if errors else None, complete=torn_down)
         result = build_result(evidence, ending)
         return TestConclusion(id=self.id, result=result)
@@ -259,6 +267,10 @@ class Proxy:
         if wants_pdb and (why := self._services.ranks.terminal.why_absent()):
             text += f"\n\n--pdb: {why}. Here, --showlocals shows each rank's variables."
         return pytest.fail.Exception(text, pytrace=False)
+
+
+def _stored_reason(report: pytest.TestReport) -> str:
+    return without_asserted_values(redact(reason_of(report)))
 
 
 def _outcome(reports: list[pytest.TestReport]) -> TestOutcome:

@@ -1,6 +1,7 @@
 """Where this run's ranks are started, and with what."""
 
 import os
+import secrets
 import sys
 import time
 from functools import cached_property, partial
@@ -28,7 +29,7 @@ from pytest_recbench.controller.trials.trial import Control
 from pytest_recbench.ids import file_of
 from pytest_recbench.protocol.handshake import read_secret
 from pytest_recbench.protocol.host_messages import Admitted
-from pytest_recbench.protocol.launching import Job, Overlay, Runtime
+from pytest_recbench.protocol.launching import CurrentTests, Job, Runtime
 from pytest_recbench.protocol.paths import in_project
 from pytest_recbench.records.device_types import DEVICE_TYPES, DeviceKind
 from pytest_recbench.units import name_ranks
@@ -66,6 +67,10 @@ def pytest_recbench_make_hosts(config: pytest.Config, options: RunOptions) -> Ho
     return Cluster(options.cluster, read_secret(os.environ), options.devices, admitted)
 
 
+def _folder_name() -> str:
+    return f"recbench-{secrets.token_hex(6)}"
+
+
 class RankManager:
     """Knows how to start ranks for this run: on which hosts, in which Python, with which job.
 
@@ -80,7 +85,7 @@ class RankManager:
         self._progress = progress
         self.pool: HostPool = config.hook.pytest_recbench_make_hosts(config=config, options=options)
         self._files: dict[str, str] = {}
-        self.overlay = Overlay()
+        self.current_tests = CurrentTests()
         self._limits = ImportLimits({}, _LEAST_IMPORT_ALLOWANCE)
         self._modules = TORCH
         self._prepared = False
@@ -103,7 +108,9 @@ class RankManager:
             self._files[file] = str(item.path)
             by_file[file] = max(timeout, by_file.get(file, 0))
         if self._config.option.recbench_tests == "current":
-            self.overlay = current_tests(self._config, self._files.values(), self._options.project)
+            self.current_tests = current_tests(
+                self._config, self._files.values(), self._options.project
+            )
         # This process has just imported the same files, and ranks do it all at once.
         own_time = time.time() - psutil.Process().create_time()
         self._limits = ImportLimits(by_file, max(_LEAST_IMPORT_ALLOWANCE, 2 * own_time))
@@ -118,7 +125,8 @@ class RankManager:
     @cached_property
     def side(self) -> Side:
         job = self._job()
-        job.revision = self._config.option.recbench_revision
+        if revision := self._config.option.recbench_revision:
+            job.revision, job.reference = revision, _folder_name()
         return self._new_side(None, job, self.transcripts[0])
 
     def further_side(self) -> Side:
@@ -134,13 +142,14 @@ class RankManager:
         """A side like the control, which collects these paths and not only our tests' files."""
         job = self._job()
         # Under today's test files, a benchmark that was removed from one would not be missed.
-        job.survey, job.overlay = list(map(str, paths)), Overlay()
+        job.survey, job.current_tests = list(map(str, paths)), CurrentTests()
         return self._control_side(job)
 
     def _control_side(self, job: Job) -> Side:
         pairing = self._options.pairing
         assert pairing is not None
         job.revision = pairing.revision.commit if pairing.revision else None
+        job.reference = _folder_name()
         return self._new_side(pairing.python, job, self.transcripts[1])
 
     def _new_side(self, python: str | None, job: Job, transcript: Transcript) -> Side:
@@ -157,6 +166,7 @@ class RankManager:
         return Placement(hosts, world_size, self._runtime(python, device), remote=self.pool.remote)
 
     def _job(self) -> Job:
+        pairing = self._options.pairing
         return Job(
             args=[str(arg) for arg in self._config.invocation_params.args],
             cwd=str(self._config.invocation_params.dir),
@@ -167,10 +177,11 @@ class RankManager:
             has_cache=self._config.pluginmanager.has_plugin("cacheprovider"),
             coverage_file=other_plugins.coverage_file(self._config),
             project=str(self._options.project),
-            overlay=self.overlay,
+            current_tests=self.current_tests,
             shared_folder=self.pool.shared_folder,
             timed=self._options.policy.mode != "counters",
-            paired=self._options.pairing is not None,
+            paired=pairing is not None,
+            checks_out=bool(pairing and pairing.revision),
             no_terminal=self.terminal.why_absent(),
         )
 

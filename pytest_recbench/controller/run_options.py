@@ -22,8 +22,9 @@ from pytest_recbench.gate.policy import Policy
 from pytest_recbench.plugin.options import DEFAULT_JOIN_TIMEOUT, DEFAULT_LISTEN, refuse_conflicts
 from pytest_recbench.protocol.handshake import parse_address
 from pytest_recbench.records.device_types import CPU, CUDA, DEVICE_TYPES
+from pytest_recbench.records.metrics import KINDS
 from pytest_recbench.records.results import ComparedWith
-from pytest_recbench.report.outputs import FORMS
+from pytest_recbench.report.outputs import FORMS, check_replaceable
 from pytest_recbench.simulation.hardware import find_hardware
 
 
@@ -77,6 +78,9 @@ def read_options(config: pytest.Config) -> RunOptions:
     baselines = config.rootpath / "baselines"
     if option.recbench_baselines:
         baselines = start / Path(option.recbench_baselines).expanduser()
+    for path in named:
+        if path.resolve().parent in {(baselines / kind).resolve() for kind in KINDS}:
+            raise RecbenchError(f"{path} would be taken for a baseline; write the report elsewhere")
     pairing = _pairing(config)
     given = [parse_allowance(text, OPTION) for text in option.recbench_allow or []]
     trailers, notes = read_trailers(_commits_of_the_change(config, pairing))
@@ -124,8 +128,8 @@ def _trial(config: pytest.Config) -> type[Trial]:
 def _file(config: pytest.Config, option: str) -> Path | None:
     given = config.getoption(option)
     path = config.invocation_params.dir / Path(given).expanduser() if given else None
-    if path and path.is_dir():
-        raise RecbenchError(f"{option}: {path} is a folder; name a file")
+    if path:
+        check_replaceable(path, option)
     return path
 
 

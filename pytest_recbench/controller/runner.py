@@ -30,6 +30,7 @@ from pytest_recbench.records.files import parse_file, parse_json, read_file
 from pytest_recbench.records.metrics import KINDS
 from pytest_recbench.records.results import BenchmarkResult
 from pytest_recbench.records.store import BaselineStore
+from pytest_recbench.redaction import redact
 from pytest_recbench.report.failure import BaselineHelp, failure_message
 from pytest_recbench.settings.vocabulary import Settings
 
@@ -165,7 +166,7 @@ class BenchmarkRunner:
             value = self._config.getoption(f"--recbench-{name}")
             if value and value not in ("all", "none"):
                 words.append(f"--recbench-{name}={value}")
-        words += [f"--recbench-set={assignment}" for assignment in option.recbench_set or []]
+        words += [f"--recbench-set={redact(one)}" for one in option.recbench_set or []]
         return shlex.join([*words, "--recbench-update"])
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import sys
 from collections.abc import Generator, Iterator
 from itertools import pairwise
@@ -9,6 +10,8 @@ from typing import Any
 
 import pytest
 
+from pytest_recbench import redaction
+from pytest_recbench._compat.pytest_internals import filter_debug_log
 from pytest_recbench.controller import contests, other_plugins, rank_manager, roots
 from pytest_recbench.controller.collection import Collection
 from pytest_recbench.controller.expectations import RunPlan
@@ -32,6 +35,7 @@ from pytest_recbench.plugin.selection import (
     our_fixtures,
 )
 from pytest_recbench.protocol import channel
+from pytest_recbench.protocol.launching import SandboxSpec
 from pytest_recbench.records.device_types import CPU, DeviceKind
 from pytest_recbench.settings.vocabulary import complete
 
@@ -47,6 +51,7 @@ def _as_usage_error() -> Iterator[None]:
 def _log_protocol(config: pytest.Config) -> None:
     """Into the file of pytest's `--debug`, among its own hook calls."""
     trace = config.trace.root.get("recbench")
+    filter_debug_log(config, redaction.redact)
 
     class Tracing(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
@@ -68,6 +73,7 @@ class Controller:
     """
 
     def __init__(self, config: pytest.Config, collection: Collection) -> None:
+        redaction.learn_variables()
         with _as_usage_error():
             self._options = options = read_options(config)
             self._overrides = run_settings(config).overrides
@@ -87,12 +93,27 @@ class Controller:
         """All that were collected, selected or not."""
         self._runner = BenchmarkRunner(config, options, self._ranks, progress)
         self._services = Services(options, self._ranks, self._runner, progress)
-        self.summary = Summary(config, options, self._runner.update_command, self._ranks.timesheet)
+        self.summary = Summary(config, options, self._update_command, self._ranks.timesheet)
         config.add_cleanup(self._ranks.close)
         config.pluginmanager.register(self, "recbench-controller")
         config.pluginmanager.register(self.summary, "recbench-summary")
         config.pluginmanager.register(other_plugins, "recbench-timeout")
         keep_pdb_from(config, self._proxies)
+
+    def _update_command(self, ids: list[str]) -> str:
+        """The command that updates these benchmarks and no others, by whole files where it can."""
+        others = set(map(file_of, self._collection.ids - set(ids)))
+        whole = {file for file in map(file_of, ids) if self._collection.knows_all_tests_of(file)}
+        targets = dict.fromkeys(
+            file_of(id_) if file_of(id_) in whole - others else id_ for id_ in ids
+        )
+        return self._runner.update_command([self._as_argument(target) for target in targets])
+
+    def _as_argument(self, target: str) -> str:
+        file, separator, name = target.partition("::")
+        paths = (item.path for item in self._proxies if file_of(item.nodeid) == file)
+        path = next(paths, self._config.rootpath / file)
+        return os.path.relpath(path, self._config.invocation_params.dir) + separator + name
 
     @property
     def _will_run(self) -> bool:
@@ -140,7 +161,7 @@ class Controller:
         if items:
             timeouts = {item: self._proxies[item].settings.timeout for item in items}
             self._ranks.expect(timeouts, _modules_needed(items))
-            if files := self._ranks.overlay.files:
+            if files := self._ranks.current_tests.files:
                 self.summary.remarks.append(
                     f"both sides ran today's {', '.join(files)}, so no change there was compared; "
                     "what the revision lacks in the benchmarks' folders is today's too"
@@ -156,6 +177,7 @@ class Controller:
             self._config.pluginmanager.register(self._rounds, "recbench-rounds")
 
     def _plan(self) -> RunPlan:
+        overridden_ini = self._config.option.override_ini or ()
         return RunPlan(
             self._collection,
             self._options.devices,
@@ -166,7 +188,8 @@ class Controller:
                 if explicit_settings(item).keys() & {"device", "world_size"}
             },
             elsewhere=self._elsewhere,
-            sweeps_overridden=bool(self._overrides),
+            sweeps_overridden=bool(self._overrides)
+            or any(one.startswith("recbench_settings") for one in overridden_ini),
         )
 
     def _outlook(self, items: list[pytest.Item]) -> Outlook:
@@ -257,7 +280,10 @@ class Controller:
         self.summary.remarks += self._ranks.stop_ranks()
         settled = {*ledger.failed, *(result.id for result in ledger.results)}
         side = self._ranks.surveyor(self._collection.target_paths())
-        ledger.at_control = unmeasured_at_control(side, self._plan(), settled)
+        writes = {path for proxy in self._proxies.values() for path in proxy.settings.writes}
+        # It runs none of our tests, so only the leave to run unprotected carries over.
+        sandbox = SandboxSpec(writes=tuple(writes & {"/"}))
+        ledger.at_control = unmeasured_at_control(side, self._plan(), settled, sandbox)
         for test_id in ledger.at_control:
             if allowance := self._runner.removal_of(test_id):
                 ledger.allowances.append(allowance)

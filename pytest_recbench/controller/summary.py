@@ -1,6 +1,7 @@
 """The end of a run: its baselines, its reports, its exit status, and the terminal's summary."""
 
 import contextlib
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -179,8 +180,9 @@ class Summary:
             yield from options.devices.remarks()
         if options.policy.updating:
             yield from self._changes.update_remarks(len(results), self._baselines())
-        elif not options.pairing and (why := _reason_to_update(results)):
-            yield f"{why}: {self._update_command(self._config.args)}"
+        elif not options.pairing:
+            for why, ids in _reasons_to_update(results).items():
+                yield f"{why}: {self._update_command(ids)}"
         if options.policy.mode == "none" and results:
             yield "--recbench-gate none: no verdict failed a test"
         if options.prune:
@@ -195,13 +197,18 @@ class Summary:
         yield from (f"{what}: {to}" for what, to in written_to.items() if to and to.exists())
 
 
-def _reason_to_update(results: list[BenchmarkResult]) -> str | None:
-    results = [result for result in results if not result.overflow]
-    gated = [(n, m) for result in results for n, m in result.metrics.items() if m.gated]
-    if new := [metric_of(name, metric) for name, metric in gated if metric.verdict == "new"]:
-        if any(metric.exact for metric in new):
-            return "To record baselines"
-        return "To record baselines for time and memory on this machine"
-    if any(metric.verdict == "improved" for _, metric in gated):
-        return "To hold on to the improvement"
-    return None
+def _reasons_to_update(results: list[BenchmarkResult]) -> dict[str, list[str]]:
+    """The ids that each reason holds for. An update of any other could accept a regression."""
+    reasons = defaultdict(list)
+    for result in results:
+        gated = {name: metric for name, metric in result.metrics.items() if metric.gated}
+        verdicts = {metric.verdict for metric in gated.values()}
+        new = [metric_of(name, one) for name, one in gated.items() if one.verdict == "new"]
+        if result.overflow or verdicts & {"regressed", "inconclusive"}:
+            continue
+        if new:
+            what = "" if any(one.exact for one in new) else " for time and memory on this machine"
+            reasons[f"To record baselines{what}"].append(result.id)
+        elif "improved" in verdicts:
+            reasons["To hold on to the improvement"].append(result.id)
+    return reasons

@@ -16,6 +16,7 @@ from pytest_recbench.controller.progress import Progress
 from pytest_recbench.controller.terminal import Terminal
 from pytest_recbench.protocol.messages import PhaseDone, RankWarning
 from pytest_recbench.protocol.output import BoundedText
+from pytest_recbench.redaction import redact
 
 _SEVERITY = ("passed", "skipped", "failed")
 # torch prints these around every profile, and a regression's message would end in pages of them.
@@ -60,7 +61,7 @@ class Transcript:
         if self._config.getoption("capture", "no") != "no":
             self._gathered.texts[f"{stream} {self._label(rank)}"].add(text)
             return
-        for line in text.splitlines():
+        for line in redact(text).splitlines():
             self._progress.write_line(f"[{self._label(rank)}] {line}")
 
     def tick(self) -> None:
@@ -91,7 +92,7 @@ class Transcript:
 
     def replay(self, item: pytest.Item, when: str) -> None:
         for title, text in sorted(self._gathered.texts.items()):
-            item.add_report_section(when, title, condensed(text.take()))
+            item.add_report_section(when, title, condensed(redact(text.take())))
         for data in self._gathered.subtests.values():
             report = self._config.hook.pytest_report_from_serializable(
                 config=self._config, data=data

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from pytest_recbench.errors import RecbenchError
-from pytest_recbench.launcher.process import describe_exit
+from pytest_recbench.launcher.process import EXIT_GRACE, describe_exit
 from pytest_recbench.protocol.channel import Channel, ChannelError
 from pytest_recbench.protocol.launching import Kill, Pause, Poll, Preload, Spawn, Spawned, Status
 from pytest_recbench.protocol.messages import Message
@@ -21,6 +21,8 @@ from pytest_recbench.protocol.paths import PACKAGE_FOLDER
 START_TIMEOUT = 300.0
 """Importing torch from a cold network file system can take minutes."""
 REPLY_TIMEOUT = 30.0
+KILL_TIMEOUT = 2 * EXIT_GRACE + 300.0
+"""For the ranks, for their children, and for removing or copying out what they have written."""
 _Reply = TypeVar("_Reply", bound=Message)
 
 # Loads this very copy of the plugin into any interpreter, without the packages installed beside
@@ -98,7 +100,7 @@ class Launcher:
         return self._ask(Pause(group=group, paused=paused), Status, REPLY_TIMEOUT)
 
     def kill(self, group: int, ranks: list[int] | None = None) -> Status:
-        status = self._ask(Kill(group=group, ranks=ranks), Status, REPLY_TIMEOUT)
+        status = self._ask(Kill(group=group, ranks=ranks), Status, KILL_TIMEOUT)
         if ranks is None:
             self._pids.pop(group, None)
         return status
@@ -107,7 +109,7 @@ class Launcher:
         self._channel.close()
         # One that is still importing has nothing to clean up, and is not worth waiting for.
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(REPLY_TIMEOUT if self._has_spawned else 0)
+            self._process.wait(KILL_TIMEOUT if self._has_spawned else 0)
         self._destroy()
         self._log.close()
 
@@ -143,7 +145,7 @@ class Launcher:
         if self.alive and self._pids:
             self._process.terminate()
             with contextlib.suppress(subprocess.TimeoutExpired):
-                self._process.wait(5)
+                self._process.wait(2 * EXIT_GRACE + 5)
         self._process.kill()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(REPLY_TIMEOUT)

@@ -1,19 +1,18 @@
 """This machine: its launchers and temporary files, made when first needed."""
 
 import contextlib
-import shutil
 import socket
 import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from pytest_recbench import git
+from pytest_recbench.launcher.checkouts import Checkouts
 from pytest_recbench.launcher.handle import Launcher
 from pytest_recbench.protocol.channel import Channel
 from pytest_recbench.protocol.environment import launcher_environment
-from pytest_recbench.protocol.launching import Job, Overlay, Redirect, Runtime, Spawn, Status
-from pytest_recbench.protocol.paths import moved, redirected
+from pytest_recbench.protocol.launching import Job, Runtime, Spawn, Status
+from pytest_recbench.sandbox.rules import remove_tree
 
 # The fork server imports it by name, so that neither the controller nor the agent has to.
 _RANK_MAIN = "pytest_recbench.rank.main:main"
@@ -30,7 +29,7 @@ class LocalHost:
     def __init__(self) -> None:
         self._launchers: dict[tuple[str | None, str], Launcher] = {}
         self._by_group: dict[int, Launcher] = {}
-        self._exports: dict[tuple[str, Overlay], Redirect] = {}
+        self._checkouts: Checkouts | None = None
         self._scratch: Path | None = None
 
     def prepare(self, runtime: Runtime) -> None:
@@ -46,7 +45,7 @@ class LocalHost:
 
     def spawn_on(self, channel_fd: int, runtime: Runtime, spawn: Spawn) -> None:
         launcher = self._by_group.setdefault(spawn.group, self._launcher(runtime))
-        launcher.spawn(spawn.model_copy(update={"job": self._checked_out(spawn.job)}), channel_fd)
+        launcher.spawn(spawn.model_copy(update={"job": self._placed(spawn.job)}), channel_fd)
 
     def poll(self, group: int, stacks: Sequence[int] = ()) -> Status:
         launcher = self._by_group.get(group)
@@ -64,8 +63,8 @@ class LocalHost:
         while self._launchers:
             self._launchers.popitem()[1].close()
         if self._scratch:
-            shutil.rmtree(self._scratch, ignore_errors=True)
-        self._scratch, self._by_group, self._exports = None, {}, {}
+            remove_tree(self._scratch)
+        self._scratch, self._by_group, self._checkouts = None, {}, None
 
     def _folder(self) -> Path:
         if self._scratch is None:
@@ -92,17 +91,11 @@ class LocalHost:
             )
         return self._launchers[key]
 
-    def _checked_out(self, job: Job) -> Job:
-        if job.revision is None:
-            return job
-        if (key := (job.revision, job.overlay)) not in self._exports:
-            repository = Path(job.project)
-            name = job.revision[:12] + ("+tests" if job.overlay.files else "")
-            tree = self._folder() / name / repository.name
-            git.export(repository, git.resolve(repository, job.revision), tree)
-            git.lay_over(repository, tree, job.overlay.files, job.overlay.folders)
-            self._exports[key] = Redirect(source=job.project, target=str(tree))
-        redirect = self._exports[key]
-        job = moved(job, lambda text: redirected(text, redirect))
-        Path(job.cwd).mkdir(parents=True, exist_ok=True)
-        return job.model_copy(update={"redirect": redirect})
+    def _placed(self, job: Job) -> Job:
+        """Return the job with the folders that its side has on this host."""
+        if job.checks_out and not self._checkouts:
+            self._checkouts = Checkouts(self._folder(), Path(job.project))
+        if job.reference:
+            own = Path(job.shared_folder or self._folder(), job.reference).resolve()
+            job = job.model_copy(update={"reference": str(own)})
+        return self._checkouts.moved_into(job) if self._checkouts and job.revision else job

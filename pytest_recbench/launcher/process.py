@@ -6,6 +6,7 @@ import ctypes
 import faulthandler
 import os
 import signal
+import socket
 import sys
 import traceback
 from collections.abc import Callable
@@ -22,6 +23,9 @@ _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 # Training scripts often take SIGUSR1 and SIGUSR2 for checkpointing.
 STACK_SIGNAL = signal.SIGRTMIN + 5
+_HANG_UP_SIGNAL = signal.SIGRTMIN + 6
+EXIT_GRACE = 10.0
+"""The seconds that a thread gets to finish, and a process between SIGTERM and SIGKILL."""
 
 
 def _prctl(option: int, value: int) -> None:
@@ -47,8 +51,14 @@ def signal_tree(pid: int, number: signal.Signals) -> None:
                 process.send_signal(number)
 
 
-def kill_tree(pid: int) -> None:
-    signal_tree(pid, signal.SIGKILL)
+def hang_up_when_terminated(channel: socket.socket) -> None:
+    """Let `RankProcess.terminate` end this rank's waits, whatever its code does about SIGTERM."""
+
+    def hang_up(*_: object) -> None:
+        with contextlib.suppress(OSError):
+            channel.shutdown(socket.SHUT_RDWR)
+
+    signal.signal(_HANG_UP_SIGNAL, hang_up)
 
 
 def has_children() -> bool:
@@ -111,10 +121,6 @@ class RankProcess:
             faulthandler.register(STACK_SIGNAL, os.open(self._stack_file, os.O_WRONLY | os.O_CREAT))
             code = main()
             run_exit_handlers()
-            # They would otherwise slow the other side of a pair down, for as long as that lives.
-            if has_children():
-                for child in psutil.Process().children():
-                    kill_tree(child.pid)
         except BaseException:
             traceback.print_exc()
         finally:
@@ -131,11 +137,16 @@ class RankProcess:
     def stack(self) -> str:
         return self._stack_file.read_text(errors="replace") if self._stack_file.exists() else ""
 
+    def terminate(self) -> None:
+        """Ask the rank alone to end, since its clean-up may still need its children."""
+        if self.exit_code is None:
+            os.kill(self.pid, signal.SIGTERM)
+            os.kill(self.pid, _HANG_UP_SIGNAL)
+            self.pause(False)
+
     def kill(self) -> None:
         if self.exit_code is None:
-            kill_tree(self.pid)
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.pid, signal.SIGKILL)
+            signal_tree(self.pid, signal.SIGKILL)
 
     def pause(self, paused: bool) -> None:
         if self.exit_code is None:

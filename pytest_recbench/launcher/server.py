@@ -9,7 +9,6 @@ import importlib
 import os
 import pkgutil
 import select
-import shutil
 import signal
 import socket
 import sys
@@ -20,13 +19,21 @@ from pathlib import Path
 import psutil
 
 from pytest_recbench._compat.interpreter import disown_finalizers
-from pytest_recbench.launcher.process import RankProcess, adopt_orphans, kill_tree
+from pytest_recbench.launcher.group_files import GroupFiles
+from pytest_recbench.launcher.process import (
+    EXIT_GRACE,
+    RankProcess,
+    adopt_orphans,
+    hang_up_when_terminated,
+    signal_tree,
+)
 from pytest_recbench.protocol.channel import Channel, ChannelError
 from pytest_recbench.protocol.launching import Kill, Pause, Poll, Preload, Spawn, Spawned, Status
 from pytest_recbench.protocol.messages import Message
-from pytest_recbench.protocol.paths import shared_folder
+from pytest_recbench.sandbox.rules import remove_tree
+from pytest_recbench.sandbox.sandboxes import Sandbox
 
-RankMain = Callable[[Spawn, Channel, Path], int]
+RankMain = Callable[[Spawn, Channel, Path, Sandbox], int]
 _NEVER = 10**9
 
 preload_errors: dict[str, str] = {}
@@ -38,10 +45,9 @@ class Server:
 
     def __init__(self, channel: Channel, scratch: Path, rank_main: RankMain) -> None:
         self._channel = channel
-        self._scratch = scratch
+        self._files = GroupFiles(scratch)
         self._rank_main = rank_main
         self._groups: dict[int, dict[int, RankProcess]] = {}
-        self._shared_folders: dict[int, Path] = {}
 
     def serve(self) -> None:
         try:
@@ -49,8 +55,11 @@ class Server:
                 while True:
                     self._serve_once()
         finally:
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+            self._end(self._ranks())
             for group in list(self._groups):
                 self._kill(Kill(group=group))
+            self._files.close()
 
     def _serve_once(self) -> None:
         pipes = {p.fileno(): p for rank in self._ranks() for p in rank.pipes if p.open}
@@ -81,15 +90,10 @@ class Server:
     def _ranks(self) -> list[RankProcess]:
         return [rank for group in self._groups.values() for rank in group.values()]
 
-    def _folder(self, group: int) -> Path:
-        return self._scratch / f"group{group}"
-
     def _spawn(self, spawn: Spawn) -> Spawned:
         fd = self._channel.received_fds.pop()
         os.set_inheritable(fd, False)
-        folder = self._folder(spawn.group)
-        folder.mkdir(parents=True, exist_ok=True)
-        self._shared_folders[spawn.group] = shared_folder(spawn, folder)
+        folder, sandbox = self._files.open(spawn)
 
         def main() -> int:
             os.environ.update(spawn.environment)
@@ -97,7 +101,9 @@ class Server:
                 # A full collection must scan all that was imported, as it does in a real job.
                 gc.unfreeze()
             gc.enable()
-            return self._rank_main(spawn, Channel(socket.socket(fileno=fd)), folder)
+            self._files.close_others(spawn.group)
+            hang_up_when_terminated(connection := socket.socket(fileno=fd))
+            return self._rank_main(spawn, Channel(connection), folder, sandbox)
 
         inherited = [pipe.fileno() for rank in self._ranks() for pipe in rank.pipes]
         # Frozen objects are never scanned, so their pages stay shared between the ranks.
@@ -121,26 +127,45 @@ class Server:
 
     def _kill(self, kill: Kill) -> Status:
         group = self._groups.get(kill.group, {})
-        doomed = [p for rank, p in group.items() if kill.ranks is None or rank in kill.ranks]
-        for process in doomed:
-            process.kill()
-        # The next group needs the device memory, which is freed only when these are gone.
-        self._wait(lambda: all(process.exit_code is not None for process in doomed), 20.0)
+        self._end([p for rank, p in group.items() if kill.ranks is None or rank in kill.ranks])
+        if kill.ranks is None:
+            self._end_adopted()
         status = Status(ranks={rank: process.status() for rank, process in group.items()})
         if kill.ranks is None:
             for process in self._groups.pop(kill.group, {}).values():
                 process.close()
-            self._wait(self._kill_adopted, 2.0)
-            for folder in (self._folder(kill.group), self._shared_folders.pop(kill.group, None)):
-                if folder:
-                    shutil.rmtree(folder, ignore_errors=True)
+            try:
+                self._files.release(kill.group)
+            except OSError as error:
+                status.losses.append(f"a file that ranks wrote could not be kept: {error}")
         return status
+
+    def _end(self, ranks: list[RankProcess]) -> None:
+        def all_ended() -> bool:
+            return all(process.exit_code is not None for process in ranks)
+
+        self._reap()
+        for process in ranks:
+            process.terminate()
+        self._wait(all_ended, EXIT_GRACE)
+        for process in ranks:
+            process.kill()
+        # The next group needs the device memory, which is freed only when these are gone.
+        self._wait(all_ended, 20.0)
+
+    def _end_adopted(self) -> None:
+        """End what ranks have left behind, which would slow later ones."""
+        if self._signal_adopted(signal.SIGTERM, signal.SIGCONT):
+            self._wait(lambda: not self._signal_adopted(), EXIT_GRACE)
+            self._wait(lambda: not self._signal_adopted(signal.SIGKILL), 2.0)
 
     def _wait(self, done: Callable[[], bool], timeout: float) -> None:
         deadline = time.monotonic() + timeout
         while not done() and time.monotonic() < deadline:
             time.sleep(0.005)
             self._reap()
+            for pipe in (pipe for rank in self._ranks() for pipe in rank.pipes):
+                pipe.pump()
 
     def _reap(self) -> None:
         by_pid = {process.pid: process for process in self._ranks()}
@@ -149,13 +174,14 @@ class Server:
                 if reaped[0] in by_pid:
                     by_pid[reaped[0]].exit_code = os.waitstatus_to_exitcode(reaped[1])
 
-    def _kill_adopted(self) -> bool:
-        """What a rank that crashed has left behind. Returns whether there was nothing."""
+    def _signal_adopted(self, *signals: signal.Signals) -> bool:
+        """Returns whether there were any."""
         adopted = {child.pid for child in psutil.Process().children()}
         adopted -= {rank.pid for rank in self._ranks()}
         for pid in adopted:
-            kill_tree(pid)
-        return not adopted
+            for number in signals:
+                signal_tree(pid, number)
+        return bool(adopted)
 
 
 @contextlib.contextmanager
@@ -207,5 +233,5 @@ def main(fd: str, scratch: str, rank_main: str) -> None:
     finally:
         # While pytest lives the folder is its to remove: it may start another launcher there.
         if channel.hung_up():
-            shutil.rmtree(scratch, ignore_errors=True)
+            remove_tree(Path(scratch))
     os._exit(0)  # Finalising torch takes a second and serves nothing.

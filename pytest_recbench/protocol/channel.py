@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from pydantic import ValidationError
 
 from pytest_recbench.protocol.messages import MESSAGE_TYPES, Message
+from pytest_recbench.redaction import redact
 
 MAX_MESSAGE = 2**31
 _HEADER = struct.Struct("!I")
@@ -17,6 +18,7 @@ _HUNG_UP = select.POLLHUP | select.POLLRDHUP
 
 
 _LONGEST_LOG_LINE = 600
+_SCANNED = 4 * _LONGEST_LOG_LINE
 
 LOG = logging.Logger("pytest_recbench.protocol")
 """Every message sent or received. It is outside logging's tree, so no test's capture sees it."""
@@ -25,7 +27,9 @@ LOG = logging.Logger("pytest_recbench.protocol")
 def _log(direction: str, peer: str, message: Message) -> None:
     # Fields that may hold a secret are declared with `repr=False`.
     if LOG.handlers:
-        LOG.debug("%s %s: %.*r", direction, peer, _LONGEST_LOG_LINE, message)
+        LOG.debug(
+            "%s %s: %.*s", direction, peer, _LONGEST_LOG_LINE, redact(repr(message)[:_SCANNED])
+        )
 
 
 class ChannelError(Exception):

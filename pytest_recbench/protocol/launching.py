@@ -13,7 +13,7 @@ class Redirect(BaseModel):
     target: str
 
 
-class Overlay(BaseModel, frozen=True):
+class CurrentTests(BaseModel, frozen=True):
     """What a revision takes from the working tree, by paths within the project."""
 
     files: tuple[str, ...] = ()
@@ -29,6 +29,15 @@ class WorldSpec(BaseModel):
     arguments: dict[str, JsonValue] = {}
 
 
+class SandboxSpec(BaseModel, frozen=True):
+    """What a test needs its ranks to be kept from."""
+
+    script: bool = False
+    """Whether it is known to run a script."""
+    writes: tuple[str, ...] = ()
+    """The setting: absolute paths, of which those that end with a slash are folders."""
+
+
 class Job(BaseModel):
     """The pytest run that every rank of a group repeats."""
 
@@ -42,6 +51,12 @@ class Job(BaseModel):
     survey: list[str] | None = None
     """Paths to collect in their place, with pytest's selection, to list the benchmarks there."""
     paired: bool = False
+    checks_out: bool = False
+    """Whether this side or the other runs a revision."""
+    reference: str | None = None
+    """Set unless this side is the user's own code in their own Python: the name of the folder that
+    takes its `writes`. The host makes that a path."""
+    sandbox: SandboxSpec = SandboxSpec()
     options: dict[str, JsonValue] = {}
     """Option values that the controller worked out, and ranks must not work out anew."""
     has_cache: bool
@@ -50,7 +65,7 @@ class Job(BaseModel):
     """The folder whose imported files ranks report."""
     revision: str | None = None
     """The project's commit to run, in place of the working tree."""
-    overlay: Overlay = Overlay()
+    current_tests: CurrentTests = CurrentTests()
     redirect: Redirect | None = None
     """Filled in by the host that has exported the revision."""
     shared_folder: str | None = None
@@ -108,7 +123,7 @@ class Poll(Message):
 
 
 class Kill(Message):
-    """End ranks, with all that they have started."""
+    """End ranks, with all that they have started: by SIGTERM, and after a while by SIGKILL."""
 
     group: int
     ranks: list[int] | None = None
@@ -124,8 +139,8 @@ class Pause(Message):
 
 class ProcessStatus(BaseModel):
     exit_code: int | None
-    stdout: str
-    stderr: str
+    stdout: str = Field(repr=False)
+    stderr: str = Field(repr=False)
     stack: str = ""
 
 
@@ -133,3 +148,5 @@ class Status(Message):
     """The answer to Poll, Pause and Kill. Output is handed over once."""
 
     ranks: dict[int, ProcessStatus]
+    losses: list[str] = []
+    """What a group that has ended was to leave on the disk, and could not."""

@@ -1,6 +1,6 @@
 """The messages that pass while a test is inside `recbench(step)`."""
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from pytest_recbench.diagnosis.aggregation import RankSummary
 from pytest_recbench.protocol.messages import Message
@@ -210,6 +210,13 @@ class TraceTaken(Message):
     packed: str
     """The profiler's file, in gzip and then base64."""
     resident: int
+
+
+class NeedsSandbox(Message):
+    """Sent in place of `Ready`: the test runs a script, and its ranks were not started for one."""
+
+    credentials: list[str] = Field(repr=False)
+    """Those among the script's arguments, to be kept out of its output."""
 
 
 class Abandon(Message):

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, JsonValue
+from pydantic import BaseModel, Field, JsonValue
 
 from pytest_recbench.records.baselines import Reading
 from pytest_recbench.records.device_types import DeviceKind
@@ -108,12 +108,12 @@ class PhaseDone(Message):
     """How a test's set-up, call or teardown ended on one rank."""
 
     outcome: Outcome
-    summary: str = ""
+    summary: str = Field(default="", repr=False)
     """One line: the exception, or the reason for a skip."""
-    text: str = ""
+    text: str = Field(default="", repr=False)
     xfail: tuple[str, bool] | None = None
     """The reason and strictness of an xfail mark that passed."""
-    sections: list[tuple[str, str]] = []
+    sections: list[tuple[str, str]] = Field(default=[], repr=False)
     properties: list[tuple[str, JsonValue]] = []
     subtests: list[dict[str, JsonValue]] = []
     warnings: list[RankWarning] = []
@@ -130,7 +130,7 @@ class PhaseDone(Message):
 
 
 class Prompt(Message):
-    text: str
+    text: str = Field(repr=False)
 
 
 class Typed(Message):

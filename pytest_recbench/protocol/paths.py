@@ -67,6 +67,11 @@ def digest(path: Path) -> str:
     return hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() else MISSING
 
 
+def coverage_file(job: Job, group_folder: Path) -> Path | None:
+    """Where ranks store coverage data. The launcher moves it, as a sandbox may not let them."""
+    return group_folder / Path(job.coverage_file).name if job.coverage_file else None
+
+
 def shared_folder(spawn: Spawn, group_folder: Path) -> Path:
     if spawn.store and spawn.job.shared_folder:
         return Path(spawn.job.shared_folder) / spawn.run_id

@@ -8,13 +8,17 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, SupportsFloat, TypeVar
 
+import pytest
 import torch
 
+from pytest_recbench import redaction
 from pytest_recbench.errors import RecbenchError
+from pytest_recbench.protocol.measuring import NeedsSandbox
 from pytest_recbench.rank.instruments.steps import Step, StepWithSetup
 from pytest_recbench.rank.loops.named import StepOn
 from pytest_recbench.rank.loops.running import iterate_batches, run_loop
 from pytest_recbench.rank.loops.scripts import Script
+from pytest_recbench.rank.loops.stopping import stopping_on_sigterm
 from pytest_recbench.rank.phase_clock import Phase, PhaseClock
 from pytest_recbench.rank.serving import NEVER_RUNS, Description, Server
 from pytest_recbench.rank.state import BuiltInStep, TestState
@@ -134,10 +138,15 @@ class Recbench:
             script = Script.of(command, Path(caller).parent)
         else:
             script = Script.of_settings(state.usage.view)
+        credentials = redaction.learn_arguments(script.arguments)
+        if not state.sandbox.job.sandbox.script:
+            state.link.exchange(NeedsSandbox(credentials=credentials))
+            pytest.skip("the script will be run by ranks that have a sandbox")
         if script.path:
             state.setup_cost.places.include(script.path.parent)
         server = self._server(samples, cycle, workload, model)
-        self._result = run_loop(script.run, script.name, step_on, server, state)
+        with stopping_on_sigterm(), state.sandbox.running_script():
+            self._result = run_loop(script.run, script.name, step_on, server, state)
         return self._result
 
     def loop(
@@ -154,7 +163,8 @@ class Recbench:
         __tracebackhide__ = True
         _check_function(function, "recbench.loop(...)", "the function")
         server = self._server(samples, cycle, workload, model)
-        self._result = run_loop(function, "the loop", step_on, server, self._state)
+        with stopping_on_sigterm():
+            self._result = run_loop(function, "the loop", step_on, server, self._state)
         return self._result
 
     def iterate(

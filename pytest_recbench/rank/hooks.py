@@ -1,8 +1,8 @@
 """pytest's hooks on a rank: run the real tests, one phase at a time, as the controller says."""
 
+import contextlib
 import gc
 import importlib
-import os
 import signal
 import sys
 import time
@@ -31,6 +31,8 @@ from pytest_recbench.rank import debugger, imports, pytest_options, survey
 from pytest_recbench.rank.opened_files import OpenedFiles
 from pytest_recbench.rank.phases import PhaseRecorder
 from pytest_recbench.rank.sharing import Sharing
+from pytest_recbench.rank.tracebacks import Scrubber, take_out_values
+from pytest_recbench.sandbox.sandboxes import Sandbox
 from pytest_recbench.settings.usage import SettingsUsage
 from pytest_recbench.settings.vocabulary import complete
 
@@ -63,7 +65,9 @@ class RankPlugin:
     After the teardown it says whether the process is still clean enough for another test.
     """
 
-    def __init__(self, job: Job, channel: Channel, world: "World", sharing: Sharing) -> None:
+    def __init__(
+        self, job: Job, channel: Channel, world: "World", sharing: Sharing, sandbox: Sandbox
+    ) -> None:
         from pytest_recbench.rank.import_memory import ImportMemory
         from pytest_recbench.rank.leaked_state import LeakedState
         from pytest_recbench.rank.leftovers import Leftovers
@@ -73,12 +77,13 @@ class RankPlugin:
         self._job = job
         self._channel = channel
         self._sharing = sharing
+        self._sandbox = sandbox
         self._leaked = LeakedState(world)
         self._leftovers = Leftovers(world)
         self._items: list[pytest.Item] = []
         self._errors: dict[str, str] = {}
         self._broken: list[str] = []
-        self._recorder = PhaseRecorder()
+        self._recorder = PhaseRecorder(sandbox)
         self._clean_states: dict[str, object] = {}
         self._last_phase = messages.PhaseDone(outcome="passed")
         self._tests_begun = 0
@@ -106,7 +111,9 @@ class RankPlugin:
         values = {**explicit_settings(request.node), "world_size": self.world.size}
         usage = SettingsUsage(complete(values, self.world.device.kind))
         assert self._setup_cost is not None
-        self._state = TestState(self.world, self, usage, self._root, self._setup_cost)
+        self._state = TestState(
+            self.world, self, usage, self._root, self._setup_cost, self._sandbox
+        )
         return self._state
 
     @pytest.fixture
@@ -145,7 +152,7 @@ class RankPlugin:
             try:
                 command = self._channel.receive(timeout=None)
             except ChannelError:
-                os._exit(1)  # pytest has gone
+                return messages.Stop()  # pytest has gone, or the launcher is ending this rank
             match command:
                 case messages.ListImports():
                     project = Path(self._job.project)
@@ -159,10 +166,8 @@ class RankPlugin:
                     return command
 
     def _send(self, message: messages.Message) -> None:
-        try:
+        with contextlib.suppress(ChannelError):  # The next `receive` notices.
             self._channel.send(message, timeout=None)
-        except ChannelError:
-            os._exit(1)
 
     def pytest_addhooks(self, pluginmanager: pytest.PytestPluginManager) -> None:
         # Under its entry point's name: another environment may have no copy, or an older one.
@@ -229,7 +234,9 @@ class RankPlugin:
         if isinstance(collector, pytest.Module):
             self._import_memory.charge(str(collector.path))
         if not report.passed:
-            self._errors[self._controllers_id(collector)] = bounded(report.longreprtext)
+            take_out_values(report)
+            text = Scrubber(None).traceback(bounded(report.longreprtext))
+            self._errors[self._controllers_id(collector)] = text
         if report.failed:
             self._broken.append(self._controllers_id(collector))
         return report

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import pkgutil
+import signal
 import socket
 import sys
 import traceback
@@ -11,24 +12,31 @@ from typing import TYPE_CHECKING
 
 import pytest
 
+from pytest_recbench import redaction
+from pytest_recbench._compat.interpreter import join_threads
 from pytest_recbench.errors import RecbenchError
 from pytest_recbench.launcher import server
+from pytest_recbench.launcher.process import EXIT_GRACE
 from pytest_recbench.protocol import messages
 from pytest_recbench.protocol.channel import Channel, ChannelError
 from pytest_recbench.protocol.environment import free_port, listen
 from pytest_recbench.protocol.launching import Spawn
 from pytest_recbench.protocol.output import bounded
+from pytest_recbench.protocol.paths import coverage_file
 from pytest_recbench.rank import imports, pytest_options
 from pytest_recbench.rank.hooks import RankPlugin, import_or_diagnose
 from pytest_recbench.rank.sharing import Sharing
+from pytest_recbench.sandbox.sandboxes import Sandbox
 
 if TYPE_CHECKING:
     from pytest_recbench.rank.world import World
 
 
-def main(spawn: Spawn, channel: Channel, group_folder: Path) -> int:
+def main(spawn: Spawn, channel: Channel, group_folder: Path, sandbox: Sandbox) -> int:
     job = spawn.job
     try:
+        sandbox.join()
+        redaction.learn_variables()
         listener = _open_store(spawn, channel)
         os.chdir(job.cwd)
         if job.redirect:
@@ -46,16 +54,30 @@ def main(spawn: Spawn, channel: Channel, group_folder: Path) -> int:
         return 0
     folder = group_folder / f"rank{spawn.rank}"
     folder.mkdir()
-    pytest_options.separate_coverage(job.coverage_file)
+    pytest_options.separate_coverage(coverage_file(job, group_folder))
     sys.argv[:] = ["pytest", *job.args]
-    plugin = RankPlugin(job, channel, world, sharing)
+    plugin = RankPlugin(job, channel, world, sharing, sandbox)
     channel.send(messages.Importing(file=""))
-    status = pytest.main(pytest_options.rank_arguments(job, folder), [plugin])
+    try:
+        status = pytest.main(pytest_options.rank_arguments(job, folder), [plugin])
+    finally:
+        sandbox.before_exit()
+    # What a script without `writes` is still saving would be discarded anyway.
+    if job.sandbox.writes or not job.sandbox.script:
+        _let_threads_finish()
     if not plugin.collected:
         text = f"pytest ended with status {int(status)} before collecting; see the captured stderr"
         with contextlib.suppress(ChannelError):
             channel.send(messages.StartFailed(text=text))
     return int(status) if status == pytest.ExitCode.INTERNAL_ERROR else 0
+
+
+def _let_threads_finish() -> None:
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    signal.setitimer(signal.ITIMER_REAL, EXIT_GRACE)
+    with contextlib.suppress(KeyboardInterrupt):
+        join_threads()
+        signal.setitimer(signal.ITIMER_REAL, 0)
 
 
 def _open_store(spawn: Spawn, channel: Channel) -> socket.socket | None:

@@ -3,7 +3,7 @@
 import bdb
 import json
 import warnings
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from typing import Any
 
 import pytest
@@ -11,6 +11,9 @@ import pytest
 from pytest_recbench.errors import RecbenchError, UnsupportedError
 from pytest_recbench.protocol.messages import Outcome, PhaseDone, RankWarning
 from pytest_recbench.protocol.output import bounded
+from pytest_recbench.rank.tracebacks import Scrubber, take_out_values
+from pytest_recbench.redaction import redact
+from pytest_recbench.sandbox.sandboxes import Sandbox
 
 _MAX_WARNINGS = 200
 _STRICT_XPASS = "[XPASS(strict)] "
@@ -23,7 +26,8 @@ class PhaseRecorder:
     the subtests seen since the last one into a message for the controller.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, sandbox: Sandbox) -> None:
+        self._sandbox = sandbox
         self._warnings: dict[RankWarning, None] = {}
         self._subtests: list[dict[str, Any]] = []
         self.error: BaseException | None = None
@@ -41,7 +45,7 @@ class PhaseRecorder:
         if when == "runtest" and len(self._warnings) < _MAX_WARNINGS:
             warning = RankWarning(
                 category=warning_message.category.__name__,
-                text=bounded(str(warning_message.message)),
+                text=redact(bounded(str(warning_message.message))),
                 filename=warning_message.filename,
                 lineno=warning_message.lineno,
             )
@@ -59,20 +63,29 @@ class PhaseRecorder:
     def phase_done(self, report: pytest.TestReport) -> PhaseDone | None:
         """None for a subtest, which is sent along with the end of its phase."""
         error, self.error = self.error, None
+        variables, scrubber = take_out_values(report), Scrubber(error)
         if isinstance(report, getattr(pytest, "SubtestReport", ())):
             data = self._config.hook.pytest_report_to_serializable(
                 config=self._config, report=report
             )
-            self._subtests.append(_as_json(data))
+            self._subtests.append(_as_json(data, scrubber.traceback))
             return None
         sections, self._sections_sent = report.sections[self._sections_sent :], len(report.sections)
         subtests, self._subtests = self._subtests, []
-        return PhaseDone(
+        # As a section they reach the terminal, and none of our reports.
+        sections += [(f"Captured locals {report.when}", variables)] if variables else []
+        done = PhaseDone(
             **_outcome(report, error),
-            sections=[(title, bounded(text)) for title, text in sections],
-            properties=_as_json(report.user_properties),
+            sections=[(title, redact(bounded(text))) for title, text in sections],
+            properties=_as_json(report.user_properties, redact),
             subtests=subtests,
         )
+        done.text = scrubber.traceback(done.text)
+        ours = isinstance(error, RecbenchError) or not error
+        done.summary = redact(done.summary) if ours else scrubber.message(done.summary)
+        if report.failed and error and (advice := self._sandbox.advice(error)):
+            done.text = f"{done.text}\n\n{redact(advice)}".strip()
+        return done
 
 
 def _outcome(report: pytest.TestReport, error: BaseException | None) -> dict[str, Any]:
@@ -103,5 +116,12 @@ def _outcome(report: pytest.TestReport, error: BaseException | None) -> dict[str
     return result("failed", summary, "" if text == summary else text)
 
 
-def _as_json(value: Any) -> Any:
-    return json.loads(json.dumps(value, default=str, skipkeys=True))
+def _as_json(value: Any, clean: Callable[[str], str]) -> Any:
+    def cleaned(data: Any) -> Any:
+        if isinstance(data, dict):
+            return {key: cleaned(item) for key, item in data.items()}
+        if isinstance(data, list):
+            return list(map(cleaned, data))
+        return clean(data) if isinstance(data, str) else data
+
+    return cleaned(json.loads(json.dumps(value, default=str, skipkeys=True)))

@@ -55,10 +55,10 @@ def rank_arguments(job: Job, folder: Path) -> list[str]:
     return [*theirs, *ours, *args[end:]]
 
 
-def separate_coverage(controller_file: str | None) -> None:
+def separate_coverage(file: Path | None) -> None:
     """Give this rank a coverage file of its own, named so that pytest-cov will combine it."""
-    if controller_file:
-        os.environ["COVERAGE_FILE"] = f"{controller_file}.rank{secrets.token_hex(8)}"
+    if file:
+        os.environ["COVERAGE_FILE"] = f"{file}.rank{secrets.token_hex(8)}"
 
 
 def switch_off_options(config: pytest.Config, shared: dict[str, Any]) -> None:

@@ -46,6 +46,7 @@ from pytest_recbench.rank.state import BuiltInStep, TestState
 from pytest_recbench.records.baselines import INSTRUMENTS, METHOD, Conditions
 from pytest_recbench.records.counts import RankCount
 from pytest_recbench.records.measurement import Measurement
+from pytest_recbench.settings.values import MAX_CYCLE
 from pytest_recbench.stack import versions
 
 NEVER_RUNS = (
@@ -108,6 +109,11 @@ class Server:
     def _ready(self, known: BuiltInStep, *, graphed: bool, step_ends_with: str | None) -> Ready:
         state, given = self._state, self._description
         period = math.lcm(self.cycle, state.ring)
+        if self.cycle > MAX_CYCLE:
+            raise RecbenchError(
+                f"the work repeats only every {self.cycle:,} steps, and the limit is "
+                f"{MAX_CYCLE:,}. Lower `cycle`, or choose intervals that divide each other"
+            )
         state.setup_cost.end()
         setup = state.setup_cost.report(state.world.device)
         return Ready(

@@ -14,6 +14,7 @@ from pytest_recbench.rank.setup_cost import SetupCost
 from pytest_recbench.rank.world import World
 from pytest_recbench.records.measurement import Transfer
 from pytest_recbench.records.plans import Plan
+from pytest_recbench.sandbox.sandboxes import Sandbox
 from pytest_recbench.settings.usage import SettingsUsage
 
 
@@ -36,6 +37,7 @@ class TestState:
     project: Path
     """Where the user's code is."""
     setup_cost: SetupCost
+    sandbox: Sandbox
     plan: Plan = field(default_factory=dict)
     ring: int = 1
     """How many built-in batches take turns."""

@@ -4,8 +4,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, JsonValue, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    FiniteFloat,
+    JsonValue,
+    field_validator,
+    model_validator,
+)
 
+from pytest_recbench import redaction
 from pytest_recbench.records.counts import Site
 from pytest_recbench.records.metrics import (
     METRICS,
@@ -166,6 +175,18 @@ class Conditions(Stored):
     """torch's intra-op threads while the step ran, whoever set them."""
     versions: dict[str, str] = {}
     commit: str | None = None
+
+    @field_validator("settings")
+    @classmethod
+    def _digest_arguments(cls, settings: dict[str, JsonValue]) -> dict[str, Any]:
+        if isinstance(words := settings.get("args"), list):
+            return {**settings, "args": redaction.digested_arguments(list(map(str, words)))}
+        return settings
+
+    @field_validator("workload")
+    @classmethod
+    def _mask_credentials(cls, workload: dict[str, JsonValue]) -> Any:
+        return redaction.masked_data(workload)
 
     @property
     def from_first_release(self) -> bool:

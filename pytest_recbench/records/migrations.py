@@ -13,6 +13,7 @@ from pytest_recbench.records.baselines import BASELINE_FORMAT
 from pytest_recbench.records.plans import TableSharding
 from pytest_recbench.records.profiles import Activity
 from pytest_recbench.records.results import BASELINES
+from pytest_recbench.redaction import MASK, learn_arguments
 
 _ACTIVITY_FIELDS = (
     *("kind", "phase", "name", "place", "code"),
@@ -25,6 +26,7 @@ _MOST_RANKS = 2**20
 def upgrade(data: dict[str, Any]) -> None:
     """Turn a baseline file or a report, in place, into what this release's models take."""
     is_report = "kind" not in data
+    _mask_credentials(data)
     for entry in _entries(data):
         for reading in entry["metrics"].values():
             if tables := reading.pop("tables", None):
@@ -38,6 +40,27 @@ def upgrade(data: dict[str, Any]) -> None:
             entry.setdefault("compared_with", {"kind": kind, "name": name})
     if not is_report:
         data["format"] = BASELINE_FORMAT
+
+
+def _mask_credentials(data: dict[str, Any]) -> None:
+    """Released formats hold a script's arguments as text, also in ids and in lines of code."""
+    arguments = [entry.get("settings", {}).get("args") for entry in _entries(data)]
+    found = {one for words in arguments if words for one in learn_arguments(list(map(str, words)))}
+
+    def masked(value: Any) -> Any:
+        if isinstance(value, dict):
+            keys = list(map(masked, value))
+            # Two ids that differ only in a credential both stay.
+            keys = keys if len(set(keys)) == len(keys) else list(value)
+            return dict(zip(keys, map(masked, value.values()), strict=True))
+        if isinstance(value, list):
+            return list(map(masked, value))
+        return pattern.sub(MASK, value) if isinstance(value, str) else value
+
+    if found:
+        words = "|".join(map(re.escape, sorted(found, key=len, reverse=True)))
+        pattern = re.compile(rf"(?<=[+=:\s'\"])({words})(?![\w.])")
+        data.update(masked(data))
 
 
 def add_released_fields(report: dict[str, Any]) -> None:

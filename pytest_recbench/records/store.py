@@ -77,12 +77,22 @@ class BaselineStore:
         """Store what each revision makes of the present entry of its test id."""
         platform = key_platform(kind, platform)
         with self._locked():
+            self._remove_credentials()
             path, file = self._file_for(kind, platform)
             revised = {id_: revise(file.benchmarks.get(id_)) for id_, revise in revisions.items()}
             entries = file.benchmarks | {id_: new for id_, new in revised.items() if new}
             if entries != file.benchmarks:
                 file = file.model_copy(update={"benchmarks": dict(sorted(entries.items()))})
                 write_file(path, file, compact=True)
+
+    def _remove_credentials(self) -> None:
+        """Write those files anew whose arguments the reader has masked, of whichever platform."""
+        for path, file in self.load().items():
+            if any(one.workload or "args" in one.settings for one in file.benchmarks.values()):
+                stored = parse_json(path, self._parsed[path][0])["benchmarks"].values()
+                were = [(one.get("settings", {}), one.get("workload", {})) for one in stored]
+                if were != [(one.settings, one.workload) for one in file.benchmarks.values()]:
+                    write_file(path, file, compact=True)
 
     def _file_for(self, kind: Kind, platform: Platform) -> tuple[Path, BaselineFile]:
         """The one that checks read, even if it has been renamed."""

@@ -66,5 +66,5 @@ def _by_section(paths: list[str]) -> str:
 
 def looks_like_config(document: Any) -> bool:
     """Other tools' files may be named bench_*.json too. A misspelt key still counts as ours."""
-    keys = document if isinstance(document, Mapping) else ()
+    keys = list(document)[: len(_KEYS)] if isinstance(document, Mapping) else []
     return any(difflib.get_close_matches(key, _KEYS, 1, cutoff=0.8) for key in keys)

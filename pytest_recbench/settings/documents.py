@@ -12,6 +12,9 @@ from pytest_recbench.records.files import DuplicateKeyError, unique_keys
 MAX_BYTES = 2**20
 MAX_VALUES = 200_000
 """Counted after aliases are expanded, since with them a short file can describe a huge one."""
+_MAX_DEPTH = 100
+_TOO_DEEP = "it is nested too deeply, or refers to itself"
+_TOO_LARGE = f"it expands to more than the limit of {MAX_VALUES:,} values"
 _NULL, _MERGE = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"
 
 
@@ -30,7 +33,7 @@ def read_document(path: Path) -> Any:
     except OSError as error:
         raise RecbenchError(f"cannot read {path}: {error.strerror}") from None
     except RecursionError:
-        raise RecbenchError(f"{path}: it is nested too deeply, or refers to itself") from None
+        raise RecbenchError(f"{path}: {_TOO_DEEP}") from None
     except (_UnreadableError, ValueError) as error:
         raise RecbenchError(f"{path}: {error}") from None
 
@@ -44,7 +47,8 @@ def _from_json(raw: bytes) -> Any:
 
 def _from_yaml(raw: bytes) -> Any:
     try:
-        root = yaml.compose(raw, yaml.SafeLoader)
+        _check_size(raw)
+        root = yaml.compose(raw, yaml.CSafeLoader)
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
         problem = ", ".join(filter(None, [error.context, error.problem]))
@@ -53,6 +57,17 @@ def _from_yaml(raw: bytes) -> Any:
         reason = str(error).partition("\n")[0]
         raise _UnreadableError(f"{reason}. Save it as UTF-8") from None
     return root and _Expansion().value(root)
+
+
+def _check_size(raw: bytes) -> None:
+    """Before any node is built, as libyaml would overflow the C stack on deep nesting."""
+    depth = values = 0
+    for event in yaml.parse(raw, yaml.CSafeLoader):
+        values += isinstance(event, yaml.NodeEvent)
+        depth += isinstance(event, yaml.CollectionStartEvent)
+        depth -= isinstance(event, yaml.CollectionEndEvent)
+        if values > MAX_VALUES or depth > _MAX_DEPTH:
+            raise _UnreadableError(_TOO_LARGE if values > MAX_VALUES else _TOO_DEEP)
 
 
 class _Expansion:
@@ -64,7 +79,7 @@ class _Expansion:
     def value(self, node: yaml.Node) -> Any:
         self._count += 1
         if self._count > MAX_VALUES:
-            raise _UnreadableError(f"it expands to more than the limit of {MAX_VALUES:,} values")
+            raise _UnreadableError(_TOO_LARGE)
         if not node.tag.startswith("tag:yaml.org,2002:") or "python/" in node.tag:
             raise _UnreadableError(f"{_line(node)}: the tag {node.tag} is not supported")
         if isinstance(node, yaml.MappingNode):

@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import math
+import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,7 @@ import yaml
 from pydantic import TypeAdapter
 
 from pytest_recbench.errors import RecbenchError
+from pytest_recbench.redaction import masked_arguments, redact
 from pytest_recbench.settings.communication import SizeRange, size_label
 from pytest_recbench.settings.groups import Group
 from pytest_recbench.settings.vocabulary import LIST_VALUED, Settings, adapter, validate
@@ -35,7 +37,7 @@ def parse_layer(values: Mapping[str, Any], source: str) -> Layer:
 def _parse_value(name: str, value: Any, source: str) -> Any:
     if name == "size" and isinstance(value, Mapping):
         value = validate(name, value, source, TypeAdapter(SizeRange)).sizes()
-    several = isinstance(value, list | tuple | range) and name != "versus"
+    several = isinstance(value, list | tuple | range) and name not in ("versus", "writes")
     if several and name in LIST_VALUED:
         several = bool(value) and all(isinstance(item, list | tuple) for item in value)
     if not several:
@@ -44,7 +46,9 @@ def _parse_value(name: str, value: Any, source: str) -> Any:
         raise RecbenchError(f"{source}: a sweep of {name} needs 1 to {MAX_SWEEP:,} values")
     values = tuple(validate(name, item, source) for item in value)
     if len({_label(name, item) for item in values}) < len(values):
-        raise RecbenchError(f"{source}: {name}={value!r} repeats a value; list each once")
+        raise RecbenchError(
+            f"{source}: {name}={redact(repr(value))} repeats a value; list each once"
+        )
     return Sweep(values)
 
 
@@ -54,13 +58,13 @@ def parse_assignments(lines: Iterable[str], source: str) -> Layer:
     for line in lines:
         name, equals, text = (part.strip() for part in line.partition("="))
         if not (name and equals and text):
-            raise RecbenchError(f"{source}: expected KEY=VALUE, got {line!r}")
+            raise RecbenchError(f"{source}: expected KEY=VALUE, got {redact(line)!r}")
         try:
             # BaseLoader keeps every scalar as text; the vocabulary knows the types.
             value = yaml.load(text, yaml.BaseLoader) if text[0] in "[{\"'" else text
         except (yaml.YAMLError, RecursionError):
             raise RecbenchError(
-                f"{source}: cannot read {text!r}; write a value, [a, b] or {{key: value}}"
+                f"{source}: cannot read {redact(text)!r}; write a value, [a, b] or {{key: value}}"
             ) from None
         layers.append(parse_layer({name: value}, source))
     return merge(layers)
@@ -69,12 +73,14 @@ def parse_assignments(lines: Iterable[str], source: str) -> Layer:
 def anchored(layer: Layer, folder: Path) -> Layer:
     """The layer, with its relative paths resolved against `folder`."""
 
-    def anchor(value: Any) -> Any:
+    def anchor(name: str, value: Any) -> Any:
         if isinstance(value, Sweep):
-            return Sweep(tuple(map(anchor, value.values)))
+            return Sweep(tuple(anchor(name, one) for one in value.values))
+        if name == "writes":
+            return tuple(os.path.join(folder, os.path.expanduser(one)) for one in value)  # noqa: PTH111, PTH118
         return folder / value.expanduser() if isinstance(value, Path) else value
 
-    return {name: anchor(value) for name, value in layer.items()}
+    return {name: anchor(name, value) for name, value in layer.items()}
 
 
 def merge(layers: Iterable[Layer]) -> Layer:
@@ -118,6 +124,8 @@ def _label(name: str, value: Any) -> str:
         return (
             f"tables:{len(value)}x{hashlib.sha256(adapter(name).dump_json(value)).hexdigest()[:6]}"
         )
+    if name == "args":
+        value = tuple(masked_arguments(value))
     if name == "size":
         return size_label(value)
     if isinstance(value, Group):

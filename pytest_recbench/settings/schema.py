@@ -24,7 +24,7 @@ def config_schema() -> dict[str, Any]:
         name: {"anyOf": [one, {"type": "array", "items": one, "minItems": 1}]}
         for name, one in settings.items()
     }
-    swept["versus"] = settings["versus"]
+    swept |= {name: settings[name] for name in ("versus", "writes")}
     swept["size"]["anyOf"].append(TypeAdapter(communication.SizeRange).json_schema())
     sections = {name: {"type": ["object", "null"]} for name in torchrec_layout.SECTIONS}
     return {

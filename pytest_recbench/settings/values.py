@@ -2,6 +2,7 @@
 
 import difflib
 import math
+import os
 import re
 import shlex
 from collections.abc import Mapping
@@ -9,10 +10,13 @@ from typing import Annotated, Any, get_args
 
 from pydantic import BeforeValidator, Field, WithJsonSchema
 
+from pytest_recbench import redaction
 from pytest_recbench.errors import unknown_name
 from pytest_recbench.records.metrics import METRICS, PHASE
 
 LARGEST = 2**53
+MAX_CYCLE = 10_000
+"""In steps. Counting alone takes seven cycles, and no budget can cut one short."""
 RECORDED_NAME = r"[A-Za-z_][\w./@-]*"
 
 
@@ -86,7 +90,19 @@ def _words(value: Any) -> list[str]:
     words = shlex.split(value) if isinstance(value, str) else as_list(value)
     if any(isinstance(word, bool | dict | list | None) for word in words):
         raise ValueError("write each argument as text, in quotes if need be")
-    return list(map(str, words))
+    redaction.learn_arguments(words := list(map(str, words)))
+    return words
+
+
+def _paths(value: Any) -> list[str]:
+    if not all(isinstance(path, str | os.PathLike) for path in as_list(value)):
+        raise ValueError("expected paths, as in [cache/, train.log]")
+    paths = [os.fspath(path).strip() for path in as_list(value)]
+    if any(not path or re.search(r"[*?$\\\x00]", path) for path in paths):
+        raise ValueError(
+            "name each file or folder in full, with no wildcard, variable or backslash"
+        )
+    return paths
 
 
 def _budget(value: Any) -> Any:
@@ -110,6 +126,7 @@ METRIC_SCHEMA = {"anyOf": [{"enum": list(METRICS)}, {"type": "string"}]}
 _PERCENT = {"type": "string", "pattern": "%$"}
 
 Count = Annotated[int, Field(gt=0, le=LARGEST), _NUMBER, _schema("integer")]
+Period = Annotated[int, Field(gt=0, le=MAX_CYCLE), _NUMBER, _schema("integer")]
 Whole = Annotated[int, Field(ge=0, le=LARGEST), _NUMBER, _schema("integer")]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), _NUMBER, _schema("number")]
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), _NUMBER, _schema("number")]
@@ -138,8 +155,16 @@ Gate = Annotated[
 ]
 Budget = Annotated[Positive, BeforeValidator(_budget)]
 Versus = Annotated[str | None, BeforeValidator(_variant_name)]
+Paths = Annotated[
+    tuple[str, ...],
+    BeforeValidator(_paths),
+    Field(max_length=1000),
+    WithJsonSchema({"type": ["array", "string"], "items": {"type": "string"}}),
+]
+"""Kept as text, since a slash at the end says that a path is a folder."""
 Arguments = Annotated[
     tuple[str, ...],
+    Field(max_length=10_000),
     BeforeValidator(_words),
     WithJsonSchema({"type": ["array", "string"], "items": {"type": ["string", "number"]}}),
 ]

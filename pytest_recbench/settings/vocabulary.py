@@ -36,6 +36,8 @@ from pytest_recbench.settings.values import (
     Budget,
     Count,
     Gate,
+    Paths,
+    Period,
     Positive,
     Share,
     Sizes,
@@ -67,9 +69,10 @@ class Settings(BaseModel):
 
     script: Path | None = None
     args: Arguments | None = None
+    writes: Paths = ()
     step_on: str | None = None
     samples: Count | None = None
-    cycle: Count = 1
+    cycle: Period = 1
 
     collective: communication.CollectiveChoice = communication.CollectiveChoice()
     size: communication.Bytes = 2**20
@@ -111,16 +114,16 @@ class Settings(BaseModel):
     planner: Planner = Planner()
     comm_dtype: choices.CommType = "fp32"
     replicas: Count = 1
-    sync_interval: Count = 1
+    sync_interval: Period = 1
     dense_sharding: choices.DenseSharding = "ddp"
 
     pipeline: Pipeline = Pipeline()
     optimizer: SparseOptimizer = SparseOptimizer()
     dense_optimizer: DenseOptimizer = DenseOptimizer()
-    accumulate: Count = 1
+    accumulate: Period = 1
     compile: choices.Compiler = "none"
     metrics: Annotated[tuple[choices.RecMetric, ...], BeforeValidator(as_list)] = ()
-    metrics_interval: Count = 4
+    metrics_interval: Period = 4
     metrics_window: Count | None = None
 
     cuda_graph: bool = False
@@ -139,7 +142,7 @@ class Settings(BaseModel):
 
 NOT_WORKLOAD = frozenset(
     {"config", "scale", "world_size", "device", "timeout", "tolerance", "gate", "budget"}
-    | {"limits", "script", "step_on", "samples", "cycle", "versus"}
+    | {"limits", "script", "writes", "step_on", "samples", "cycle", "versus"}
 )
 """No part of a benchmark's identity: they say where to run or how to judge, or set others."""
 LIST_VALUED = frozenset({"args", "gate", "metrics", "dense_layers", "over_layers"})
@@ -179,8 +182,9 @@ def validate(name: str, value: Any, source: str, kind: TypeAdapter[Any] | None =
         problem = error.errors()[0]
         reason = problem["msg"].removeprefix("Value error, ")
         keys = [str(key) for key in problem["loc"] if str(key).strip() not in _NOT_KEYS]
-        shown = reprlib.repr(problem["input"] if keys else value)
-        raise RecbenchError(f"{source}: {'.'.join([name, *keys])}={shown}: {reason}") from None
+        # Arguments that cannot be read cannot be searched for credentials.
+        shown = "" if name == "args" else f"={reprlib.repr(problem['input'] if keys else value)}"
+        raise RecbenchError(f"{source}: {'.'.join([name, *keys])}{shown}: {reason}") from None
 
 
 @cache

@@ -7,14 +7,18 @@ from typing import TypeVar
 
 from pytest_recbench._compat.names import PYTEST_PACKAGE
 from pytest_recbench.launcher.process import describe_exit
-from pytest_recbench.protocol.measuring import Ready
+from pytest_recbench.protocol.measuring import NeedsSandbox, Ready
 from pytest_recbench.protocol.messages import Exited, Message, Outcome, PhaseDone, StartFailed
+from pytest_recbench.redaction import redact
 from pytest_recbench.units import name_ranks
 
 _Value = TypeVar("_Value")
 _LOST_PEER = re.compile(
     r"Connection (closed|reset) by (remote )?peer|pair\.cc.*Broken pipe"
     r"|ncclRemoteError|remote process exited|NCCL communicator was aborted"
+)
+_ASSERTED = re.compile(
+    r"(?m)(^E +|ranks? [\d, -]+: )(?:AssertionError: )?assert .*(?:\nE(?: .*)?$)*"
 )
 _HARNESS_FRAME = re.compile(
     rf'/({PYTEST_PACKAGE}|pluggy)/|/pytest_recbench/(plugin|launcher|protocol|rank/(main|hooks))\b|"<string>"'
@@ -26,9 +30,9 @@ class RanksError(Exception):
     """The test did not pass on every rank."""
 
     def __init__(self, outcome: Outcome, text: str) -> None:
-        super().__init__(text)
+        self.text = redact(text)
+        super().__init__(self.text)
         self.outcome = outcome
-        self.text = text
         self.importing: str | None = None
         """The id of the test file whose import went wrong."""
 
@@ -40,6 +44,11 @@ class RanksError(Exception):
     def while_importing(self, file: str | None) -> "RanksError":
         self.importing = file
         return self
+
+
+def without_asserted_values(text: str) -> str:
+    """Cut a failure's text down to what may be stored: pytest explains an assert by its values."""
+    return _ASSERTED.sub(lambda match: f"{match[1]}AssertionError", text)
 
 
 class RunEndedError(RanksError):
@@ -111,7 +120,8 @@ def _without_fault(
         for reply in replies.values():
             if isinstance(reply, PhaseDone) and reply.outcome == "skipped":
                 return RanksError("skipped", reply.summary)
-        measuring = [rank for rank, reply in replies.items() if isinstance(reply, Ready)]
+        calls = (Ready, NeedsSandbox)
+        measuring = [rank for rank, reply in replies.items() if isinstance(reply, calls)]
         others = replies.keys() - measuring
         return RanksError(
             "failed",

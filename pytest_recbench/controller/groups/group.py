@@ -11,12 +11,13 @@ from pytest_recbench.controller.groups.failures import RanksError, explain, is_f
 from pytest_recbench.controller.groups.gathering import FAULT_GRACE, Observer, PendingReplies
 from pytest_recbench.controller.groups.placement import Placement
 from pytest_recbench.launcher.handle import REPLY_TIMEOUT, LauncherError
+from pytest_recbench.launcher.process import EXIT_GRACE
 from pytest_recbench.protocol.channel import Channel, ChannelError
 from pytest_recbench.protocol.environment import free_port, rank_environment
 from pytest_recbench.protocol.launching import Job, Spawn, Status
 from pytest_recbench.protocol.messages import Exited, Listening, Message, PhaseDone, Stop
 
-STOP_GRACE = 10.0
+STOP_GRACE = EXIT_GRACE + 5.0
 _numbers = itertools.count()
 
 
@@ -34,6 +35,7 @@ class RankGroup:
         self.alive = True
         self.debugged = False
         """Whether a debugger was open during the last `gather`."""
+        self.losses: list[str] = []
         self._observer = observer
         self._number = next(_numbers)
         self._channels: list[Channel] = []
@@ -167,6 +169,7 @@ class RankGroup:
         return self._absorb(self.placement.ask_all(lambda host: host.poll(self._number, stacks)))
 
     def _absorb(self, status: Status) -> Status:
+        self.losses += status.losses
         for rank, process in status.ranks.items():
             if process.exit_code is not None:
                 self._exits[rank] = process.exit_code

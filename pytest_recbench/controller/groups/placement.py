@@ -43,4 +43,8 @@ class Placement:
         # At once: a silent host takes its whole timeout, and must not keep the others waiting.
         with ThreadPoolExecutor(len(self.hosts)) as threads:
             answers = [threads.submit(question, host) for host in self.hosts]
-        return Status(ranks={r: p for answer in answers for r, p in answer.result().ranks.items()})
+        found = [answer.result() for answer in answers]
+        return Status(
+            ranks={rank: process for one in found for rank, process in one.ranks.items()},
+            losses=[loss for one in found for loss in one.losses],
+        )

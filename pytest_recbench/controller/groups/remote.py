@@ -6,7 +6,12 @@ import secrets
 from collections.abc import Sequence
 from typing import TypeVar
 
-from pytest_recbench.launcher.handle import REPLY_TIMEOUT, START_TIMEOUT, LauncherError
+from pytest_recbench.launcher.handle import (
+    KILL_TIMEOUT,
+    REPLY_TIMEOUT,
+    START_TIMEOUT,
+    LauncherError,
+)
 from pytest_recbench.protocol.channel import Channel, ChannelError
 from pytest_recbench.protocol.handshake import HANDSHAKE_TIMEOUT, SILENCE
 from pytest_recbench.protocol.host_messages import Done, Failed, Goodbye, Join, Prepare, Start
@@ -60,7 +65,7 @@ class RemoteHost:
         return self._ask(Pause(group=group, paused=paused), Status, SILENCE)
 
     def kill(self, group: int, ranks: list[int] | None = None) -> Status:
-        return self._ask(Kill(group=group, ranks=ranks), Status, REPLY_TIMEOUT + SILENCE)
+        return self._ask(Kill(group=group, ranks=ranks), Status, KILL_TIMEOUT + SILENCE)
 
     def dismiss(self) -> None:
         with contextlib.suppress(ChannelError):

@@ -3,9 +3,11 @@
 import contextlib
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
+from pytest_recbench import redaction
 from pytest_recbench.controller.groups.failures import RanksError
 from pytest_recbench.controller.groups.group import RankGroup
 from pytest_recbench.controller.groups.starter import GroupStarter, Test, check_collected
@@ -17,6 +19,7 @@ from pytest_recbench.protocol.measuring import (
     Count,
     FindSlowLine,
     Finish,
+    NeedsSandbox,
     Ready,
     Record,
     TakeProfile,
@@ -115,7 +118,9 @@ class Side:
     def _await_exit(self) -> dict[int, int | None]:
         group, self._leaving = self._leaving, None
         with self.timesheet.booking("starting"):
-            return group.await_exit() if group else {}
+            unclean = group.await_exit() if group else {}
+        self.remarks += group.losses if group else []
+        return unclean
 
     def get_ready(self, test: Test) -> None:
         """Have a healthy group that has collected the test."""
@@ -131,6 +136,12 @@ class Side:
     def call(self) -> list[Ready]:
         """Run the body up to `recbench(step)`. Empty if it ended without calling that."""
         replies = self.ask(Proceed(), Message)
+        if asking := [reply for reply in replies if isinstance(reply, NeedsSandbox)]:
+            redaction.learn(word for rank in asking for word in rank.credentials)
+            self.abandon()
+            self.rest()
+            sandbox = self.test.sandbox.model_copy(update={"script": True})
+            return self.launch(replace(self.test, sandbox=sandbox))
         if any(isinstance(reply, PhaseDone) and reply.recorded for reply in replies):
             raise RanksError(
                 "failed", "recbench.record adds to a benchmark, and this test measures no step"
@@ -259,7 +270,8 @@ class Side:
             self.remarks.append(f"after {latest} had ended, {faults[0]}")
             self.kill()
         has_file = test.file in group.job.files or group.job.survey is not None
-        return not faults and has_file and group.job.world == test.world
+        started_alike = (group.job.world, group.job.sandbox) == (test.world, test.sandbox)
+        return not faults and has_file and started_alike
 
     def _settles(self) -> bool:
         assert self._group is not None

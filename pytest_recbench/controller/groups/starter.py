@@ -10,7 +10,7 @@ from pytest_recbench.controller.groups.group import RankGroup
 from pytest_recbench.controller.groups.placement import Placement
 from pytest_recbench.ids import file_of, function_of
 from pytest_recbench.launcher.handle import START_TIMEOUT
-from pytest_recbench.protocol.launching import Job, WorldSpec
+from pytest_recbench.protocol.launching import Job, SandboxSpec, WorldSpec
 from pytest_recbench.protocol.messages import Collected, Joined
 from pytest_recbench.records.device_types import DeviceKind
 from pytest_recbench.units import name_ranks
@@ -29,6 +29,7 @@ class Test:
     next_id: str | None = None
     """The test that these ranks run next, which decides what fixtures are torn down."""
     world: WorldSpec = field(default_factory=WorldSpec)
+    sandbox: SandboxSpec = field(default_factory=SandboxSpec)
 
     @property
     def file(self) -> str:
@@ -72,7 +73,8 @@ class GroupStarter:
         while True:
             unwanted = self._harmful - {test.file}
             files = {id_: path for id_, path in self._job.files.items() if id_ not in unwanted}
-            job = self._job.model_copy(update={"files": files, "world": test.world})
+            changes = {"files": files, "world": test.world, "sandbox": test.sandbox}
+            job = self._job.model_copy(update=changes)
             if job.survey:
                 job.args = [*(f"--ignore={job.rootdir}/{file}" for file in unwanted), *job.args]
             try:

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import replace
 
-from pytest_recbench.controller.groups.failures import RanksError
+from pytest_recbench.controller.groups.failures import RanksError, without_asserted_values
 from pytest_recbench.controller.groups.side import Side
 from pytest_recbench.controller.groups.starter import MissingTestError
 from pytest_recbench.controller.trials.launch import Launch
@@ -51,8 +51,8 @@ class PairedTrial(MeasuredTrial):
         except MissingTestError:
             raise _NoControlError(None) from None
         except RanksError as error:
-            reason = f"{error.outcome} at {self.compared_with}: {error.text}"
-            raise _NoControlError(reason) from None
+            text = without_asserted_values(error.text)
+            raise _NoControlError(f"{error.outcome} at {self.compared_with}: {text}") from None
 
     def blaming(self, launch: Launch) -> contextlib.AbstractContextManager[None]:
         theirs = launch.side is self._control

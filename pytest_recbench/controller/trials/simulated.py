@@ -79,7 +79,9 @@ class SimulatedTrial(Trial):
         hosts = devices.hosts_for(test.device, test.world_size)
         assert hosts is not None
         rank = SimulatedRank(hardware=devices.hardware, world_size=test.world_size, hosts=hosts)
-        return Test(test.id, devices.runs_on, 1, test.timeout, world=rank.as_world())
+        return replace(
+            test, device=devices.runs_on, world_size=1, next_id=None, world=rank.as_world()
+        )
 
     @classmethod
     def explain_failure(cls, test: Test, text: str) -> str:

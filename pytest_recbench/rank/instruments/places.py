@@ -16,6 +16,7 @@ from pytest_recbench._compat.interpreter import frame_of
 from pytest_recbench.protocol.paths import PACKAGE_FOLDER, in_project
 from pytest_recbench.rank.instruments.steps import Step
 from pytest_recbench.records.counts import Line, Site
+from pytest_recbench.redaction import redact
 
 Place = tuple[str, int]
 """A file as Python names it, and a line number. It is cheaper to make than a `Line`."""
@@ -83,7 +84,7 @@ class Places:
             file = os.path.relpath(path, self._project)
         else:
             file = name.rpartition(f"{_INSTALLED}/")[2]
-        code = linecache.getline(name, number).strip()[:_LONGEST_CODE]
+        code = redact(linecache.getline(name, number).strip())[:_LONGEST_CODE]
         return Line(file=file, number=number, code=code)
 
 

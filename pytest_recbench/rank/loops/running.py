@@ -4,12 +4,12 @@ import contextlib
 import gc
 import math
 from collections.abc import Callable, Generator, Iterable
+from functools import partial
 from typing import TypeVar
 
 from pytest_recbench.errors import RecbenchError
 from pytest_recbench.protocol.schedule import steps_for_counters
 from pytest_recbench.rank.inspection import accumulation_period, live_plan
-from pytest_recbench.rank.instruments.places import run_steps
 from pytest_recbench.rank.instruments.steps import Step
 from pytest_recbench.rank.loops import surroundings
 from pytest_recbench.rank.loops.boundaries import TICK, Boundaries
@@ -66,7 +66,7 @@ def run_loop(
         until_first_step.enter_context(
             surroundings.watching_imports(state.setup_cost, after_library)
         )
-        _run_to_its_end(loop, name, handover)
+        _run_to_its_end(partial(stopper.run, loop), name, handover)
     gc.collect()  # A loader that is part of a cycle ends its workers only now.
     if handover.error:
         raise handover.error
@@ -82,7 +82,7 @@ def run_loop(
 def _run_to_its_end(loop: Callable[[], object], name: str, handover: Handover) -> None:
     __tracebackhide__ = True
     try:
-        run_steps(loop, 1)
+        loop()
     except EnoughSteps:
         pass
     except SystemExit as exiting:

@@ -1,0 +1,109 @@
+"""Revisions of the project, checked out in a temporary folder beside the working tree's data."""
+
+import itertools
+import os
+import shutil
+from collections import deque
+from collections.abc import Iterator
+from pathlib import Path
+
+from pytest_recbench import git
+from pytest_recbench.protocol.launching import Job, Redirect
+from pytest_recbench.protocol.paths import moved, redirected
+
+_CACHES = {"__pycache__", ".pytest_cache"}
+_MOST_LINKS = 2000
+"""For each ignored folder. What it has beyond these is linked by whole subfolders."""
+
+
+class Checkouts:
+    """Checks each revision out once.
+
+    Data, generated modules and built extensions are in no commit, and both sides need them. So a
+    checkout has a link to each file that git ignores, as those were before either side first ran.
+    """
+
+    def __init__(self, folder: Path, project: Path) -> None:
+        self._folder, self._project = folder, project
+        self._ignored = dict(
+            entry for name in git.ignored(project) for entry in _entries(project / name)
+        )
+        self._redirects: dict[object, Redirect] = {}
+
+    def moved_into(self, job: Job) -> Job:
+        """Return the job, with its paths in the checkout of its revision."""
+        key = (job.revision, job.reference, job.current_tests, job.sandbox.writes)
+        if key not in self._redirects:
+            self._redirects[key] = Redirect(source=job.project, target=str(self._check_out(job)))
+        redirect = self._redirects[key]
+        job = moved(job, lambda text: redirected(text, redirect))
+        Path(job.cwd).mkdir(parents=True, exist_ok=True)
+        return job.model_copy(update={"redirect": redirect})
+
+    def _check_out(self, job: Job) -> Path:
+        assert job.revision is not None
+        assert job.reference is not None
+        project = self._project
+        tree = self._folder / f"{job.revision[:12]}-{len(self._redirects)}" / project.name
+        git.export(project, git.resolve(project, job.revision), tree)
+        git.lay_over(project, tree, job.current_tests.files, job.current_tests.folders)
+        written = {Path(name).resolve(): name for name in job.sandbox.writes}
+        own = {path for path in written if project in path.parents}
+        for path, is_folder in self._ignored.items():
+            self._link(path, tree, own, is_folder=is_folder)
+        for path in own if job.shared_folder else ():
+            if written[path].endswith("/") or path.is_dir():
+                name = path.relative_to(project)
+                _move_to(tree / name, Path(job.reference, tree.parent.name, name))
+        return tree
+
+    def _link(self, path: Path, tree: Path, own: set[Path], *, is_folder: bool) -> None:
+        """The paths in `own` are the revision's to write, and must not show the other side's."""
+        link = tree / path.relative_to(self._project)
+        parent_is_ours = link.parent.is_dir() and link.parent.resolve() == link.parent
+        if not (parent_is_ours and own.isdisjoint([path, *path.parents])) or os.path.lexists(link):
+            return
+        if is_folder:
+            link.mkdir()
+        elif any(path in one.parents for one in own):
+            link.mkdir()
+            for child in path.iterdir():
+                self._link(child, tree, own, is_folder=False)
+        else:
+            link.symlink_to(path)
+
+
+def _entries(top: Path) -> Iterator[tuple[Path, bool]]:
+    """Yield each path to be mirrored, parents first, and whether to make it a folder of its own.
+
+    A folder that is one link would be simpler, but a script could not clear it.
+    """
+    waiting, left = deque([top]), _MOST_LINKS
+    while waiting:
+        path = waiting.popleft()
+        if path.name in _CACHES:
+            continue
+        names = _names(path, left + 1) if left else None
+        yield path, names is not None and len(names) <= left
+        if names is not None and len(names) <= left:
+            waiting.extend(path / name for name in names)
+            left -= len(names)
+
+
+def _names(path: Path, most: int) -> list[str] | None:
+    """None for what is to stay whole: a file, a link, a virtual environment, a closed folder."""
+    try:
+        if path.is_symlink() or (path / "pyvenv.cfg").exists():
+            return None
+        with os.scandir(path) as entries:
+            return [entry.name for entry in itertools.islice(entries, most)]
+    except OSError:
+        return None
+
+
+def _move_to(folder: Path, target: Path) -> None:
+    """Put a checkout's folder where every host sees it, as they see the working tree's."""
+    folder.mkdir(parents=True, exist_ok=True)
+    shutil.copytree(folder, target, dirs_exist_ok=True)
+    shutil.rmtree(folder)
+    folder.symlink_to(target)

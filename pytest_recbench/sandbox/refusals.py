@@ -1,0 +1,72 @@
+"""Explaining a write that the kernel has refused: which path it was, and what to do."""
+
+import errno
+import os
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+
+_TORCH_SAVE = ("torch.serialization", "save")
+_IN_A_VIEW = {
+    errno.EROFS: "no overlay could be mounted there",
+    errno.EOVERFLOW: "an overlay cannot take a file of another owner or group without root",
+    errno.EXDEV: "an overlay cannot rename across mounts, nor an existing folder without root",
+    errno.EBUSY: "it is a mount point, as each folder in `writes` is",
+}
+
+
+def only_landlock(why: str) -> str:
+    return f"this machine cannot redirect writes ({why})"
+
+
+def in_a_view(error: BaseException) -> str | None:
+    for cause in _causes(error):
+        if isinstance(cause, OSError) and cause.errno in _IN_A_VIEW and (path := _path_of(cause)):
+            return _stopped(path, _IN_A_VIEW[cause.errno])
+    return None
+
+
+def under_landlock(error: BaseException, database: Path | None, why: str) -> str:
+    """A child process or native code names no path to us, so any failure gets some advice."""
+    for cause in _causes(error):
+        path = None
+        if isinstance(cause, OSError) and cause.errno in (errno.EACCES, errno.EXDEV):
+            path = _path_of(cause)
+        elif type(cause).__module__ == "sqlite3" and "database" in str(cause):
+            path = database
+        elif isinstance(cause, RuntimeError):
+            path = _saved_by_torch(cause)
+        if path:
+            return _stopped(path, only_landlock(why))
+    return (
+        f"Writes outside `writes` fail here, as {only_landlock(why)}. If this error or the "
+        "captured output names a path that was denied, add its folder to `writes`."
+    )
+
+
+def _stopped(path: Path, reason: str) -> str:
+    path = path.absolute()
+    return (
+        f"The write to {path} was stopped, as {reason}. Write to a temporary folder instead, or "
+        f"let it reach the real disk with `writes: [{path.parent}/]`."
+    )
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__context__
+
+
+def _path_of(error: OSError) -> Path | None:
+    name = error.filename2 or error.filename
+    return Path(os.fsdecode(name)) if isinstance(name, str | bytes | os.PathLike) else None
+
+
+def _saved_by_torch(error: BaseException) -> Path | None:
+    """`torch.save` opens its file in C++, and leaves the path out of its error."""
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        is_save = (frame.f_globals.get("__name__"), frame.f_code.co_name) == _TORCH_SAVE
+        if is_save and isinstance(name := frame.f_locals.get("f"), str | os.PathLike):
+            return Path(name) if Path(name).parent.is_dir() else None
+    return None

@@ -1,0 +1,133 @@
+"""Which paths a group's ranks really write to, and which they only seem to."""
+
+import contextlib
+import os
+import shutil
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from pytest_recbench.protocol.launching import Job
+
+ROOT = Path("/")
+KERNEL = (Path("/dev"), Path("/proc"), Path("/sys"))
+"""Devices and shared memory are among these."""
+_CACHES = {
+    "HF_HOME": "{cache}/huggingface",
+    "TORCH_HOME": "{cache}/torch",
+    "TORCH_EXTENSIONS_DIR": "{cache}/torch_extensions",
+    "TRITON_CACHE_DIR": "{home}/.triton",
+    "CUDA_CACHE_PATH": "{home}/.nv",
+    **dict.fromkeys(["HF_HUB_CACHE", "HF_DATASETS_CACHE", "TORCHINDUCTOR_CACHE_DIR"], ""),
+}
+"""The variable that moves each compile or download cache, and where it is by default."""
+
+
+@dataclass
+class Rules:
+    """Of the rules for a path and its parents, the innermost applies. All paths are resolved."""
+
+    private: list[Path] = field(default_factory=list)
+    """Folders in which writes are discarded."""
+    real: dict[Path, Path] = field(default_factory=dict)
+    """Folders in which writes persist, each with the folder that takes them."""
+    copied_out: list[Path] = field(default_factory=list)
+    """Files that persist. A file cannot be a mount point if it is new, or is replaced."""
+    hidden: list[Path] = field(default_factory=list)
+    """Files that persist for the other side of a pair."""
+
+
+class NewFolders:
+    """Makes the folders that must exist to be writable, and later removes those left empty."""
+
+    def __init__(self) -> None:
+        self._made: list[Path] = []
+
+    def make(self, folder: Path) -> Path:
+        for one in (*reversed(folder.parents), folder):
+            if not one.exists():
+                one.mkdir(exist_ok=True)
+                self._made.append(one)
+        return folder
+
+    def remove_empty(self) -> None:
+        while self._made:
+            with contextlib.suppress(OSError):
+                self._made.pop().rmdir()
+
+
+def make_rules(job: Job, always_real: list[Path], folders: NewFolders) -> Rules:
+    """A script may write nowhere, and a revision's other tests anywhere but in the working tree."""
+    project = Path(job.project).resolve()
+    rules = Rules(private=[project])
+    real = list(always_real)
+    if job.sandbox.script:
+        rules.private += [ROOT, Path(job.cwd), _home(), Path(tempfile.gettempdir())]
+        rules.private = [path.resolve() for path in rules.private]
+        real += KERNEL
+    for cache in _caches():
+        # One that holds the project, as HF_HOME=. does, would leave nothing protected.
+        if not project.is_relative_to(cache) and (job.sandbox.script or project in cache.parents):
+            with contextlib.suppress(OSError):
+                real.append(folders.make(cache))
+    rules.real = {path: path for path in real}
+    for name in job.sandbox.writes:
+        path = Path(name).resolve()
+        is_folder = name.endswith("/") or path.is_dir()
+        if job.reference:
+            _add_references_own(rules, job, path, is_folder=is_folder)
+        elif is_folder:
+            rules.real[path] = folders.make(path)
+            rules.private = [one for one in rules.private if not one.is_relative_to(path)]
+        else:
+            rules.copied_out.append(path)
+    rules.copied_out = [p for p in rules.copied_out if rules.real.keys().isdisjoint(p.parents)]
+    return rules
+
+
+def _add_references_own(rules: Rules, job: Job, path: Path, *, is_folder: bool) -> None:
+    project = Path(job.project).resolve()
+    tree = Path(job.redirect.target) if job.redirect else None
+    if project.is_relative_to(path):
+        rules.real |= {tree: tree} if tree else {}
+    elif not (job.sandbox.script or project in path.parents):
+        return
+    elif not is_folder:
+        rules.hidden.append(path)
+    else:
+        assert job.reference is not None
+        own = Path(job.reference, path.relative_to(ROOT))
+        if tree and project in path.parents:
+            own = (tree / path.relative_to(project)).resolve()
+        own.mkdir(parents=True, exist_ok=True)
+        rules.real |= {path: own, own: own}
+
+
+def inductor_cache() -> str:
+    """torch's default is in the temporary folder, and would be discarded with it."""
+    default = Path(tempfile.gettempdir(), f"torchinductor_{os.getuid()}")
+    return os.environ.get("TORCHINDUCTOR_CACHE_DIR") or str(default)
+
+
+def _home() -> Path:
+    try:
+        return Path.home()
+    except RuntimeError:  # A container may run as a user who has no name.
+        return Path(tempfile.gettempdir())
+
+
+def _caches() -> list[Path]:
+    home = _home()
+    places = {"home": home, "cache": os.environ.get("XDG_CACHE_HOME") or home / ".cache"}
+    names = [os.environ.get(name) or usual.format(**places) for name, usual in _CACHES.items()]
+    return [Path(name).resolve() for name in (*names, inductor_cache()) if name]
+
+
+def remove_tree(folder: Path) -> None:
+    """Remove it as far as possible, also where folders within it lack permissions."""
+    for parent, names, _ in os.walk(folder):
+        for one in (Path(parent, name) for name in names):
+            with contextlib.suppress(OSError):
+                if not one.is_symlink():
+                    one.chmod(0o700)
+    shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,134 @@
+"""A private view of the file system, in namespaces that a group's ranks on one host share."""
+
+import contextlib
+import os
+import shutil
+import signal
+import socket
+from pathlib import Path
+
+from pytest_recbench.errors import RecbenchError
+from pytest_recbench.sandbox import linux
+from pytest_recbench.sandbox.mounts import Mounts
+from pytest_recbench.sandbox.rules import Rules, remove_tree
+
+_MOUNT_TIMEOUT = 60.0
+_ON_DISK, _IN_MEMORY, _UNAVAILABLE, _FAILED = b"d", b"m", b"u", b"f"
+
+
+class UnavailableError(RecbenchError):
+    """This machine forbids namespaces or overlays."""
+
+
+class View:
+    """Built by a short-lived child of the calling process, and held by its file descriptors.
+
+    A process that has joined the namespaces still sees the real files, until it calls `enter`.
+    """
+
+    def __init__(self, folder: Path, rules: Rules) -> None:
+        self._folder, self._rules = folder, rules
+        self._fds: list[int] = []
+        folder.mkdir()
+        ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        if not (child := os.fork()):
+            try:
+                self._build(theirs)
+            finally:
+                os._exit(0)
+        theirs.close()
+        try:
+            with ours:
+                ours.settimeout(_MOUNT_TIMEOUT)
+                reply, self._fds, _, _ = socket.recv_fds(ours, 4096, 3)
+            os.waitpid(child, 0)
+        except TimeoutError:
+            os.kill(child, signal.SIGKILL)
+            reply = _FAILED + b"a mounted file system does not answer. See which one `df` hangs on"
+        outcome, reason = reply[:1], os.fsdecode(reply[1:])
+        self.in_memory = outcome == _IN_MEMORY
+        """Whether what is written takes memory, as the temporary folder cannot hold it."""
+        if not self._fds:
+            remove_tree(folder)
+            if outcome == _FAILED:
+                raise RecbenchError(f"cannot mount a private view of the files: {reason}")
+            raise UnavailableError(reason or "the process that asked for namespaces was killed")
+        for fd in self._fds:
+            os.set_inheritable(fd, False)
+
+    def _build(self, parent: socket.socket) -> None:
+        outcome, doing = _UNAVAILABLE, "namespaces"
+        try:
+            namespaces = _unshare()
+            doing = "overlays"
+            mounts = Mounts(self._folder)
+            linux.make_read_only(self._folder / "root")
+            os.chroot("/")
+            outcome, doing = _FAILED, "mount"
+            mounts.build(self._rules)
+            paths = ["/", *(f"/proc/self/ns/{name}" for name in namespaces)]
+            fds = [os.open(path, os.O_RDONLY) for path in paths]
+            socket.send_fds(parent, [_IN_MEMORY if mounts.in_memory else _ON_DISK], fds)
+        except OSError as error:
+            parent.send(outcome + os.fsencode(f"{doing}: {error.strerror} {error.filename or ''}"))
+
+    def join(self) -> None:
+        """Move this process into the namespaces. It must have a single thread."""
+        for fd in self._fds[1:]:
+            linux.setns(fd)
+        self.leave(Path("/"))
+        if len(self._fds) > 2 and os.geteuid():
+            linux.keep_only_chroot()
+
+    def enter(self, cwd: Path) -> None:
+        """Make the view the root of every thread of this process, and of all that they start."""
+        os.chroot(self._folder / "root")
+        os.chdir(cwd)
+
+    def leave(self, cwd: Path) -> None:
+        """Give the calling thread the real files back. Other threads and children stay inside."""
+        linux.unshare(linux.CLONE_FS)
+        os.fchdir(self._fds[0])
+        os.chroot(".")
+        os.chdir(cwd)
+
+    def close(self) -> None:
+        """Copy out what is to persist, and discard the rest. The ranks must have ended."""
+        try:
+            for path in self._rules.copied_out:
+                _copy_if_newer(Path(f"/proc/self/fd/{self._fds[0]}{self._folder}/root{path}"), path)
+        finally:
+            # First, since the unmounting would flush all of it to the disk.
+            remove_tree(self._folder / "layers")
+            self.let_go()
+            remove_tree(self._folder)
+
+    def let_go(self) -> None:
+        """Stop this process from keeping the namespaces alive."""
+        while self._fds:
+            os.close(self._fds.pop())
+
+
+def _unshare() -> list[str]:
+    """Return the names of the new namespaces, in the order in which to join them."""
+    with contextlib.suppress(PermissionError):
+        linux.unshare(linux.CLONE_NEWNS)
+        return ["mnt"]
+    user, group = os.geteuid(), os.getegid()
+    linux.unshare(linux.CLONE_NEWUSER | linux.CLONE_NEWNS)
+    Path("/proc/self/setgroups").write_text("deny")
+    Path("/proc/self/uid_map").write_text(f"{user} {user} 1")
+    Path("/proc/self/gid_map").write_text(f"{group} {group} 1")
+    return ["user", "mnt"]
+
+
+def _copy_if_newer(written: Path, path: Path) -> None:
+    if not written.exists() or (path.exists() and path.stat().st_mtime >= written.stat().st_mtime):
+        return
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if written.is_dir():
+        shutil.copytree(written, path, symlinks=True, dirs_exist_ok=True)
+    else:
+        temporary = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+        shutil.copy2(written, temporary)
+        temporary.replace(path)

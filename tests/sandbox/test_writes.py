@@ -1,0 +1,181 @@
+"""What persists: the paths in `writes`, and caches. And what each side of a pair sees."""
+
+import socket
+
+import pytest
+from support.hosts import Hosts
+
+PAIRED = "--recbench-against=HEAD"
+ANY_PROTECTION = pytest.mark.parametrize(
+    "machine", ["as it is", "ordinary", "container"], indirect=True
+)
+CACHING = """
+import pathlib, torch, torch.distributed as dist
+from pytest_recbench import tick
+cache = pathlib.Path({folder!r}, "length.txt")
+if dist.get_rank() == 0 and not cache.exists():
+    cache.parent.mkdir(parents=True, exist_ok=True)
+    cache.write_text("{length}")
+dist.barrier()
+length = int(cache.read_text())
+def step():
+    for _ in range(length):
+        torch.ones(1)
+while __name__ == "__main__":
+    step()
+    tick()
+"""
+FOR_EVER = "\nimport pytest_recbench\nwhile True: pytest_recbench.tick()\n"
+
+
+def with_slower_cache(project, settings="", folder="cache"):
+    project.write(".gitignore", "cache/\ndata/\n")
+    project.write("data/set.txt", "")
+    project.write("bench_it.yaml", f"script: train.py\n{settings}")
+    project.write("train.py", CACHING.format(folder=folder, length=1))
+    project.commit()
+    project.write("train.py", CACHING.format(folder=folder, length=3))
+
+
+def test_the_old_code_does_not_read_the_new_codes_cache(machine):
+    with_slower_cache(machine.project)
+    assert machine.count(PAIRED).verdicts() == {"script": "regressed"}
+    assert not (machine.project.path / "cache").exists()
+
+
+@ANY_PROTECTION
+def test_the_reference_has_its_own_of_what_persists(machine):
+    with_slower_cache(machine.project, "writes: [data/cache/]", "data/cache")
+    machine.project.write("data/cache/length.txt", "3")
+    assert machine.count(PAIRED).verdicts() == {"script": "regressed"}
+    assert machine.project.read("data/cache/length.txt") == "3"
+
+
+@pytest.mark.parametrize("machine", ["as it is", "container"], indirect=True)
+def test_also_outside_the_project_or_it_says_that_it_cannot(machine):
+    folder = str(machine.other / "cache")
+    with_slower_cache(machine.project, f"writes: {folder}/", folder)
+    run = machine.count(PAIRED)
+    assert (machine.other / "cache/length.txt").read_text() == "3"
+    if machine.kind == "container":
+        assert "Move it into the project" in run.text
+    else:
+        assert run.verdicts() == {"script": "regressed"}
+
+
+def test_hosts_share_what_persists_on_both_sides(machine):
+    with_slower_cache(machine.project, "writes: [cache/]")
+    hosts = Hosts(machine.project)
+    try:
+        hosts.worker(), hosts.worker()
+        run = machine.count(PAIRED, *hosts.options, f"--recbench-shared-dir={machine.other}")
+        for worker in hosts.processes:
+            worker.wait(120)
+    finally:
+        hosts.close()
+    assert run.verdicts() == {"script": "regressed"}
+    assert not list(machine.other.iterdir())
+
+
+def test_the_old_code_does_not_read_the_cache_of_an_ordinary_test_either(machine):
+    with_slower_cache(machine.project)
+    machine.project.write("test_it.py", "def test_it(recbench): recbench(__import__('train').step)")
+    run = machine.count(PAIRED, "test_it.py", "--recbench-tests=current")
+    assert run.verdicts() == {"test_it": "regressed"}
+    assert machine.project.read("cache/length.txt") == "3"
+
+
+REVISION = """
+import contextlib, os, pathlib, shutil, pytest
+@pytest.mark.recbench(world_size=1)
+def test_it(recbench):
+    shutil.rmtree("out")
+    pathlib.Path("checkpoints/new.pt").write_text("new")
+    pathlib.Path({other!r}, "kept.txt").write_text("kept")
+    for name in ("checkpoints/last.pt", "{project}/notes.txt", "{project}/new.txt"):
+        with contextlib.suppress(PermissionError):
+            pathlib.Path(name).write_text("overwritten")
+    recbench(int)
+"""
+
+
+@ANY_PROTECTION
+def test_a_revision_never_writes_into_the_working_tree(machine):
+    project = machine.project
+    machine.fill()
+    project.write("test_it.py", REVISION.format(project=project.path, other=str(machine.other)))
+    project.commit()
+    harmless = "import pytest\n@pytest.mark.recbench(world_size=1)\ndef test_it(recbench):"
+    project.write("test_it.py", f"{harmless} recbench(int)")
+    before = machine.files()
+    assert machine.count(PAIRED).verdicts() == {"test_it": "unchanged"}
+    assert machine.files() == before | {machine.other / "kept.txt": b"kept"}
+
+
+RESUMING = """
+import pathlib, pytest_recbench
+last = pathlib.Path("last.txt")
+for step in range(int(last.read_text()) if last.exists() else 0, 100):
+    last.write_text(str(step))
+    pytest_recbench.tick()
+"""
+
+
+def test_a_script_that_resumes_starts_from_the_same_files_every_time(machine):
+    machine.project.write("train.py", RESUMING)
+    machine.project.write("bench_it.yaml", "script: train.py\nworld_size: 1")
+    assert machine.count("--recbench-update").status == 0
+
+
+PERSISTING = """
+import os, pathlib
+pathlib.Path("new.tmp").write_text("replaced")
+os.replace("new.tmp", "log.txt")
+pathlib.Path("fresh.bin").write_text("fresh")
+pathlib.Path("notes.txt").write_text("discarded")
+"""
+
+
+@pytest.mark.parametrize("machine", ["as it is", "ordinary"], indirect=True)
+def test_single_files_persist_and_no_empty_folder_is_left(machine):
+    project = machine.project
+    machine.fill()
+    project.write("train.py", PERSISTING + FOR_EVER)
+    writes = "writes: [log.txt, fresh.bin, unused/]"
+    project.write("bench_it.yaml", f"script: train.py\nworld_size: 1\n{writes}")
+    before = machine.files()
+    assert machine.count().status == 0
+    changed = {project.path / "log.txt": b"replaced", project.path / "fresh.bin": b"fresh"}
+    assert machine.files() == before | changed
+
+
+DOWNLOADING = """
+import pathlib, socket, torch
+(pathlib.Path(torch.hub.get_dir()) / "checkpoints").mkdir(parents=True)
+with socket.socket(socket.AF_UNIX) as client:
+    client.connect("../home/server")
+    client.sendall(b"hello")
+"""
+
+
+@ANY_PROTECTION
+def test_download_caches_and_local_servers_keep_working(machine):
+    machine.project.write("train.py", DOWNLOADING + FOR_EVER)
+    machine.project.write("bench_it.yaml", "script: train.py\nworld_size: 1")
+    with socket.socket(socket.AF_UNIX) as server:
+        server.bind(str(machine.home / "server"))
+        server.listen()
+        assert machine.count().status == 0
+        assert server.accept()[0].recv(5) == b"hello"
+    left = {str(path.relative_to(machine.home)) for path in machine.home.glob("*/*")}
+    assert left == {".cache/torch"}
+    assert (machine.home / ".cache/torch/hub/checkpoints").is_dir()
+
+
+@pytest.mark.parametrize("machine", ["container"], indirect=True)
+def test_a_confined_script_is_covered(machine):
+    machine.project.write("train.py", FOR_EVER)
+    machine.project.write("bench_it.yaml", "script: train.py\nworld_size: 1")
+    run = machine.count("-p", "pytest_cov", "--cov=.")
+    assert run.status == 0
+    assert [line for line in run.text.splitlines() if "train.py" in line and "100%" in line]
