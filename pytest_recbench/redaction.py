@@ -29,10 +29,10 @@ _FORMS = re.compile(
 )
 _ASSIGNMENTS = re.compile(
     # An option and its value, on a command line or in a list.
-    rf"(?i)(?<![\w-])--[\w.-]{{0,64}}?{_NAME}(?:=|['\"]?,? +['\"]?)([^\s'\",\]<*-][^\s'\",\]]*)"
+    rf"(?i)(?<![\w-])--[\w.-]{{0,64}}?{_NAME}(?:=|,? +['\"]?|['\"], *['\"])([^\s'\",\]<*-][^\s'\",\]]*)"
     # A keyword with a quoted value, and a field of a query or a connection string.
     rf"|{_SURE_NAME}['\"]?\s?[=:]\s?['\"]([^\s'\"]{{{_SHORTEST},}})['\"]"
-    rf"|(?:[?&;][\w-]{{0,64}}?{_NAME}|\bpassword)=([^\s'\"&;,()]{{{_SHORTEST},}})(?![\w(])"
+    rf"|(?:[?&;][\w-]{{0,64}}?{_NAME}|\bpassword)=([^\s'\"&;,()[]{{{_SHORTEST},}})(?![\w(.[])"
 )
 _PLAIN_WORD = re.compile(
     r"--?[A-Za-z][\w.-]{0,63}|[-+]?[\d._]{1,12}(e[-+]?\d+)?|#[0-9a-f]{8}|\*{3}"
@@ -97,7 +97,7 @@ def digested_arguments(words: Sequence[str]) -> list[str]:
 
     def digested(word: str) -> str:
         name, value = _split(word)
-        if _PLAIN_WORD.fullmatch(value):
+        if not value or _PLAIN_WORD.fullmatch(value):
             return word
         return f"{name}#{hashlib.sha256(value.encode(errors='replace')).hexdigest()[:8]}"
 

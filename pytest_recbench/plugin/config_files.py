@@ -44,6 +44,7 @@ class ConfigBenchmark(GeneratedModule):
             recbench(replay)
 
         def script(recbench: Any) -> None:
+            __tracebackhide__ = True  # Its source would be the file's text, with the arguments.
             recbench.script()
 
         by_key: dict[str, Any] = {"collective": communicate, "size": communicate, "trace": replay}

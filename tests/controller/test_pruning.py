@@ -77,3 +77,21 @@ def test_a_root_that_an_option_has_moved_is_named(project):
     command = "cd work && python -m pytest -p recbench test_it.py --recbench-json ../out.json"
     _, output = project.execute("sh", "-c", command.replace("python", sys.executable))
     assert "because it took ../out.json for a test path" in output
+
+
+@pytest.mark.parametrize(
+    ("override", "test_id"),
+    [
+        ("python_functions=test_a", "test_b[batch_size:8]"),
+        ("python_classes=Other", "TestC::test_c"),
+        ("recbench_settings=", "test_b[batch_size:8]"),
+    ],
+)
+def test_a_test_that_an_ini_override_hides_is_kept(project, override, test_id):
+    source = "def test_a(): pass\ndef test_b(): pass\nclass TestC:\n    def test_c(self): pass"
+    project.write("test_it.py", source)
+    record(project, f"test_it.py::{test_id}")
+    before = project.baselines()
+    record(project, "test_it.py::test_gone")
+    assert "pruned 1 orphan" in project.run(*PRUNE, "-o", override).text
+    assert project.baselines() == before

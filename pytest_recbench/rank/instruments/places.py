@@ -84,7 +84,9 @@ class Places:
             file = os.path.relpath(path, self._project)
         else:
             file = name.rpartition(f"{_INSTALLED}/")[2]
-        code = redact(linecache.getline(name, number).strip())[:_LONGEST_CODE]
+        # A config file stands in for its test's code, and may hold a script's arguments.
+        text = "" if path.suffix in (".yaml", ".yml", ".json") else linecache.getline(name, number)
+        code = redact(text.strip())[:_LONGEST_CODE]
         return Line(file=file, number=number, code=code)
 
 

@@ -115,6 +115,22 @@ def test_swallowing_every_exception(recbench):
     assert tidied
 
 
+def test_retrying_after_every_exception(recbench):
+    def train():
+        while True:
+            dist.all_reduce(torch.ones(1))
+            pytest_recbench.tick()
+
+    def retrying(function):
+        while True:
+            try:  # noqa: SIM105
+                function()
+            except BaseException:
+                pass
+
+    recbench.loop(lambda: retrying(lambda: retrying(train)))
+
+
 @pytest.mark.parametrize(("every", "shift"), [(7, 0), (7, 3), (20, 0), (50, 20)])
 def test_now_and_then(recbench, every, shift):
     for number in recbench.iterate(range(10**9)):
