@@ -29,7 +29,8 @@ _FORMS = re.compile(
 )
 _ASSIGNMENTS = re.compile(
     # An option and its value, on a command line or in a list.
-    rf"(?i)(?<![\w-])--[\w.-]{{0,64}}?{_NAME}(?:=|,? +['\"]?|['\"], *['\"])([^\s'\",\]<*-][^\s'\",\]]*)"
+    rf"(?i)(?<![\w-])--[\w.-]{{0,64}}?{_NAME}(?:=|,? +['\"]?|['\"], *['\"])"
+    r"([^\s'\",\]<*-][^\s'\",\]]*)"
     # A keyword with a quoted value, and a field of a query or a connection string.
     rf"|{_SURE_NAME}['\"]?\s?[=:]\s?['\"]([^\s'\"]{{{_SHORTEST},}})['\"]"
     rf"|(?:[?&;][\w-]{{0,64}}?{_NAME}|\bpassword)=([^\s'\"&;,()[]{{{_SHORTEST},}})(?![\w(.[])"

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
+from inspect import getsource
 from pathlib import Path
 
 import pytest
@@ -71,7 +72,8 @@ class Proxy:
         self._services = services
         self._reached_ranks = False
         self._ignored = ""
-        self._sandbox = SandboxSpec(script=settings.script is not None, writes=settings.writes)
+        script = settings.script is not None or _calls_script(item)
+        self._sandbox = SandboxSpec(script=script, writes=settings.writes)
 
     def install(self) -> None:
         """The item stays, with its class, marks and id: other plugins know it by those."""
@@ -267,6 +269,14 @@ class Proxy:
         if wants_pdb and (why := self._services.ranks.terminal.why_absent()):
             text += f"\n\n--pdb: {why}. Here, --showlocals shows each rank's variables."
         return pytest.fail.Exception(text, pytrace=False)
+
+
+def _calls_script(item: pytest.Item) -> bool:
+    """Knowing it beforehand saves a launch. A call from a helper is found when it is made."""
+    try:
+        return isinstance(item, pytest.Function) and "recbench.script(" in getsource(item.function)
+    except (OSError, TypeError):
+        return False
 
 
 def _stored_reason(report: pytest.TestReport) -> str:

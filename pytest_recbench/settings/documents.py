@@ -50,7 +50,8 @@ def _from_yaml(raw: bytes) -> Any:
         _check_size(raw)
         root = yaml.compose(raw, yaml.CSafeLoader)
     except yaml.MarkedYAMLError as error:
-        line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
+        mark, last = error.problem_mark, len(raw.splitlines())
+        line = f"line {min(mark.line + 1, last)}: " if mark else ""
         problem = ", ".join(filter(None, [error.context, error.problem]))
         raise _UnreadableError(f"{line}{problem}") from None
     except yaml.YAMLError as error:

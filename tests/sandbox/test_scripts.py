@@ -120,7 +120,8 @@ def moved_aside():
 @pytest.mark.recbench(world_size=1)
 def test_it(recbench, tmp_path, moved_aside):
     pathlib.Path("before.txt").write_text("prepared")
-    recbench.script("train.py", tmp_path)
+    unforeseen = recbench.script
+    unforeseen("train.py", tmp_path)
     assert (tmp_path / "for_the_test").exists() and not os.path.exists("new.txt")
     os.kill(os.getpid(), signal.SIGTERM)
     time.sleep(0.2)
