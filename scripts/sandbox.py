@@ -5,9 +5,11 @@
 One process takes the same step in turns, inside and outside the protection.
 """
 
+import os
 import statistics
 import tempfile
 import time
+import traceback
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -30,16 +32,27 @@ def compare(name, inside, outside):
     change = statistics.median(ours / plain - 1 for ours, plain in pairs)
     added = statistics.median(ours - plain for ours, plain in pairs)
     plain = statistics.median(plain for _, plain in pairs)
-    print(f"{name}: {1e3 * plain:.2f} ms, {change:+.1%}, {1e6 * added:+.0f} µs")
+    print(f"{name}: {1e3 * plain:.2f} ms, {change:+.1%}, {1e6 * added:+.0f} µs", flush=True)
 
 
 def main(folder):
     rules = Rules(private=[ROOT, folder], real={path: path for path in KERNEL})
     starts = [seconds(lambda: View(folder / "view", rules).close()) for _ in range(9)]
-    print(f"mounting and removing a view: {1e3 * statistics.median(starts):.0f} ms")
+    print(f"mounting and removing a view: {1e3 * statistics.median(starts):.0f} ms", flush=True)
     view = View(folder / "view", rules)
-    view.join()
+    if child := os.fork():
+        os.waitpid(child, 0)
+        view.close()
+        return
+    try:
+        view.join()
+        measure(view, folder)
+    except BaseException:
+        traceback.print_exc()
+    os._exit(0)
 
+
+def measure(view, folder):
     import torch  # It starts threads, which `join` allows only afterwards.
 
     torch.set_num_threads(1)
@@ -72,7 +85,6 @@ def main(folder):
                 lambda s=step: confined.submit(seconds, s).result(),
                 lambda s=step: free.submit(seconds, s).result(),
             )
-    view.close()
 
 
 if __name__ == "__main__":

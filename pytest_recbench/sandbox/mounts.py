@@ -19,7 +19,7 @@ _MOST_FOLDERS_SEARCHED = 500
 
 
 class Mounts:
-    """Builds the view at `folder`/root. The calling process must have a mount namespace of its own.
+    """Builds the view within `folder`. The calling process must have a mount namespace of its own.
 
     What is to be private is first made read-only, and then covered with overlays. So where no
     overlay can be mounted, a write fails, and still does no harm.
@@ -32,9 +32,12 @@ class Mounts:
             Path(one.mountpoint): "ro" in one.opts.split(",") or one.fstype == "autofs"
             for one in psutil.disk_partitions(all=True)
         }
-        self._root, self._layers = folder / "root", folder / "layers"
+        self._root, self._layers = folder / "stage/root", folder / "layers"
         self._numbers = itertools.count()
         self._is_overlay: dict[Path, bool] = {ROOT: False}
+        self._root.parent.mkdir()
+        linux.mount("tmpfs", self._root.parent, "tmpfs")
+        linux.mount("", self._root.parent, flags=linux.MS_UNBINDABLE)
         self._root.mkdir()
         self._layers.mkdir()
         self.in_memory = False
@@ -44,6 +47,7 @@ class Mounts:
             linux.mount("tmpfs", self._layers, "tmpfs")
             self.in_memory = True
             self._choose_options()
+        linux.make_read_only(self._root)
 
     def _choose_options(self) -> None:
         (empty := self._layers / "empty").mkdir()
@@ -55,7 +59,11 @@ class Mounts:
                     raise
         return None
 
-    def build(self, rules: Rules) -> None:
+    def build(self, rules: Rules) -> int:
+        """Return a descriptor of the view's root, to which no path leads.
+
+        Whatever cleared the temporary folder would otherwise walk into the view's real folders.
+        """
         self._rules = rules
         self._bind(ROOT, ROOT)
         for path in sorted({*rules.private, *rules.real}, key=lambda path: len(path.parts)):
@@ -71,6 +79,9 @@ class Mounts:
         for path in filter(self._is_private, _listening_sockets()):
             with contextlib.suppress(OSError):
                 linux.mount(path, self._inside(path), flags=linux.MS_BIND)
+        root = os.open(self._root, os.O_RDONLY)
+        linux.mount("tmpfs", self._root.parent, "tmpfs")
+        return root
 
     def _inside(self, path: Path) -> Path:
         return self._root / path.relative_to(ROOT)

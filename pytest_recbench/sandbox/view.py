@@ -29,6 +29,7 @@ class View:
     def __init__(self, folder: Path, rules: Rules) -> None:
         self._folder, self._rules = folder, rules
         self._fds: list[int] = []
+        """Of the view's root, the real root, and the namespaces."""
         folder.mkdir()
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         if not (child := os.fork()):
@@ -40,7 +41,7 @@ class View:
         try:
             with ours:
                 ours.settimeout(_MOUNT_TIMEOUT)
-                reply, self._fds, _, _ = socket.recv_fds(ours, 4096, 3)
+                reply, self._fds, _, _ = socket.recv_fds(ours, 4096, 4)
             os.waitpid(child, 0)
         except TimeoutError:
             os.kill(child, signal.SIGKILL)
@@ -62,41 +63,36 @@ class View:
             namespaces = _unshare()
             doing = "overlays"
             mounts = Mounts(self._folder)
-            linux.make_read_only(self._folder / "root")
             os.chroot("/")
             outcome, doing = _FAILED, "mount"
-            mounts.build(self._rules)
             paths = ["/", *(f"/proc/self/ns/{name}" for name in namespaces)]
-            fds = [os.open(path, os.O_RDONLY) for path in paths]
+            fds = [mounts.build(self._rules), *(os.open(path, os.O_RDONLY) for path in paths)]
             socket.send_fds(parent, [_IN_MEMORY if mounts.in_memory else _ON_DISK], fds)
         except OSError as error:
             parent.send(outcome + os.fsencode(f"{doing}: {error.strerror} {error.filename or ''}"))
 
     def join(self) -> None:
         """Move this process into the namespaces. It must have a single thread."""
-        for fd in self._fds[1:]:
+        for fd in self._fds[2:]:
             linux.setns(fd)
         self.leave(Path("/"))
-        if len(self._fds) > 2 and os.geteuid():
+        if os.geteuid():
             linux.keep_only_chroot()
 
     def enter(self, cwd: Path) -> None:
         """Make the view the root of every thread of this process, and of all that they start."""
-        os.chroot(self._folder / "root")
-        os.chdir(cwd)
+        _change_root(self._fds[0], cwd)
 
     def leave(self, cwd: Path) -> None:
         """Give the calling thread the real files back. Other threads and children stay inside."""
         linux.unshare(linux.CLONE_FS)
-        os.fchdir(self._fds[0])
-        os.chroot(".")
-        os.chdir(cwd)
+        _change_root(self._fds[1], cwd)
 
     def close(self) -> None:
         """Copy out what is to persist, and discard the rest. The ranks must have ended."""
         try:
             for path in self._rules.copied_out:
-                _copy_if_newer(Path(f"/proc/self/fd/{self._fds[0]}{self._folder}/root{path}"), path)
+                _copy_if_newer(Path(f"/proc/self/fd/{self._fds[0]}{path}"), path)
         finally:
             # First, since the unmounting would flush all of it to the disk.
             remove_tree(self._folder / "layers")
@@ -107,6 +103,12 @@ class View:
         """Stop this process from keeping the namespaces alive."""
         while self._fds:
             os.close(self._fds.pop())
+
+
+def _change_root(fd: int, cwd: Path) -> None:
+    os.fchdir(fd)
+    os.chroot(".")
+    os.chdir(cwd)
 
 
 def _unshare() -> list[str]:

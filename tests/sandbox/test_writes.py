@@ -179,3 +179,21 @@ def test_a_confined_script_is_covered(machine):
     run = machine.count("-p", "pytest_cov", "--cov=.")
     assert run.status == 0
     assert [line for line in run.text.splitlines() if "train.py" in line and "100%" in line]
+
+
+LOOKING = """
+import os, tempfile
+def test_it(recbench):
+    scratch = os.path.dirname(tempfile.gettempdir())
+    assert not [parent for parent, names, _ in os.walk(scratch) if "proc" in names]
+    recbench.script("train.py") if {script} else recbench(int)
+"""
+
+
+@pytest.mark.parametrize("script", [False, True])
+def test_no_path_leads_from_the_temporary_folder_to_real_files(machine, script):
+    """Or clearing that folder would remove them."""
+    machine.project.write("train.py", FOR_EVER)
+    machine.project.write("test_it.py", LOOKING.format(script=script))
+    machine.project.commit()
+    assert machine.count(PAIRED).verdicts() == {"test_it": "unchanged"}
