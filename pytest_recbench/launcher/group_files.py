@@ -8,6 +8,7 @@ from pathlib import Path
 
 from pytest_recbench.protocol.launching import Spawn
 from pytest_recbench.protocol.paths import coverage_file, shared_folder
+from pytest_recbench.sandbox.bytecode import compile_libraries
 from pytest_recbench.sandbox.rules import NewFolders, remove_tree
 from pytest_recbench.sandbox.sandboxes import Sandbox, make_sandbox
 
@@ -58,6 +59,7 @@ class GroupFiles:
         if (data := coverage_file(job, group.folder)) and job.coverage_file and not job.redirect:
             for file in group.folder.glob(f"{data.name}.*"):
                 shutil.move(file, Path(job.coverage_file).with_name(file.name))
+        compile_libraries(group.folder)
         remove_tree(group.folder)
         remove_tree(group.shared)
 

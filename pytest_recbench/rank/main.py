@@ -26,6 +26,7 @@ from pytest_recbench.protocol.paths import coverage_file
 from pytest_recbench.rank import imports, pytest_options
 from pytest_recbench.rank.hooks import RankPlugin, import_or_diagnose
 from pytest_recbench.rank.sharing import Sharing
+from pytest_recbench.sandbox.bytecode import list_libraries
 from pytest_recbench.sandbox.sandboxes import Sandbox
 
 if TYPE_CHECKING:
@@ -62,6 +63,8 @@ def main(spawn: Spawn, channel: Channel, group_folder: Path, sandbox: Sandbox) -
         status = pytest.main(pytest_options.rank_arguments(job, folder), [plugin])
     finally:
         sandbox.before_exit()
+    if job.sandbox.script or job.redirect:
+        list_libraries(group_folder)
     # What a script without `writes` is still saving would be discarded anyway.
     if job.sandbox.writes or not job.sandbox.script:
         _let_threads_finish()

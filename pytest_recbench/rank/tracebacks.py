@@ -61,6 +61,8 @@ def take_out_values(report: pytest.TestReport | pytest.CollectReport) -> str:
 
 def _entries(longrepr: object) -> Iterator[Any]:
     for shown, *_ in getattr(longrepr, "chain", ()):
+        # runpy's frames have no source to show.
+        shown.reprentries = [one for one in shown.reprentries if "<frozen runpy>" not in str(one)]
         yield from shown.reprentries
 
 

@@ -172,6 +172,18 @@ def test_download_caches_and_local_servers_keep_working(machine):
     assert (machine.home / ".cache/torch/hub/checkpoints").is_dir()
 
 
+def test_a_librarys_bytecode_is_kept_and_the_projects_is_not(machine):
+    project, library = machine.project, machine.other / "site-packages"
+    project.write(library / "installed.py", "")
+    project.write("own.py", "")
+    project.write(
+        "train.py", f"import sys; sys.path += ['{library}']; import installed, own{FOR_EVER}"
+    )
+    project.write("bench_it.yaml", "script: train.py\nworld_size: 1")
+    assert machine.count().status == 0
+    assert [path.name.split(".")[0] for path in machine.top.rglob("*.pyc")] == ["installed"]
+
+
 @pytest.mark.parametrize("machine", ["container"], indirect=True)
 def test_a_confined_script_is_covered(machine):
     machine.project.write("train.py", FOR_EVER)
