@@ -9,7 +9,7 @@ from pathlib import Path
 from pytest_recbench.errors import RecbenchError
 
 _TIMEOUT = 600.0
-_SUBMODULE = "160000"
+_SUBMODULE, _LINK = "160000", "120000"
 
 
 def _git(folder: Path, *arguments: str, index: Path | None = None) -> str:
@@ -129,8 +129,17 @@ def ignored(root: Path) -> list[str]:
     """List the files and whole folders that git ignores, also within submodules."""
     arguments = ("ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory")
     names = list(filter(None, _git(root, *arguments).split("\0")))
-    for line in _git(root, "ls-files", "-z", "--stage").split("\0"):
-        path = line.partition("\t")[2]
-        if line.startswith(_SUBMODULE) and (root / path / ".git").exists():
+    for path in _tracked(root, _SUBMODULE):
+        if (root / path / ".git").exists():
             names += [f"{path}/{name}" for name in ignored(root / path)]
     return names
+
+
+def links(root: Path) -> list[Path]:
+    """List the symbolic links that git tracks."""
+    return [root / path for path in _tracked(root, _LINK)]
+
+
+def _tracked(root: Path, mode: str) -> list[str]:
+    lines = _git(root, "ls-files", "-z", "--stage").split("\0")
+    return [line.partition("\t")[2] for line in lines if line.startswith(mode)]

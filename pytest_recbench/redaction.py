@@ -16,25 +16,33 @@ _SHORTEST = 6
 _FRAGMENT = 12
 """This much of a credential is masked too, as pytest cuts long values short."""
 _SURE_NAME = (
-    r"(?:(?:api|access|secret|private|wandb)[_-]?key|token"
+    r"(?:(?:api|access|secret|private|wandb)[_-]?key|(?:api|access|auth|hf|hub)[_-]?token"
     r"|secret|password|passwd|passphrase|credentials?|authorization)"
 )
-_NAME = rf"(?:{_SURE_NAME}|(?<![a-z])(?:key|pass|pwd|auth|dsn|pat|webhook)|(?-i:Key))"
-_IS_NAME = re.compile(rf"{_NAME}(?:[_.-]?(?:id|url|base|\d+))?$", re.IGNORECASE)
+_WEAK_NAME = r"(?:token|(?-i:Key)|(?<![a-z])(?:key|pass|pwd?|pin|auth|dsn|pat|webhook))"
+"""These also name ordinary things, as in `--label-key clicked` and `--eos-token </s>`."""
+_ENDING = r"(?:[_.-]?(?:id|url|base|\d+))?$"
+_ORDINARY_VALUE = re.compile(r"[a-z_.]{1,20}|[<\[].*|.{,5}|#[0-9a-f]{8}")
 _FORMS = re.compile(
     r"://[^\s/:@]{0,256}:([^\s/]{1,512})@"  # a URL's password
     r"|://([\w-]{20,512})@"  # or the token in its place
     r"|\b(?:Bearer|Basic) ([\w.~+/=-]{16,})"
     r"|\b((?:sk-|hf_|gh[opsu]_|github_pat_|glpat-|xox[abp]-|AKIA|eyJ)(?=[\w.-]{0,64}\d)[\w.-]{16,})"
 )
-_ASSIGNMENTS = re.compile(
-    # An option and its value, on a command line or in a list.
-    rf"(?i)(?<![\w-])--[\w.-]{{0,64}}?{_NAME}(?:=|,? +['\"]?|['\"], *['\"])"
-    r"([^\s'\",\]<*-][^\s'\",\]]*)"
-    # A keyword with a quoted value, and a field of a query or a connection string.
-    rf"|{_SURE_NAME}['\"]?\s?[=:]\s?['\"]([^\s'\"]{{{_SHORTEST},}})['\"]"
-    rf"|(?:[?&;][\w-]{{0,64}}?{_NAME}|\bpassword)=([^\s'\"&;,()[]{{{_SHORTEST},}})(?![\w(.[])"
-)
+_NAME = rf"(?:{_SURE_NAME}|{_WEAK_NAME})"
+_NAMED_VALUES = [
+    re.compile(pattern, re.IGNORECASE | re.MULTILINE)
+    for pattern in (
+        # An option and its value, on a command line or in a list.
+        rf"(?<![\w-])(--[\w.-]{{0,64}}?{_NAME})(?:=|,? +['\"]?|['\"], *['\"])"
+        r"(?![-*])([^\s'\",\]]+)",
+        # A keyword with a quoted value.
+        rf"({_NAME})['\"]?\s?[=:]\s?['\"]([^\s'\"]{{{_SHORTEST},}})['\"]",
+        # A field of a query or a connection string, and a line of a dump of variables or settings.
+        rf"([?&;][\w-]{{0,64}}?{_NAME}|\bpassword)=([^\s'\"&;,()[]{{{_SHORTEST},}})(?![\w(.[])",
+        rf"^ *([\w-]{{0,64}}?{_SURE_NAME})(?:=|: )([^\s'\",()[]{{{_SHORTEST},}})$",
+    )
+]
 _PLAIN_WORD = re.compile(
     r"--?[A-Za-z][\w.-]{0,63}|[-+]?[\d._]{1,12}(e[-+]?\d+)?|#[0-9a-f]{8}|\*{3}"
 )
@@ -42,22 +50,36 @@ _fragments: dict[int, set[str]] = {}
 """Of the credentials learnt so far, by length."""
 
 
-def is_credentials_name(name: str) -> bool:
-    """Whether a variable, an option or a key is named as `DB_PASSWORD` or `--wandb-key` are."""
-    return bool(_IS_NAME.search(name))
+_untold: list[str] = []
+
+
+def is_credential(name: str, value: str) -> bool:
+    """Whether a variable, an option or a key holds one, as `DB_PASSWORD` and `--wandb-key` do."""
+    if re.search(_SURE_NAME + _ENDING, name, re.IGNORECASE):
+        return bool(value)
+    is_named_so = re.search(_WEAK_NAME + _ENDING, name, re.IGNORECASE)
+    return bool(is_named_so) and not _ORDINARY_VALUE.fullmatch(value)
 
 
 def learn(credentials: Iterable[str]) -> None:
     for word in credentials:
         if len(word) >= _SHORTEST and not os.path.exists(word):  # noqa: PTH110
             size = min(len(word), _FRAGMENT)
-            found = (word[start : start + size] for start in range(len(word) - size + 1))
-            _fragments.setdefault(size, set()).update(found)
+            found = {word[start : start + size] for start in range(len(word) - size + 1)}
+            if not found <= _fragments.setdefault(size, set()):
+                _fragments[size] |= found
+                _untold.append(word)
+
+
+def take_new() -> list[str]:
+    """Return the credentials that were learnt since the last call."""
+    new, _untold[:] = list(_untold), []
+    return new
 
 
 def learn_variables() -> None:
     for name, value in os.environ.items():
-        learn([value] if is_credentials_name(name) else _found_in(value))
+        learn([value] if is_credential(name, value) else _found_in(value))
 
 
 def learn_arguments(words: Sequence[str]) -> list[str]:
@@ -68,7 +90,7 @@ def learn_arguments(words: Sequence[str]) -> list[str]:
 
 
 def redact(text: str) -> str:
-    spans = [span for pattern in (_FORMS, _ASSIGNMENTS) for span in _spans(pattern, text)]
+    spans = _spans(text)
     for size, known in _fragments.items():
         spans += [(at, at + size) for at in range(len(text)) if text[at : at + size] in known]
     pieces, done = [], 0
@@ -110,21 +132,19 @@ def masked_data(data: Any, name: str = "") -> Any:
     if isinstance(data, dict):
         return {key: masked_data(value, key) for key, value in data.items()}
     if isinstance(data, list):
-        if data and all(isinstance(word, str) for word in data) and not is_credentials_name(name):
-            return masked_arguments(data)
-        return [masked_data(value, name) for value in data]
+        items = [masked_data(value, name) for value in data]
+        return masked_arguments(items) if all(isinstance(one, str) for one in items) else items
     if not isinstance(data, str):
         return data
-    return MASK if is_credentials_name(name) else masked_arguments([data])[0]
+    return MASK if is_credential(name, data) else masked_arguments([data])[0]
 
 
 def _in_argument(before: str, word: str) -> list[str]:
     name, value = _split(word)
     follows_option = before.startswith("-") and "=" not in before and not word.startswith("--")
-    if follows_option and is_credentials_name(before):
-        is_count = word.isdigit() and len(word) < _SHORTEST  # as in `--num-pass 3`
-        return [word] if word and not is_count else []
-    return [value] if value and is_credentials_name(name[:-1]) else _found_in(word)
+    if follows_option and is_credential(before, word):
+        return [word]
+    return [value] if is_credential(name[:-1], value) else _found_in(word)
 
 
 def _split(word: str) -> tuple[str, str]:
@@ -134,9 +154,13 @@ def _split(word: str) -> tuple[str, str]:
 
 
 def _found_in(text: str) -> list[str]:
-    spans = (span for pattern in (_FORMS, _ASSIGNMENTS) for span in _spans(pattern, text))
-    return [text[start:end] for start, end in spans]
+    return [text[start:end] for start, end in _spans(text)]
 
 
-def _spans(pattern: re.Pattern[str], text: str) -> list[tuple[int, int]]:
-    return [match.span(match.lastindex or 0) for match in pattern.finditer(text)]
+def _spans(text: str) -> list[tuple[int, int]]:
+    """Where the text has something in a credential's form."""
+    named = (match for pattern in _NAMED_VALUES for match in pattern.finditer(text))
+    return [
+        *(match.span(match.lastindex or 0) for match in _FORMS.finditer(text)),
+        *(match.span(2) for match in named if is_credential(match[1], match[2])),
+    ]

@@ -59,6 +59,8 @@ def test_reading_a_stored_identity_again_changes_nothing(words):
         f"args=[--wandb-key, {KEY}]",
         f"Authorization: Bearer {KEY}{KEY}",
         f"hf_{KEY}{KEY}",
+        f"HOME=/home/me\nWANDB_API_KEY={KEY}\n",
+        f"db:\n  password: {KEY}\n",
     ],
 )
 def test_what_has_a_credentials_form_is_masked(text):
@@ -71,6 +73,7 @@ def test_what_has_a_credentials_form_is_masked(text):
         'rows.sort(key="user_id")',
         "login(password=os.environ['X'])",
         "token = next(tokens)",
+        "--label-key clicked --pass forward --eos-token <|endoftext|>",
         "hf_hub_download_with_retries(name)",
         "http://127.0.0.1:29500/path",
     ],
@@ -86,6 +89,6 @@ def test_a_credential_that_was_cut_short_is_masked(monkeypatch):
 
 
 def test_a_workload_loses_its_credentials_alone():
-    workload = {"data": "v1", "store": {"secret": KEY, "url": f"s3://a:{KEY}@b"}, "key": 3}
-    masked = {"data": "v1", "store": {"secret": "***", "url": "s3://a:***@b"}, "key": 3}
+    workload = {"data": "v1", "store": {"secret": KEY, "url": f"s3://a:{KEY}@b"}, "key": "id"}
+    masked = {"data": "v1", "store": {"secret": "***", "url": "s3://a:***@b"}, "key": "id"}
     assert masked_data(workload) == masked

@@ -281,7 +281,7 @@ class Controller:
         settled = {*ledger.failed, *(result.id for result in ledger.results)}
         side = self._ranks.surveyor(self._collection.target_paths())
         writes = {path for proxy in self._proxies.values() for path in proxy.settings.writes}
-        # It runs none of our tests, so only the leave to run unprotected carries over.
+        # `writes: [/]` lets a revision run on a machine that cannot protect the files.
         sandbox = SandboxSpec(writes=tuple(writes & {"/"}))
         ledger.at_control = unmeasured_at_control(side, self._plan(), settled, sandbox)
         for test_id in ledger.at_control:

@@ -1,8 +1,10 @@
 """Revisions of the project, checked out in a temporary folder beside the working tree's data."""
 
+import contextlib
 import itertools
 import os
 import shutil
+import stat
 from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,13 +16,17 @@ from pytest_recbench.protocol.paths import moved, redirected
 _CACHES = {"__pycache__", ".pytest_cache"}
 _MOST_LINKS = 2000
 """For each ignored folder. What it has beyond these is linked by whole subfolders."""
+_MOST_AT_THE_TOP = 20_000
+"""An ignored folder with more entries of its own is taken for a data set, and is one link."""
+_Version = tuple[int, int] | None
 
 
 class Checkouts:
     """Checks each revision out once.
 
     Data, generated modules and built extensions are in no commit, and both sides need them. So a
-    checkout has a link to each file that git ignores, as those were before either side first ran.
+    checkout has a link to each file that git ignores, but for those that the working tree's tests
+    have made or changed by then. This must be made before those run.
     """
 
     def __init__(self, folder: Path, project: Path) -> None:
@@ -28,13 +34,18 @@ class Checkouts:
         self._ignored = dict(
             entry for name in git.ignored(project) for entry in _entries(project / name)
         )
+        self._versions = {path: _version(path) for path in self._ignored}
+        links = [*filter(Path.is_symlink, self._ignored), *git.links(project)]
+        targets = {path.resolve() for path in links if path.is_dir()}
+        self._linked = sorted(str(path) for path in targets if not path.is_relative_to(project))
         self._redirects: dict[object, Redirect] = {}
 
     def moved_into(self, job: Job) -> Job:
         """Return the job, with its paths in the checkout of its revision."""
         key = (job.revision, job.reference, job.current_tests, job.sandbox.writes)
         if key not in self._redirects:
-            self._redirects[key] = Redirect(source=job.project, target=str(self._check_out(job)))
+            tree = str(self._check_out(job))
+            self._redirects[key] = Redirect(source=job.project, target=tree, linked=self._linked)
         redirect = self._redirects[key]
         job = moved(job, lambda text: redirected(text, redirect))
         Path(job.cwd).mkdir(parents=True, exist_ok=True)
@@ -50,7 +61,8 @@ class Checkouts:
         written = {Path(name).resolve(): name for name in job.sandbox.writes}
         own = {path for path in written if project in path.parents}
         for path, is_folder in self._ignored.items():
-            self._link(path, tree, own, is_folder=is_folder)
+            if _version(path) == self._versions[path]:
+                self._link(path, tree, own, is_folder=is_folder)
         for path in own if job.shared_folder else ():
             if written[path].endswith("/") or path.is_dir():
                 name = path.relative_to(project)
@@ -60,7 +72,7 @@ class Checkouts:
     def _link(self, path: Path, tree: Path, own: set[Path], *, is_folder: bool) -> None:
         """The paths in `own` are the revision's to write, and must not show the other side's."""
         link = tree / path.relative_to(self._project)
-        parent_is_ours = link.parent.is_dir() and link.parent.resolve() == link.parent
+        parent_is_ours = link.parent.is_dir() and os.path.realpath(link.parent) == str(link.parent)
         if not (parent_is_ours and own.isdisjoint([path, *path.parents])) or os.path.lexists(link):
             return
         if is_folder:
@@ -83,20 +95,28 @@ def _entries(top: Path) -> Iterator[tuple[Path, bool]]:
         path = waiting.popleft()
         if path.name in _CACHES:
             continue
-        names = _names(path, left + 1) if left else None
-        yield path, names is not None and len(names) <= left
-        if names is not None and len(names) <= left:
-            waiting.extend(path / name for name in names)
-            left -= len(names)
+        names = _names(path, _MOST_AT_THE_TOP if path == top else left)
+        yield path, names is not None
+        waiting.extend(path / name for name in names or ())
+        left -= len(names or ())
+
+
+def _version(path: Path) -> _Version:
+    """A file's size and time. None for a folder, and for what is gone."""
+    with contextlib.suppress(OSError):
+        if stat.S_ISREG((found := path.lstat()).st_mode):
+            return found.st_size, found.st_mtime_ns
+    return None
 
 
 def _names(path: Path, most: int) -> list[str] | None:
-    """None for what is to stay whole: a file, a link, a virtual environment, a closed folder."""
+    """None for what is to stay whole: a file, a link, a virtual environment, a large folder."""
     try:
-        if path.is_symlink() or (path / "pyvenv.cfg").exists():
+        if most <= 0 or path.is_symlink() or (path / "pyvenv.cfg").exists():
             return None
         with os.scandir(path) as entries:
-            return [entry.name for entry in itertools.islice(entries, most)]
+            names = [entry.name for entry in itertools.islice(entries, most + 1)]
+        return names if len(names) <= most else None
     except OSError:
         return None
 

@@ -18,6 +18,7 @@ import psutil
 from pytest_recbench._compat.interpreter import run_exit_handlers
 from pytest_recbench.protocol.launching import ProcessStatus
 from pytest_recbench.protocol.output import BoundedText
+from pytest_recbench.redaction import redact
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
@@ -155,7 +156,7 @@ class RankProcess:
     def status(self, *, with_stack: bool = False) -> ProcessStatus:
         for pipe in self.pipes:
             pipe.pump()
-        stdout, stderr = (pipe.text.take() for pipe in self.pipes)
+        stdout, stderr = (redact(pipe.text.take()) for pipe in self.pipes)
         stack = self.stack() if with_stack else ""
         return ProcessStatus(exit_code=self.exit_code, stdout=stdout, stderr=stderr, stack=stack)
 

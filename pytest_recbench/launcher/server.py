@@ -18,6 +18,7 @@ from pathlib import Path
 
 import psutil
 
+from pytest_recbench import redaction
 from pytest_recbench._compat.interpreter import disown_finalizers
 from pytest_recbench.launcher.group_files import GroupFiles
 from pytest_recbench.launcher.process import (
@@ -227,6 +228,7 @@ def _preload(modules: list[str]) -> None:
 def main(fd: str, scratch: str, rank_main: str) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     adopt_orphans()
+    redaction.learn_variables()
     channel = Channel(socket.socket(fileno=int(fd)))
     try:
         Server(channel, Path(scratch), pkgutil.resolve_name(rank_main)).serve()

@@ -34,6 +34,7 @@ def pytest_configure(config: pytest.Config) -> None:
         "A list of values makes one test of each.",
     )
     config.pluginmanager.register(fixtures, "recbench-fixtures")
+    config.pluginmanager.register(_MaskedIds(), "recbench-ids")
     if fixtures.ON_RANK not in config.stash:
         config.pluginmanager.register(
             pkgutil.resolve_name(_ACTIVATOR)(config), "recbench-activator"
@@ -57,3 +58,22 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         from pytest_recbench.plugin.markers import parametrize_sweeps
 
         parametrize_sweeps(metafunc)
+
+
+class _MaskedIds:
+    """Keeps credentials out of the ids of distributed tests, under which baselines are stored."""
+
+    _is_distributed = False
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> Generator[None]:
+        self._is_distributed = is_distributed(metafunc.definition)
+        yield
+
+    def pytest_make_parametrize_id(self, val: object, argname: str) -> str | None:
+        if not (self._is_distributed and isinstance(val, str)):
+            return None
+        from pytest_recbench.redaction import masked_data
+
+        masked: str = masked_data(val, argname)
+        return None if masked == val else masked

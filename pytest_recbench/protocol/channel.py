@@ -52,6 +52,10 @@ class Channel:
     def fileno(self) -> int:
         return self._socket.fileno()
 
+    @property
+    def is_local(self) -> bool:
+        return self._socket.family == socket.AF_UNIX
+
     def close(self) -> None:
         self._socket.close()
 

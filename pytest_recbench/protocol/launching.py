@@ -11,6 +11,8 @@ class Redirect(BaseModel):
 
     source: str
     target: str
+    linked: list[str] = []
+    """Where the working tree's links lead. The revision may not write there either."""
 
 
 class CurrentTests(BaseModel, frozen=True):
@@ -30,7 +32,7 @@ class WorldSpec(BaseModel):
 
 
 class SandboxSpec(BaseModel, frozen=True):
-    """What a test needs its ranks to be kept from."""
+    """Whether a test's ranks must be confined, and where they may write."""
 
     script: bool = False
     """Whether it is known to run a script."""

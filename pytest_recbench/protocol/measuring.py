@@ -1,6 +1,6 @@
 """The messages that pass while a test is inside `recbench(step)`."""
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel
 
 from pytest_recbench.diagnosis.aggregation import RankSummary
 from pytest_recbench.protocol.messages import Message
@@ -214,9 +214,6 @@ class TraceTaken(Message):
 
 class NeedsSandbox(Message):
     """Sent in place of `Ready`: the test runs a script, and its ranks were not started for one."""
-
-    credentials: list[str] = Field(repr=False)
-    """Those among the script's arguments, to be kept out of its output."""
 
 
 class Abandon(Message):

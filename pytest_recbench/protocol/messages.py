@@ -38,6 +38,12 @@ class Importing(Message):
     file: str
 
 
+class Credentials(Message):
+    """Needs no answer. A rank has come upon these, and its output must be cleared of them."""
+
+    values: list[str] = Field(repr=False)
+
+
 class Needs(BaseModel):
     """Where a test asks to run. None leaves it to the run."""
 

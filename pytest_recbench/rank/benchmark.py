@@ -138,9 +138,10 @@ class Recbench:
             script = Script.of(command, Path(caller).parent)
         else:
             script = Script.of_settings(state.usage.view)
-        credentials = redaction.learn_arguments(script.arguments)
+        redaction.learn_arguments(script.arguments)
+        state.link.tell_credentials()
         if not state.sandbox.job.sandbox.script:
-            state.link.exchange(NeedsSandbox(credentials=credentials))
+            state.link.exchange(NeedsSandbox())
             pytest.skip("the script will be run by ranks that have a sandbox")
         if script.path:
             state.setup_cost.places.include(script.path.parent)

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from pytest_recbench import stack
+from pytest_recbench import redaction, stack
 from pytest_recbench._compat import pytest_internals
 from pytest_recbench.errors import RecbenchError
 from pytest_recbench.launcher import server
@@ -137,6 +137,7 @@ class RankPlugin:
 
     def exchange(self, message: messages.Message) -> messages.Message:
         asked = time.monotonic()
+        self.tell_credentials()
         command = self._next_command(message)
         if self._setup_cost:
             self._setup_cost.leave_out(time.monotonic() - asked)
@@ -145,6 +146,11 @@ class RankPlugin:
             self._stopping = True
             pytest.exit("stopped by the controller", returncode=0)
         return command
+
+    def tell_credentials(self) -> None:
+        # Between hosts the connection is not encrypted.
+        if self._channel.is_local and (new := redaction.take_new()):
+            self._send(messages.Credentials(values=new))
 
     def _next_command(self, message: messages.Message) -> messages.Message:
         while True:

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from pytest_recbench import redaction
 from pytest_recbench._compat.interpreter import join_threads
 from pytest_recbench.errors import RecbenchError
 from pytest_recbench.launcher import server
@@ -37,7 +36,6 @@ def main(spawn: Spawn, channel: Channel, group_folder: Path, sandbox: Sandbox) -
     job = spawn.job
     try:
         sandbox.join()
-        redaction.learn_variables()
         listener = _open_store(spawn, channel)
         os.chdir(job.cwd)
         if job.redirect:

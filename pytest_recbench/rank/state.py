@@ -24,6 +24,9 @@ class Link(Protocol):
     def exchange(self, message: Message) -> Message:
         """Send to the controller, and return its next command."""
 
+    def tell_credentials(self) -> None:
+        """Let the controller mask those that this rank has learnt, in its output too."""
+
 
 @dataclass
 class TestState:

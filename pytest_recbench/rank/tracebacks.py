@@ -26,8 +26,9 @@ class Scrubber:
         redaction.learn_variables()
         values = {value: f"${name}" for name, value in os.environ.items() if not _is_path(value)}
         for name, value in _text_locals(error):
-            if redaction.is_credentials_name(name) and not re.search(r"\s", value):
-                redaction.learn([value] if name != "key" or _LIKE_A_TOKEN.match(value) else [])
+            # A local `key` is most often a dict's.
+            if name != "key" and redaction.is_credential(name, value) and " " not in value:
+                redaction.learn([value])
             elif _LIKE_A_TOKEN.fullmatch(value) and not _is_path(value):
                 values.setdefault(value, f"<{name}>")
         self._names = {value: name for value, name in values.items() if len(value) >= _SHORTEST}

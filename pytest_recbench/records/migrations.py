@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from pytest_recbench.ids import case_of
 from pytest_recbench.records.baselines import BASELINE_FORMAT
 from pytest_recbench.records.plans import TableSharding
 from pytest_recbench.records.profiles import Activity
@@ -45,6 +46,9 @@ def upgrade(data: dict[str, Any]) -> None:
 def _mask_credentials(data: dict[str, Any]) -> None:
     """Released formats hold a script's arguments as text, also in ids and in lines of code."""
     arguments = [entry.get("settings", {}).get("args") for entry in _entries(data)]
+    benchmarks = data["benchmarks"]
+    ids = benchmarks if isinstance(benchmarks, dict) else [one["id"] for one in benchmarks]
+    arguments += [[case_of(test_id)] for test_id in ids]
     found = {one for words in arguments if words for one in learn_arguments(list(map(str, words)))}
 
     def masked(value: Any) -> Any:
@@ -59,7 +63,7 @@ def _mask_credentials(data: dict[str, Any]) -> None:
 
     if found:
         words = "|".join(map(re.escape, sorted(found, key=len, reverse=True)))
-        pattern = re.compile(rf"(?<=[+=:\s'\"])({words})(?![\w.])")
+        pattern = re.compile(rf"(?<=[+=:/\[\s'\"])({words})(?![\w.])")
         data.update(masked(data))
 
 

@@ -12,6 +12,7 @@ from pytest_recbench.records.files import parse_file, parse_json, read_bytes, wr
 from pytest_recbench.records.metrics import KINDS, Kind
 from pytest_recbench.records.platform import Platform
 from pytest_recbench.records.results import Report
+from pytest_recbench.redaction import MASK
 
 LOCK_TIMEOUT = 60.0
 Revision = Callable[[Entry | None], Entry | None]
@@ -88,10 +89,10 @@ class BaselineStore:
     def _remove_credentials(self) -> None:
         """Write those files anew whose arguments the reader has masked, of whichever platform."""
         for path, file in self.load().items():
-            if any(one.workload or "args" in one.settings for one in file.benchmarks.values()):
-                stored = parse_json(path, self._parsed[path][0])["benchmarks"].values()
-                were = [(one.get("settings", {}), one.get("workload", {})) for one in stored]
-                if were != [(one.settings, one.workload) for one in file.benchmarks.values()]:
+            now = {id_: (one.settings, one.workload) for id_, one in file.benchmarks.items()}
+            if MASK in repr(now) or any("args" in settings for settings, _ in now.values()):
+                stored = parse_json(path, self._parsed[path][0])["benchmarks"].items()
+                if now != {i: (e.get("settings", {}), e.get("workload", {})) for i, e in stored}:
                     write_file(path, file, compact=True)
 
     def _file_for(self, kind: Kind, platform: Platform) -> tuple[Path, BaselineFile]:

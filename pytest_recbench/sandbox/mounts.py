@@ -73,7 +73,7 @@ class Mounts:
                 self._bind(path, path)
                 linux.make_read_only(self._inside(path))
                 self._cover(path)
-        for path in rules.hidden:
+        for path in filter(self._is_private, rules.hidden):
             self._inside(path).unlink(missing_ok=True)
         # Through an overlay, a connection would not reach the server that listens on a socket.
         for path in filter(self._is_private, _listening_sockets()):

@@ -7,11 +7,15 @@ from collections.abc import Iterator
 from pathlib import Path
 
 _TORCH_SAVE = ("torch.serialization", "save")
+_MAY_WRITE = (
+    "Write to a temporary folder instead. Or, if it may really be overwritten, say so with "
+    "`writes: [{path}]`"
+)
 _IN_A_VIEW = {
-    errno.EROFS: "no overlay could be mounted there",
-    errno.EOVERFLOW: "an overlay cannot take a file of another owner or group without root",
-    errno.EXDEV: "an overlay cannot rename across mounts, nor an existing folder without root",
-    errno.EBUSY: "it is a mount point, as each folder in `writes` is",
+    errno.EROFS: f"no overlay could be mounted there. {_MAY_WRITE}",
+    errno.EOVERFLOW: f"only root can redirect another owner's or group's file. {_MAY_WRITE}",
+    errno.EXDEV: "an overlay cannot do that rename. Use `shutil.move`, which then copies",
+    errno.EBUSY: "it is a mount point, as each folder in `writes` is. Empty it, and let it stay",
 }
 
 
@@ -37,19 +41,17 @@ def under_landlock(error: BaseException, database: Path | None, why: str) -> str
         elif isinstance(cause, RuntimeError):
             path = _saved_by_torch(cause)
         if path:
-            return _stopped(path, only_landlock(why))
+            return _stopped(path, f"{only_landlock(why)}. {_MAY_WRITE}")
     return (
         f"Writes outside `writes` fail here, as {only_landlock(why)}. If this error or the "
-        "captured output names a path that was denied, add its folder to `writes`."
+        "captured output names a path that was denied, add it to `writes`, if it may really be "
+        "overwritten."
     )
 
 
 def _stopped(path: Path, reason: str) -> str:
-    path = path.absolute()
-    return (
-        f"The write to {path} was stopped, as {reason}. Write to a temporary folder instead, or "
-        f"let it reach the real disk with `writes: [{path.parent}/]`."
-    )
+    shown = f"{path.absolute()}{'/' * path.is_dir()}"
+    return f"The write to {shown} was stopped, as {reason.replace('{path}', shown)}."
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:

@@ -59,7 +59,7 @@ class NewFolders:
 def make_rules(job: Job, always_real: list[Path], folders: NewFolders) -> Rules:
     """A script may write nowhere, and a revision's other tests anywhere but in the working tree."""
     project = Path(job.project).resolve()
-    rules = Rules(private=[project])
+    rules = Rules(private=[project, *map(Path, job.redirect.linked if job.redirect else ())])
     real = list(always_real)
     if job.sandbox.script:
         rules.private += [ROOT, Path(job.cwd), _home(), Path(tempfile.gettempdir())]
@@ -90,7 +90,7 @@ def _add_references_own(rules: Rules, job: Job, path: Path, *, is_folder: bool) 
     tree = Path(job.redirect.target) if job.redirect else None
     if project.is_relative_to(path):
         rules.real |= {tree: tree} if tree else {}
-    elif not (job.sandbox.script or project in path.parents):
+    elif not any(map(path.is_relative_to, rules.private)):
         return
     elif not is_folder:
         rules.hidden.append(path)

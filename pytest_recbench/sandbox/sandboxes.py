@@ -80,7 +80,9 @@ class OverlaySandbox(Sandbox):
         if self.job.redirect:
             yield
             return
+        self._view.check_still_there(Path(name).resolve() for name in self.job.sandbox.writes)
         self._script_cwd = cwd = Path.cwd()
+        streams = sys.stdout, sys.stderr
         handlers = {number: signal.getsignal(number) for number in signal.valid_signals()}
         self._view.enter(cwd)
         try:
@@ -90,6 +92,8 @@ class OverlaySandbox(Sandbox):
             self._failure = error
             raise
         finally:
+            # The script's own might write to its files.
+            sys.stdout, sys.stderr = streams
             for number, handler in handlers.items():
                 if handler is not None and signal.getsignal(number) != handler:
                     signal.signal(number, handler)
@@ -124,12 +128,13 @@ class LandlockSandbox(Sandbox):
         self._confined = job.redirect is not None
         self._database: Path | None = None
         project = Path(job.project).resolve()
-        self._kept = {project} & set(rules.private)
+        self._kept = {project, *(map(Path, job.redirect.linked) if job.redirect else ())}
+        self._kept &= set(rules.private)
         for path in rules.copied_out:
             if not path.exists():
                 raise RecbenchError(
                     f"`writes` names {path}, which does not exist. If it is a folder, end it with "
-                    f"a /. If it is a file, name its folder: {refusals.only_landlock(why)}"
+                    f"a /. If it is a file, create it first: {refusals.only_landlock(why)}"
                 )
         theirs = [*rules.hidden, *(path for path, own in rules.real.items() if own != path)]
         for path in theirs if job.redirect else ():

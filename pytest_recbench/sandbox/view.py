@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import socket
+from collections.abc import Iterable
 from pathlib import Path
 
 from pytest_recbench.errors import RecbenchError
@@ -14,6 +15,8 @@ from pytest_recbench.sandbox.rules import Rules, remove_tree
 
 _MOUNT_TIMEOUT = 60.0
 _ON_DISK, _IN_MEMORY, _UNAVAILABLE, _FAILED = b"d", b"m", b"u", b"f"
+_were_there: set[Path] = set()
+"""The files to copy out that a script can have seen, and so can have deleted."""
 
 
 class UnavailableError(RecbenchError):
@@ -31,6 +34,10 @@ class View:
         self._fds: list[int] = []
         """Of the view's root, the real root, and the namespaces."""
         folder.mkdir()
+        self._made_at = folder.stat().st_ctime_ns
+        # SQLite keeps committed data in a second file.
+        self._kept = [path for one in rules.copied_out for path in (one, Path(f"{one}-wal"))]
+        _were_there.update(filter(Path.exists, self._kept))
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         if not (child := os.fork()):
             try:
@@ -91,13 +98,42 @@ class View:
     def close(self) -> None:
         """Copy out what is to persist, and discard the rest. The ranks must have ended."""
         try:
-            for path in self._rules.copied_out:
-                _copy_if_newer(Path(f"/proc/self/fd/{self._fds[0]}{path}"), path)
+            for path in self._kept:
+                self._copy_out(path)
         finally:
             # First, since the unmounting would flush all of it to the disk.
             remove_tree(self._folder / "layers")
             self.let_go()
             remove_tree(self._folder)
+
+    def _inside(self, path: Path) -> Path:
+        return Path(f"/proc/self/fd/{self._fds[0]}{path}")
+
+    def _copy_out(self, path: Path) -> None:
+        written = self._inside(path)
+        if not written.exists():
+            if path in _were_there:
+                path.unlink(missing_ok=True)
+        elif written.is_dir():
+            shutil.copytree(written, path, symlinks=True, dirs_exist_ok=True)
+        elif (changed_at := written.stat().st_ctime_ns) >= self._made_at and not (
+            path.exists() and path.stat().st_ctime_ns == changed_at
+        ):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            temporary = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+            shutil.copy2(written, temporary)
+            temporary.replace(path)
+            _were_there.add(path)
+
+    def check_still_there(self, folders: Iterable[Path]) -> None:
+        """Raise if one has been removed since it was mounted, as it can then take no writes."""
+        for path in filter(self._rules.real.__contains__, folders):
+            source = self._rules.real[path]
+            if not (source.exists() and source.samefile(self._inside(path))):
+                raise RecbenchError(
+                    f"{source} was removed before the script began, so its writes cannot reach it. "
+                    "Empty the folder, and let it stay"
+                )
 
     def let_go(self) -> None:
         """Stop this process from keeping the namespaces alive."""
@@ -122,15 +158,3 @@ def _unshare() -> list[str]:
     Path("/proc/self/uid_map").write_text(f"{user} {user} 1")
     Path("/proc/self/gid_map").write_text(f"{group} {group} 1")
     return ["user", "mnt"]
-
-
-def _copy_if_newer(written: Path, path: Path) -> None:
-    if not written.exists() or (path.exists() and path.stat().st_mtime >= written.stat().st_mtime):
-        return
-    path.parent.mkdir(parents=True, exist_ok=True)
-    if written.is_dir():
-        shutil.copytree(written, path, symlinks=True, dirs_exist_ok=True)
-    else:
-        temporary = path.with_name(f".{path.name}.{os.getpid()}.tmp")
-        shutil.copy2(written, temporary)
-        temporary.replace(path)

@@ -17,6 +17,7 @@ SECRETS = {
     "in python": "0a1b2c3d4e5f6a7b8c9d",
     "positional": "swordfish",
     "local": "opensesame",
+    "loaded": "fromdotenv",
 }
 OUTPUTS = [
     *("--recbench-html=out/page.html", "--recbench-markdown=out/comment.md", "--debug=debug.log"),
@@ -25,7 +26,8 @@ OUTPUTS = [
 SCRIPT = """
 import os, sys, torch
 from pytest_recbench import tick
-print(sys.argv[1:3], os.environ["DB_URL"])
+os.environ["WANDB_API_KEY"] = "from" + "dotenv"
+print(sys.argv[2], os.environ["DB_URL"], {fails} and os.environ["WANDB_API_KEY"])
 def connect(url, other, phrase):
     raise ConnectionError(f"cannot reach {{url}} as {{other}}")
 if {fails}:
@@ -35,7 +37,10 @@ while True:
     tick()
 """
 TESTS = f"""
-def test_in_python(recbench):
+import os, pytest
+
+@pytest.mark.parametrize("url", [os.environ["DB_URL"]])
+def test_in_python(recbench, url):
     key = "{SECRETS["in python"]}"
     recbench.script("train.py", "--api-key", key, workload={{"api_key": key}})
 

@@ -34,7 +34,7 @@ def vandal(machine):
 
 def assert_stopped(text, machine):
     assert f"The write to {machine.project.path}/log.txt was stopped" in text
-    assert f"writes: [{machine.project.path}/]" in text
+    assert f"writes: [{machine.project.path}/log.txt]" in text
 
 
 @ANY_PROTECTION
@@ -124,6 +124,7 @@ def test_it(recbench, tmp_path, moved_aside):
     unforeseen("train.py", tmp_path)
     assert (tmp_path / "for_the_test").exists() and not os.path.exists("new.txt")
     os.kill(os.getpid(), signal.SIGTERM)
+    print('done')
     time.sleep(0.2)
     pathlib.Path("after.txt").write_text("kept")
 
@@ -145,6 +146,7 @@ def save_for_ever():
 threading.Thread(target=save_for_ever).start()
 atexit.register(save)
 signal.signal(signal.SIGTERM, save)
+sys.stdout = type('Tee', (), {'write': save, 'flush': save})()
 while True:
     tick()
 """

@@ -1,6 +1,8 @@
 """What persists: the paths in `writes`, and caches. And what each side of a pair sees."""
 
 import socket
+import sqlite3
+from contextlib import closing
 
 import pytest
 from support.hosts import Hosts
@@ -77,8 +79,13 @@ def test_hosts_share_what_persists_on_both_sides(machine):
     assert not list(machine.other.iterdir())
 
 
-def test_the_old_code_does_not_read_the_cache_of_an_ordinary_test_either(machine):
+@pytest.mark.parametrize("rewritten", [False, True])
+def test_the_old_code_does_not_read_the_cache_of_an_ordinary_test_either(machine, rewritten):
     with_slower_cache(machine.project)
+    if rewritten:
+        machine.project.write("cache/length.txt", "1")
+        source = machine.project.read("train.py").replace("not cache.exists()", "True")
+        machine.project.write("train.py", source)
     machine.project.write("test_it.py", "def test_it(recbench): recbench(__import__('train').step)")
     run = machine.count(PAIRED, "test_it.py", "--recbench-tests=current")
     assert run.verdicts() == {"test_it": "regressed"}
@@ -92,7 +99,7 @@ def test_it(recbench):
     shutil.rmtree("out")
     pathlib.Path("checkpoints/new.pt").write_text("new")
     pathlib.Path({other!r}, "kept.txt").write_text("kept")
-    for name in ("checkpoints/last.pt", "{project}/notes.txt", "{project}/new.txt"):
+    for name in "checkpoints/last.pt", "linked/last.pt", "{project}/notes.txt", "{project}/new":
         with contextlib.suppress(PermissionError):
             pathlib.Path(name).write_text("overwritten")
     recbench(int)
@@ -103,13 +110,16 @@ def test_it(recbench):
 def test_a_revision_never_writes_into_the_working_tree(machine):
     project = machine.project
     machine.fill()
-    project.write("test_it.py", REVISION.format(project=project.path, other=str(machine.other)))
+    (project.path / "linked").symlink_to(machine.other / "checkpoints")
+    for number in range(2500):
+        project.write(f"out/{number}", "")
+    project.write("test_it.py", REVISION.format(project=project.path, other=str(machine.home)))
     project.commit()
     harmless = "import pytest\n@pytest.mark.recbench(world_size=1)\ndef test_it(recbench):"
     project.write("test_it.py", f"{harmless} recbench(int)")
     before = machine.files()
     assert machine.count(PAIRED).verdicts() == {"test_it": "unchanged"}
-    assert machine.files() == before | {machine.other / "kept.txt": b"kept"}
+    assert machine.files() == before | {machine.home / "kept.txt": b"kept"}
 
 
 RESUMING = """
@@ -130,6 +140,7 @@ def test_a_script_that_resumes_starts_from_the_same_files_every_time(machine):
 PERSISTING = """
 import os, pathlib
 pathlib.Path("new.tmp").write_text("replaced")
+os.utime("new.tmp", (0, 0))
 os.replace("new.tmp", "log.txt")
 pathlib.Path("fresh.bin").write_text("fresh")
 pathlib.Path("notes.txt").write_text("discarded")
@@ -147,6 +158,41 @@ def test_single_files_persist_and_no_empty_folder_is_left(machine):
     assert machine.count().status == 0
     changed = {project.path / "log.txt": b"replaced", project.path / "fresh.bin": b"fresh"}
     assert machine.files() == before | changed
+
+
+def test_a_database_that_is_left_open_keeps_what_was_committed(machine):
+    project = machine.project
+    project.write("tracker.py", "import sqlite3\ndatabase = sqlite3.connect('runs.db')")
+    commands = "pragma journal_mode=wal; create table runs (id); insert into runs values (7)"
+    project.write(
+        "train.py", f"import tracker; tracker.database.executescript({commands!r}){FOR_EVER}"
+    )
+    project.write("bench_it.yaml", "script: train.py\nworld_size: 1\nwrites: runs.db")
+    assert machine.count().status == 0
+    with closing(sqlite3.connect(project.path / "runs.db")) as database:
+        assert database.execute("select id from runs").fetchall() == [(7,)]
+
+
+def test_hiding_a_file_from_the_reference_never_removes_it(machine):
+    cached = machine.project.write(machine.home / ".cache/torch/table.pt", "precious")
+    machine.project.write("train.py", FOR_EVER)
+    machine.project.write("bench_it.yaml", f"script: train.py\nworld_size: 1\nwrites: {cached}")
+    machine.project.commit()
+    assert machine.count(PAIRED).verdicts() == {"script": "unchanged"}
+    assert cached.read_text() == "precious"
+
+
+def test_a_folder_that_the_test_has_removed_is_named(machine):
+    source = """
+        import os, pytest
+        @pytest.mark.recbench(writes="out/", world_size=1)
+        def test_it(recbench):
+            os.rmdir("out")
+            recbench.script("train.py")
+        """
+    machine.project.write("test_it.py", source)
+    machine.project.write("train.py", FOR_EVER)
+    machine.count().assert_ending("test_it", "failure", "out was removed before the script began")
 
 
 DOWNLOADING = """

@@ -7,9 +7,17 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
 
+from pytest_recbench import redaction
 from pytest_recbench.controller.groups.failures import is_fault
 from pytest_recbench.protocol.channel import BadMessageError, Channel, ChannelError
-from pytest_recbench.protocol.messages import Importing, Message, PhaseDone, Prompt, Typed
+from pytest_recbench.protocol.messages import (
+    Credentials,
+    Importing,
+    Message,
+    PhaseDone,
+    Prompt,
+    Typed,
+)
 
 FAULT_GRACE = 1.5
 """How long the peers of a failed rank get to report too, before they are stopped."""
@@ -100,6 +108,9 @@ class PendingReplies:
         except ChannelError:
             self._note_death(rank)
             return False
+        if isinstance(message, Credentials):
+            redaction.learn(message.values)
+            return True
         if isinstance(message, Importing):
             self._importing[rank], self._heard[rank] = message.file, time.monotonic()
             if self._import_timeout:

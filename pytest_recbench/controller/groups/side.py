@@ -7,7 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
-from pytest_recbench import redaction
 from pytest_recbench.controller.groups.failures import RanksError
 from pytest_recbench.controller.groups.group import RankGroup
 from pytest_recbench.controller.groups.starter import GroupStarter, Test, check_collected
@@ -136,8 +135,7 @@ class Side:
     def call(self) -> list[Ready]:
         """Run the body up to `recbench(step)`. Empty if it ended without calling that."""
         replies = self.ask(Proceed(), Message)
-        if asking := [reply for reply in replies if isinstance(reply, NeedsSandbox)]:
-            redaction.learn(word for rank in asking for word in rank.credentials)
+        if isinstance(replies[0], NeedsSandbox):
             self.abandon()
             self.rest()
             sandbox = self.test.sandbox.model_copy(update={"script": True})
