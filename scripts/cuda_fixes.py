@@ -90,12 +90,6 @@ FIXES = {
         "pass",
         ("test_baselines.py::test_peak_memory_includes_a_graphs_temporaries",),
     ),
-    "old-graph-baseline": Fix(
-        "gate/estimates.py",
-        "if current.in_graph and baseline.in_graph is None:",
-        "if False:",
-        ("test_baselines.py::test_a_first_release_baseline_is_not_held_to_a_graphs_temporaries",),
-    ),
     "ring": Fix(
         "workloads/fixtures.py",
         "batch.pin_memory() for batch in make_ring(state)",

@@ -29,7 +29,7 @@ def run(before: Path, after: Path, tolerance: str | None, allowed: Sequence[str]
     policy, compared_with = Policy(), BASELINES
     if isinstance(new, Report):
         policy = Policy(mode="counters" if new.counters_only else "all", strict=new.strict)
-        compared_with = new.compared_with or BASELINES
+        compared_with = new.compared_with
     results = []
     for test_id, platform, entry, rules, seen, ending in _benchmarks(new):
         # An entry of a baseline file is of one kind, and lacks nothing of the other.

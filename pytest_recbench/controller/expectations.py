@@ -7,7 +7,7 @@ from pydantic import BaseModel
 
 from pytest_recbench.controller.collection import Collection
 from pytest_recbench.controller.groups.allocation import Devices
-from pytest_recbench.gate.account import GONE
+from pytest_recbench.records.account import GONE
 from pytest_recbench.records.baselines import BaselineFile
 from pytest_recbench.records.device_types import DeviceKind
 from pytest_recbench.records.metrics import Kind

@@ -93,10 +93,9 @@ def counted_causes(old: Entry, metrics: Mapping[str, MetricResult]) -> list[Coun
 def _grown(old: Entry, name: str, new: Reading) -> list[Site]:
     """The sites that account for a counter's rise, the largest first, each with its growth."""
     before = old.metrics[name]
-    if old.from_first_release:
-        grown = list(_only_possible_sites(before, new))
-    else:
-        grown = list(growth_by_site(before.sites, new.sites))
+    if before.value and not before.sites:
+        return []  # Any line could have done that work before.
+    grown = list(growth_by_site(before.sites, new.sites))
     total = sum(site.total for site in grown)
     grown.sort(key=lambda site: -site.total)
     large = [site for site in grown if site.total >= _LEAST_SHARE * total]
@@ -114,15 +113,6 @@ def _newly_busy(old: Reading, new: Reading) -> list[Site]:
     if not (old.sites and by_gain) or max(by_gain) <= 0:
         return []
     return [by_gain[max(by_gain)].model_copy(update={"library": None})]
-
-
-def _only_possible_sites(old: Reading, new: Reading) -> Iterator[Site]:
-    """A baseline without sites still gives one away if a part that grew has only one."""
-    for part, amount in new.parts.items():
-        growth = amount - old.parts.get(part, 0)
-        sites = [site for site in new.sites if part in site.parts]
-        if growth > 0 and len(sites) == 1 and sites[0].parts[part] >= growth / 2:
-            yield sites[0].model_copy(update={"parts": {part: growth}})
 
 
 def growth_by_site(old: Sequence[Site], new: Sequence[Site]) -> Iterator[Site]:

@@ -40,8 +40,8 @@ def slowdown(metric: MetricResult | None) -> float:
 
 
 def growth(name: str, old: Entry, metrics: Mapping[str, Reading]) -> float:
-    """Of a metric that is left out where it is zero. Nothing is known of an older baseline's."""
-    if old.from_first_release or name not in metrics:
+    """Of a metric that is left out where it is zero."""
+    if name not in metrics:
         return 0.0
     return metrics[name].value - (old.metrics[name].value if name in old.metrics else 0.0)
 

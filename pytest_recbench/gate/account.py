@@ -8,7 +8,7 @@ from datetime import datetime
 from pytest_recbench.gate.allowances import Allowance, allowing_all
 from pytest_recbench.gate.policy import Policy
 from pytest_recbench.ids import function_of
-from pytest_recbench.records.account import Missing, Permission
+from pytest_recbench.records.account import GONE, Missing, Permission
 from pytest_recbench.records.rankings import Ranking
 from pytest_recbench.records.results import (
     BASELINES,
@@ -19,7 +19,6 @@ from pytest_recbench.records.results import (
 )
 from pytest_recbench.units import plural
 
-GONE = "its test is gone"
 _STRICT = "--recbench-strict"
 
 

@@ -48,6 +48,7 @@ class _Finding:
 
 
 _NOTHING = _Finding("new")
+_OUTDATED = "an earlier release measured it in another way; --recbench-update replaces it"
 
 
 @dataclass(frozen=True)
@@ -109,16 +110,14 @@ class Comparison:
             far_above = self._findings.get(name, _NOTHING).verdict == "regressed"
             return None if far_above else "it did not repeat when the baseline was recorded"
         if name not in baseline.entry.metrics:
-            named = name in (self.rules.gate or ())
-            return excuses.why_lacking(
-                metric, self._readings.get(name), baseline.entry, named=named
-            )
-        why = None
-        if self._findings.get(name, _NOTHING).verdict == "regressed":
-            why = excuses.harmless_regression(
-                metric, self._readings, baseline.entry, faster=self._faster
-            )
-        return why or excuses.other_environment(metric, baseline, self.current, self.platform)
+            return None
+        if (
+            metric.work
+            and self._faster
+            and self._findings.get(name, _NOTHING).verdict == "regressed"
+        ):
+            return "there is more of it, but the step is faster"
+        return excuses.other_environment(metric, baseline, self.current, self.platform)
 
     @cached_property
     def _findings(self) -> dict[str, _Finding]:
@@ -152,8 +151,7 @@ class Comparison:
 
     @cached_property
     def _readings(self) -> dict[str, Reading]:
-        readings = {**self.current.metrics, **self.unstable_minima}
-        return {name: readings[name] for name in metrics_of(readings)}
+        return {**self.current.metrics, **self.unstable_minima}
 
     @cached_property
     def _differences(self) -> dict[Kind, list[str]]:
@@ -161,15 +159,8 @@ class Comparison:
         for kind, baseline in self.baselines.items():
             if baseline is None:
                 continue
-            platform = self.platform
-            if baseline.entry.threads is None and self.current.threads not in (
-                None,
-                platform.threads,
-            ):
-                # The first release took a count that the test's own code set for the machine's.
-                platform = platform.model_copy(update={"threads": baseline.platform.threads})
             theirs = Identity.of(baseline.entry, baseline.platform, kind)
-            found[kind] = theirs.differences(Identity.of(self.current, platform, kind))
+            found[kind] = theirs.differences(Identity.of(self.current, self.platform, kind))
         return found
 
     def baseline_entry(self, kind: Kind) -> Entry | None:
@@ -190,8 +181,11 @@ class Comparison:
             return _against_unstable(metric, new, baseline.entry)
         if baseline is None or metric.name not in baseline.entry.metrics:
             return _Finding("new")
-        if new.recorded and (was := baseline.entry.metrics[metric.name].unit) != new.unit:
-            return _Finding("incomparable", [f"unit of {metric.name} {was!r} → {new.unit!r}"])
+        old = baseline.entry.metrics[metric.name]
+        if old.outdated != new.outdated:
+            return _Finding("incomparable", [_OUTDATED], old.value)
+        if new.recorded and old.unit != new.unit:
+            return _Finding("incomparable", [f"unit of {metric.name} {old.unit!r} → {new.unit!r}"])
         if self.platform.repeats(metric):
             return self._compare_exact(metric, new, baseline.entry)
         return self._compare_measured(metric, new, baseline.entry)
@@ -203,9 +197,7 @@ class Comparison:
             moved = differences.plan_differences(old, new)
             return _Finding("regressed" if moved else "unchanged", moved, old.value)
         detail = differences.part_differences(metric.name, baseline.metrics, self._readings)
-        counted = judge_count(
-            metric, old, new, self.rules, first_release=baseline.from_first_release
-        )
+        counted = judge_count(metric, old, new, self.rules)
         detail = [*counted.remarks, *detail]
         if new.value and not old.value:
             return _Finding(counted.verdict, detail, 0.0)
@@ -288,10 +280,6 @@ class Comparison:
         shift = memory_left_out(new, old)
         if abs(shift) > 0.01 * old.value:
             size = f"{quantity(abs(shift), 'B')} {'more' if shift > 0 else 'less'}"
-            if new.in_graph:
-                return [f"leaving out {size} for the graph's temporaries, which the baseline lacks"]
-            if old.shared is None:
-                return [f"leaving out that imports and child processes take {size}"]
             return [f"leaving out that libraries and other tests' files take {size}"]
         if estimate.raw is not None or self.paired or not old.drift:
             return []

@@ -20,15 +20,13 @@ class CountedChange:
     """The figure that regressed most, before and now, if it did so by more than the value."""
 
 
-def judge_count(
-    metric: Metric, old: Reading, new: Reading, rules: Rules, *, first_release: bool
-) -> CountedChange:
+def judge_count(metric: Metric, old: Reading, new: Reading, rules: Rules) -> CountedChange:
     """By the rank with the most, and by any other rank whose count has grown.
 
     Parts that cost nothing are left out, unless the test gives the metric a tolerance of its own.
     """
     literal = metric.name in rules.tolerance
-    before, after = _figures(metric, old, new, literal=literal, first_release=first_release)
+    before, after = _figures(old, new, literal=literal)
     tolerance = rules.tolerance_of(metric.name, new)
 
     def worsening(was: float, now: float) -> float:
@@ -36,8 +34,7 @@ def judge_count(
             return 0.0
         return metric.worsening(now / was - 1) if was else metric.sign * math.inf
 
-    # A baseline of the first release may know only some of the parts.
-    figures = {"without views" if new.free else "of the same kinds": (max(before), max(after))}
+    figures = {"without views": (max(before), max(after))}
     # Work that has only moved from one rank to another is no more work.
     if metric.sign * (sum(after) - sum(before)) > 0:
         pairs = enumerate(zip(before, after, strict=True))
@@ -61,21 +58,9 @@ def _moved(was: float, now: float, metric: Metric) -> str:
 
 
 def _figures(
-    metric: Metric, old: Reading, new: Reading, *, literal: bool, first_release: bool
+    old: Reading, new: Reading, *, literal: bool
 ) -> tuple[Sequence[float], Sequence[float]]:
     """What to compare, for as many ranks on one side as on the other."""
-    if first_release:
-        # Such a baseline has parts for the rank with the most alone.
-        known = metric.first_parts
-        if known is not None and not known.issuperset(new.parts):
-            return [old.value], [sum(n for part, n in new.parts.items() if part in known)]
-        if new.free and not literal:
-            was, now = (
-                one.value - sum(one.parts.get(part, 0) for part in new.free) for one in (old, new)
-            )
-            return [was], [now]
-        if known is not None:
-            return [old.value], [new.value]
     before, after = (
         (None if literal else one.costly_by_rank) or one.by_rank or [one.value]
         for one in (old, new)

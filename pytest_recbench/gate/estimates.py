@@ -71,10 +71,7 @@ def child_load_differs(current: Entry, baseline: Entry) -> bool:
     """Whether one side's child processes keep the machine far busier than the other's.
 
     They then slow that side's reference too, and a correction for drift would cancel their cost.
-    The first release did not record them, so its baselines keep the correction.
     """
-    if baseline.from_first_release:
-        return False
     return load_differs(_child_load(current), _child_load(baseline))
 
 
@@ -91,14 +88,10 @@ def _child_load(entry: Entry) -> float:
 
 
 def memory_left_out(current: Reading, baseline: Reading) -> float:
-    """The growth in a rank's memory that is not this benchmark's, or that it is not held to."""
-    if current.in_graph and baseline.in_graph is None:
-        return current.in_graph  # The first release left a graph's temporaries out.
-    if current.shared is not None and baseline.shared is not None:
-        return current.shared - baseline.shared
-    # The first release saw no child process, and could not tell whose imports took memory.
-    imports = current.idle - baseline.idle if current.idle and baseline.idle else 0.0
-    return imports + current.children - baseline.children
+    """The growth in a CPU rank's memory that is libraries and other tests' files."""
+    if current.shared is None or baseline.shared is None:
+        return 0.0
+    return current.shared - baseline.shared
 
 
 def _costs(metric: Metric, reading: Reading, drift_share: float = 0.0) -> list[float]:

@@ -5,9 +5,6 @@ from pytest_recbench.records.baselines import Entry
 from pytest_recbench.records.metrics import PHASE
 from pytest_recbench.records.results import Observations, Unchecked
 
-_FORWARD_SHARE = 0.55
-"""A forward pass takes at most half of a training step's arithmetic."""
-
 
 def find_gaps(comparison: Comparison, seen: Observations) -> dict[str, Unchecked]:
     """It goes by what the gate and the baseline expect, and not by what the run happens to have."""
@@ -69,12 +66,8 @@ def _vanished_work(old: Entry, new: Entry) -> str | None:
     was, now = old.metrics.get("ops"), new.metrics.get("ops")
     flops = [entry.metrics["flops"].value for entry in (old, new) if "flops" in entry.metrics]
     share = flops[1] / flops[0] if len(flops) == 2 and flops[0] else 1.0
-    if was and now and now.backward == 0:
-        had_backward = bool(was.backward)
-        if was.backward is None:  # The first release did not tell the backward pass apart.
-            had_backward = share <= _FORWARD_SHARE or any("backward" in op for op in was.parts)
-        if had_backward:
-            return "work has vanished: the step seems no longer to run a backward pass"
+    if was and now and was.backward and now.backward == 0:
+        return "work has vanished: the step seems no longer to run a backward pass"
     if was and now and was.value and not now.value:
         return "work has vanished: the step no longer runs any operator"
     return "work has vanished: the step no longer multiplies anything" if share == 0 else None

@@ -23,7 +23,7 @@ _DEGREES_OF_FREEDOM = 12
 
 def from_kernels(current: Entry, baseline: Entry) -> Estimate | None:
     """Only for the same libraries, since an upgrade can change every kernel alike."""
-    if baseline.from_first_release or current.versions != baseline.versions:
+    if current.versions != baseline.versions:
         return None
     if not (current.profile and baseline.profile and "step_time" in baseline.metrics):
         return None

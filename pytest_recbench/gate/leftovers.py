@@ -27,12 +27,6 @@ def like_for_like(
     surpluses = [left - usual for left in new.leftovers or [0.0] * len(new.launches)]
     if new.code and old.code:
         new, old = (_with_code(one, fmean(old.code)) for one in (new, old))
-    elif new.code:
-        # An older baseline does not say how much of it was code, so any of ours may be left over.
-        surpluses = [
-            surplus + code if surplus else 0.0
-            for surplus, code in zip(surpluses, new.code, strict=True)
-        ]
     sign = -1 if name == "peak_memory" else 1
     ranges = [
         sorted([value, max(value + sign * surplus, value / 100)])

@@ -46,8 +46,7 @@ class UpdatedBaseline:
         if definition.exact:
             is_own = metric.tolerance != definition.default_tolerance
             rules = Rules({name: metric.tolerance} if is_own else {})
-            first = self.new.from_first_release
-            counted = judge_count(definition, new, metric.reading(), rules, first_release=first)
+            counted = judge_count(definition, new, metric.reading(), rules)
             return counted.verdict != "regressed"
         # Stored times drift with the machine, so only their ratio carries over, and roughly.
         recorded = definition.worsening(new.value / old.value - 1) if old.value else 0.0

@@ -26,7 +26,7 @@ def revised(old: Entry | None, result: BenchmarkResult, kind: Kind) -> Entry | N
     new = result.entry().of_kind(kind)
     if not new.metrics:
         return None
-    if old is None:
+    if old is None or any(reading.outdated for reading in old.metrics.values()):
         return new
     if Identity.of(old, result.platform, kind).differences(Identity.of(new, result.platform, kind)):
         return new
@@ -35,13 +35,10 @@ def revised(old: Entry | None, result: BenchmarkResult, kind: Kind) -> Entry | N
     judged = Comparison(new, result.platform, {kind: baseline}, rules).metrics
     known = metrics_of(new.metrics)
     upgraded = bool(library_changes(old, new))
-    # Later instruments note more of a reading, such as its lines. Times stay, or creep would hide.
-    renewed = old.instruments < new.instruments
     replaced = {
         name: _successor(old.metrics.get(name), new.metrics[name])
         for name, metric in judged.items()
         if (name in old.metrics and other_environment(known[name], baseline, new, result.platform))
-        or (renewed and not known[name].timed)
         or _has_moved(name, metric, old)
         or _has_another_reference(old.metrics.get(name), metric)
         or (name in WITH_MEAN_STEP_TIME and _needs_new_work(metric, old, new))
@@ -51,7 +48,7 @@ def revised(old: Entry | None, result: BenchmarkResult, kind: Kind) -> Entry | N
         for name, reading in old.metrics.items()
     }
     # A profile stays with the time that it explains, unless its kernels could mislead the gate.
-    stale = result.platform.device_type.accelerator and (renewed or old.versions != new.versions)
+    stale = result.platform.device_type.accelerator and old.versions != new.versions
     profile = new.profile if "step_time" in replaced or stale else old.profile or new.profile
     entry = old.model_copy(
         update={
@@ -62,7 +59,7 @@ def revised(old: Entry | None, result: BenchmarkResult, kind: Kind) -> Entry | N
             "profile": profile,
         }
     )
-    if entry == old and not (upgraded or renewed):
+    if entry == old and not upgraded:
         return old
     return entry.model_copy(update=new.conditions())
 
@@ -97,12 +94,7 @@ def _has_moved(name: str, metric: MetricResult, old: Entry) -> bool:
 
 
 def _better_watched(old: Reading, new: Reading | None) -> Reading:
-    """A time that keeps its value still gains from a run that looked better for stalls.
-
-    Likewise a count of operators learns whether it includes a backward pass.
-    """
-    if new and old.backward is None and new.backward is not None:
-        return old.model_copy(update={"backward": new.backward})
+    """A time that keeps its value still gains from a run that looked better for stalls."""
     if not (old.stalls and new and new.stalls and new.stalls.settled):
         return old
     if old.stalls.settled and new.stalls.horizon < 1.5 * old.stalls.horizon:

@@ -27,7 +27,7 @@ from pytest_recbench.protocol.launching import Job
 from pytest_recbench.protocol.measuring import Abandon
 from pytest_recbench.protocol.output import bounded
 from pytest_recbench.protocol.paths import redirected
-from pytest_recbench.rank import debugger, imports, pytest_options, survey
+from pytest_recbench.rank import debugger, host, imports, pytest_options, survey
 from pytest_recbench.rank.opened_files import OpenedFiles
 from pytest_recbench.rank.phases import PhaseRecorder
 from pytest_recbench.rank.sharing import Sharing
@@ -87,6 +87,7 @@ class RankPlugin:
         self._clean_states: dict[str, object] = {}
         self._last_phase = messages.PhaseDone(outcome="passed")
         self._tests_begun = 0
+        self._threads_before: dict[int, int] = {}
         self._file_ids = {path: id_ for id_, path in job.files.items()}
         self._files_read = set(job.files.values())
         self._debug_failures = False
@@ -112,7 +113,13 @@ class RankPlugin:
         usage = SettingsUsage(complete(values, self.world.device.kind))
         assert self._setup_cost is not None
         self._state = TestState(
-            self.world, self, usage, self._root, self._setup_cost, self._sandbox
+            self.world,
+            self,
+            usage,
+            self._root,
+            self._setup_cost,
+            self._sandbox,
+            self._threads_before,
         )
         return self._state
 
@@ -272,6 +279,7 @@ class RankPlugin:
 
         self._tests_begun += 1
         self._abandoned = False
+        self._threads_before = host.thread_switches()
         self._setup_cost = SetupCost(self._root, item.path, self._import_memory)
         if "recbench" in getattr(item, "fixturenames", ()):
             self._setup_cost.sample_lines()

@@ -7,6 +7,7 @@ import platform
 import re
 import resource
 import sys
+import threading
 from functools import cache
 from pathlib import Path
 
@@ -55,6 +56,18 @@ def release_memory() -> None:
     """glibc keeps freed memory, which would count towards the next test's peak."""
     with contextlib.suppress(AttributeError):  # musl has no malloc_trim
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def thread_switches() -> dict[int, int]:
+    """How often each of Python's other threads has been scheduled, by its id."""
+    switches = {}
+    for thread in threading.enumerate():
+        if thread is not threading.current_thread() and thread.native_id:
+            with contextlib.suppress(psutil.Error):
+                switches[thread.native_id] = sum(
+                    psutil.Process(thread.native_id).num_ctx_switches()
+                )
+    return switches
 
 
 def active_tracer() -> str | None:

@@ -43,7 +43,7 @@ from pytest_recbench.rank.instruments.segments import time_segments
 from pytest_recbench.rank.instruments.steps import Step, StepWithSetup
 from pytest_recbench.rank.instruments.timer import time_steps
 from pytest_recbench.rank.state import BuiltInStep, TestState
-from pytest_recbench.records.baselines import INSTRUMENTS, METHOD, Conditions
+from pytest_recbench.records.baselines import METHOD, Conditions
 from pytest_recbench.records.counts import RankCount
 from pytest_recbench.records.measurement import Measurement
 from pytest_recbench.settings.values import MAX_CYCLE
@@ -122,7 +122,6 @@ class Server:
                 samples=given.samples,
                 workload=given.workload,
                 method=METHOD,
-                instruments=INSTRUMENTS,
                 versions=versions(),
             ),
             platform=state.world.platform(),
@@ -175,7 +174,7 @@ class Server:
                 case TimeSegments():
                     reply = time_segments(step, command, world, places)
                 case Survey():
-                    reply = survey(places, state.world)
+                    reply = survey(places, world, state.threads_before)
                 case FindSlowLine():
                     reply = find_slow_line(timed[None], command, world, places)
                 case Abandon():

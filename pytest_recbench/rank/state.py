@@ -41,6 +41,8 @@ class TestState:
     """Where the user's code is."""
     setup_cost: SetupCost
     sandbox: Sandbox
+    threads_before: Mapping[int, int]
+    """The rank's `thread_switches` when the test began."""
     plan: Plan = field(default_factory=dict)
     ring: int = 1
     """How many built-in batches take turns."""

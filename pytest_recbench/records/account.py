@@ -2,6 +2,8 @@
 
 from pytest_recbench.records.baselines import Stored
 
+GONE = "its test is gone"
+
 
 class Permission(Stored):
     """An allowance, as reports show it."""

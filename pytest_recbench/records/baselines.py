@@ -29,19 +29,18 @@ from pytest_recbench.records.plans import Plan
 from pytest_recbench.records.platform import Platform
 from pytest_recbench.records.profiles import Profile
 
-BASELINE_FORMAT = 2
+BASELINE_FORMAT = 3
 METHOD = 1
 """Raised when a change to the measuring makes new figures incomparable with stored ones."""
-INSTRUMENTS = 2
-"""Raised when new metrics are taken. Stored figures stay comparable, and simply lack those."""
 
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 
 class Stored(BaseModel):
-    # A later release may add fields within a format; rewriting a file must keep them.
-    model_config = ConfigDict(extra="allow")
+    """A part of a file. A field that is not known would be lost when the file is rewritten."""
+
+    model_config = ConfigDict(extra="forbid")
 
 
 class Drift(Stored):
@@ -101,6 +100,8 @@ class Reading(Stored):
 
     value: Amount
     unit: str
+    outdated: bool = False
+    """An earlier release measured it in another way, so it is shown and not compared."""
     first: Amount | None = None
     """The value of the first baseline, once it has been replaced."""
     launches: list[Positive] = []
@@ -155,12 +156,7 @@ def metric_of(name: str, reading: Reading | None = None) -> Metric:
 
 
 def metrics_of(readings: Mapping[str, Reading]) -> dict[str, Metric]:
-    """A file from a later release may hold metrics that this one does not know."""
-    return {
-        name: metric_of(name, reading)
-        for name, reading in readings.items()
-        if name in METRICS or name.startswith(PHASE) or reading.recorded
-    }
+    return {name: metric_of(name, reading) for name, reading in readings.items()}
 
 
 class Conditions(Stored):
@@ -170,7 +166,6 @@ class Conditions(Stored):
     samples: int | None = None
     workload: dict[str, JsonValue] = {}
     method: int
-    instruments: int = 1
     threads: int | None = None
     """torch's intra-op threads while the step ran, whoever set them."""
     versions: dict[str, str] = {}
@@ -188,10 +183,6 @@ class Conditions(Stored):
     def _mask_credentials(cls, workload: dict[str, JsonValue]) -> Any:
         return redaction.masked_data(workload)
 
-    @property
-    def from_first_release(self) -> bool:
-        return self.instruments == 1
-
     def conditions(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in Conditions.model_fields}
 
@@ -207,6 +198,15 @@ class Entry(Conditions):
     not_taken: list[str] = []
     """Metrics that the latest update did not take. Their readings are kept for their return."""
     profile: Profile | None = None
+
+    @field_validator("metrics")
+    @classmethod
+    def _are_known(cls, metrics: dict[str, Reading]) -> dict[str, Reading]:
+        try:
+            metrics_of(metrics)
+        except KeyError as error:
+            raise ValueError(f"there is no metric {error}") from None
+        return metrics
 
     def of_kind(self, kind: Kind) -> "Entry":
         """The part that goes into that kind of baseline file."""

@@ -4,11 +4,13 @@ from collections.abc import Mapping, Sequence
 
 from pydantic import BaseModel, ConfigDict
 
+CONFIG_SUFFIXES = (".yaml", ".yml", ".json")
+
 
 class Line(BaseModel):
     """A line of source."""
 
-    model_config = ConfigDict(frozen=True, extra="allow")
+    model_config = ConfigDict(frozen=True, extra="forbid")
 
     file: str
     """Relative to the project, or for a library's line to the folder that it is installed in."""
@@ -22,7 +24,7 @@ class Line(BaseModel):
 class Site(BaseModel):
     """How much of a counter comes from one place."""
 
-    model_config = ConfigDict(extra="allow")
+    model_config = ConfigDict(extra="forbid")
 
     line: Line | None = None
     """The innermost of the user's lines that was running."""

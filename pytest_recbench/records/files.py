@@ -95,8 +95,6 @@ def parse_json(path: Path, raw: bytes) -> Any:
 
 def write_file(path: Path, content: BaseModel, *, compact: bool = False) -> None:
     data = content.model_dump(mode="json", exclude_defaults=compact)
-    if isinstance(content, Report):
-        migrations.add_released_fields(data)
     write_text(path, _layout(data) + "\n")
 
 

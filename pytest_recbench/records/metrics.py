@@ -57,10 +57,6 @@ class Metric:
     """Of an exact metric: chance can only add to it, so its lowest pass is its value."""
     work: bool = False
     """It matters for the time that it takes, so more of it is fine in a step that got faster."""
-    since: int = 1
-    """The first `INSTRUMENTS` to take it. Baselines from before that are not held to it."""
-    first_parts: frozenset[str] | None = None
-    """The only parts of it that the first release counted, if later ones count more."""
     rate_of: Work | None = None
     """It has no instrument: it is this work divided by the step time."""
     higher_is_better: bool = False
@@ -119,7 +115,6 @@ _DEFINITIONS = (
         "s",
         timed=True,
         tolerance_from="step_time",
-        since=2,
         column=Column("mean"),
     ),
     _rate(
@@ -132,16 +127,15 @@ _DEFINITIONS = (
     _rate("bus_bandwidth", "B/s", "bus_bytes", Column("busbw", ("collectives",), essential=True)),
     Metric("cpu_time", "s", timed=True, gated=False, column=Column("cpu")),
     Metric("device_time", "s", timed=True, gated=False, column=Column("device")),
-    Metric("data_wait", "s", timed=True, gated=False, floor=1e-5, since=2, column=Column("data")),
-    Metric("child_cpu_time", "s", timed=True, gated=False, floor=1e-5, since=2),
-    Metric("gc_time", "s", timed=True, gated=False, floor=1e-5, since=2),
+    Metric("data_wait", "s", timed=True, gated=False, floor=1e-5, column=Column("data")),
+    Metric("child_cpu_time", "s", timed=True, gated=False, floor=1e-5),
+    Metric("gc_time", "s", timed=True, gated=False, floor=1e-5),
     Metric(
         "setup_time",
         "s",
         noise=Noise(launch=0.1, weight=6, run=0.05),
         floor=1.0,
         tolerance=0.5,
-        since=2,
         column=Column("set-up"),
     ),
     Metric(
@@ -189,14 +183,7 @@ _DEFINITIONS = (
         gated_when_predicted=True,
         column=Column("sent", ("counters", "simulations"), essential=True),
     ),
-    Metric(
-        "host_reads",
-        "reads",
-        exact=True,
-        first_parts=frozenset(
-            {"item", "equal", "masked_select", "nonzero", "tolist", "numpy", "copy to host"}
-        ),
-    ),
+    Metric("host_reads", "reads", exact=True),
     Metric(
         "kernel_launches",
         "calls",
@@ -214,7 +201,6 @@ _DEFINITIONS = (
         least_change=200,
         jitters=True,
         work=True,
-        since=2,
         follows_libraries=True,
         follows_python=True,
         column=Column("python", ("counters",)),
@@ -227,10 +213,9 @@ _DEFINITIONS = (
         least_change=4096,
         jitters=True,
         lowest_pass=True,
-        since=2,
     ),
-    Metric("gc_collections", "times", exact=True, since=2),
-    Metric("pipelined_modules", "modules", exact=True, higher_is_better=True, since=2),
+    Metric("gc_collections", "times", exact=True),
+    Metric("pipelined_modules", "modules", exact=True, higher_is_better=True),
     Metric("recompiles", "times", exact=True),
     Metric("model_size", "B", exact=True, column=Column("size", ("inference", "counters"))),
     Metric(
@@ -250,7 +235,7 @@ Better = Literal["higher", "lower"]
 
 @cache
 def phase_metric(name: str) -> Metric:
-    return Metric(name, "s", timed=True, gated=False, floor=1e-6, since=2)
+    return Metric(name, "s", timed=True, gated=False, floor=1e-6)
 
 
 @cache

@@ -1,19 +1,15 @@
-"""Format 1, as JSON data: reading its files, and keeping its fields in reports.
-
-Format 1 holds a sharding plan as sentences, each activity of a profile as a list, and what a run
-was compared with as a bare name. Baselines are migrated when they are read. A report keeps those
-fields beside the named ones, because programs read them, and so is still of format 1.
-"""
+"""Reading the files of earlier releases. No other module knows their formats."""
 
 import re
 from collections.abc import Iterator
 from typing import Any
 
 from pytest_recbench.ids import case_of
+from pytest_recbench.records.account import GONE
 from pytest_recbench.records.baselines import BASELINE_FORMAT
-from pytest_recbench.records.plans import TableSharding
-from pytest_recbench.records.profiles import Activity
-from pytest_recbench.records.results import BASELINES
+from pytest_recbench.records.counts import CONFIG_SUFFIXES
+from pytest_recbench.records.metrics import METRICS
+from pytest_recbench.records.results import BASELINES, REPORT_FORMAT
 from pytest_recbench.redaction import MASK, learn_arguments
 
 _ACTIVITY_FIELDS = (
@@ -25,22 +21,53 @@ _MOST_RANKS = 2**20
 
 
 def upgrade(data: dict[str, Any]) -> None:
-    """Turn a baseline file or a report, in place, into what this release's models take."""
+    """Turn a baseline file or a report, in place, into today's format. No figure is lost."""
     is_report = "kind" not in data
+    newest = REPORT_FORMAT if is_report else BASELINE_FORMAT
+    if data["format"] == newest:
+        return
     _mask_credentials(data)
     for entry in _entries(data):
-        for reading in entry["metrics"].values():
-            if tables := reading.pop("tables", None):
-                reading.setdefault("shardings", {name: _table(t) for name, t in tables.items()})
-        profile = entry.get("profile") or {}
-        if "activities" in profile:
-            profile.setdefault("breakdown", [_activity(row) for row in profile.pop("activities")])
-        if is_report and "against" in entry:
-            name = entry.pop("against")
+        # An update kept the entries that it did not touch, so each says for itself how old it is.
+        if entry.pop("instruments", 1) == 1:
+            _mark_outdated(entry, entry.get("platform") or data["platform"])
+        _name_fields(entry)
+        if name := entry.pop("against", None):
             kind = "baselines" if name == BASELINES.name else "revision"
             entry.setdefault("compared_with", {"kind": kind, "name": name})
-    if not is_report:
-        data["format"] = BASELINE_FORMAT
+            data["compared_with"] = data.get("compared_with") or entry["compared_with"]
+    for test_id in data.get("orphans", ()):
+        data.setdefault("missing", {}).setdefault(test_id, {"reason": GONE})
+    data["format"] = newest
+
+
+def upgrade_graph(data: dict[str, Any]) -> None:
+    if isinstance(conditions := data.get("conditions"), dict):
+        conditions.pop("instruments", None)
+
+
+def _mark_outdated(entry: dict[str, Any], platform: dict[str, Any]) -> None:
+    """Mark the first release's figures that mean something else today.
+
+    Its times and memory left out the collector, loaders, child processes and other streams. It
+    counted fewer kinds of host read, and did not tell views from other operators.
+    """
+    for name, reading in entry["metrics"].items():
+        is_measured = not (METRICS[name].exact or platform.get("simulated"))
+        reading["outdated"] = is_measured or name in ("host_reads", "ops")
+
+
+def _name_fields(entry: dict[str, Any]) -> None:
+    """A plan was held as sentences, and each activity of a profile as a list."""
+    for reading in entry["metrics"].values():
+        if tables := reading.pop("tables", None):
+            reading.setdefault("shardings", {name: _table(text) for name, text in tables.items()})
+        # A config file's line may hold a script's arguments.
+        for line in filter(None, (site.get("line") for site in reading.get("sites", ()))):
+            line["code"] = "" if line["file"].endswith(CONFIG_SUFFIXES) else line.get("code", "")
+    profile = entry.get("profile") or {}
+    if "activities" in profile:
+        profile.setdefault("breakdown", [_activity(row) for row in profile.pop("activities")])
 
 
 def _mask_credentials(data: dict[str, Any]) -> None:
@@ -67,16 +94,6 @@ def _mask_credentials(data: dict[str, Any]) -> None:
         data.update(masked(data))
 
 
-def add_released_fields(report: dict[str, Any]) -> None:
-    for result in _entries(report):
-        result["against"] = result["compared_with"]["name"]
-        for reading in result["metrics"].values():
-            shardings = reading.get("shardings", {})
-            reading["tables"] = {name: str(TableSharding(**one)) for name, one in shardings.items()}
-        if profile := result.get("profile"):
-            profile["activities"] = [_row(Activity(**one)) for one in profile["breakdown"]]
-
-
 def _entries(data: dict[str, Any]) -> Iterator[dict[str, Any]]:
     benchmarks = data["benchmarks"]
     yield from benchmarks.values() if isinstance(benchmarks, dict) else benchmarks
@@ -99,8 +116,3 @@ def _table(text: str) -> dict[str, Any]:
 def _activity(row: list[Any]) -> dict[str, Any]:
     activity = dict(zip(_ACTIVITY_FIELDS, row, strict=True))
     return {**activity, "operators": dict(activity["operators"])}
-
-
-def _row(activity: Activity) -> list[Any]:
-    values = {**dict(activity), "operators": [list(pair) for pair in activity.operators.items()]}
-    return [values[name] for name in _ACTIVITY_FIELDS]

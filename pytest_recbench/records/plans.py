@@ -6,7 +6,7 @@ from pytest_recbench.units import name_ranks
 
 
 class TableSharding(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="allow")
+    model_config = ConfigDict(frozen=True, extra="forbid")
 
     sharding: str
     kernel: str

@@ -15,7 +15,7 @@ MOST_ACTIVITIES = 150
 class Activity(BaseModel):
     """One thing that a step spends time on. Its figures are per step, on the rank with the most."""
 
-    model_config = ConfigDict(frozen=True, extra="allow")
+    model_config = ConfigDict(frozen=True, extra="forbid")
 
     kind: ActivityKind
     phase: str
@@ -36,7 +36,7 @@ class Activity(BaseModel):
 
 
 class RankProfile(BaseModel):
-    model_config = ConfigDict(extra="allow")
+    model_config = ConfigDict(extra="forbid")
 
     spent: dict[str, float]
     """Seconds per step, by SPENT_ON."""
@@ -46,7 +46,7 @@ class RankProfile(BaseModel):
 
 
 class Profile(BaseModel):
-    model_config = ConfigDict(extra="allow")
+    model_config = ConfigDict(extra="forbid")
 
     steps: int
     breakdown: list[Activity]

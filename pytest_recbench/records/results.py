@@ -15,7 +15,7 @@ from pytest_recbench.records.profiles import Profile
 from pytest_recbench.records.rankings import Ranking
 from pytest_recbench.records.simulations import Simulation
 
-REPORT_FORMAT = 1
+REPORT_FORMAT = 2
 
 Verdict = Literal["regressed", "incomparable", "inconclusive", "new", "improved", "unchanged"]
 """From worst to best."""
@@ -25,7 +25,7 @@ Gap = Literal["new", "incomparable", "unavailable", "missing", "unstable", "vani
 
 It has no baseline; its baseline is of something else; it could not be taken; only the baseline has
 it; it does not repeat; it improved because the step no longer does its work; or it cannot fail for
-a stated reason, such as an upgraded library or a baseline older than it.
+a stated reason, such as an upgraded library.
 """
 
 
@@ -129,7 +129,7 @@ class BenchmarkResult(Observations, Conditions):
     compared_with: ComparedWith
     verdict: Verdict
     outcome: TestOutcome | None = None
-    """Of the test, as pytest reports it. Reports of the first release do not have it."""
+    """Of the test, as pytest reports it. None if that was not recorded."""
     failing: list[str] = []
     """The metrics for which the gate fails the test."""
     allowed: dict[str, Permission] = {}
@@ -178,7 +178,7 @@ class Report(Stored):
     format: int
     benchmarks: list[BenchmarkResult]
     versus: list[Ranking] = []
-    compared_with: ComparedWith | None = None
+    compared_with: ComparedWith = BASELINES
     strict: bool = False
     counters_only: bool = False
     orphans: list[str] = []

@@ -22,7 +22,7 @@ class Stretch(NamedTuple):
 class DeviceForecast(BaseModel):
     """Of the ranks that one captured rank stands for."""
 
-    model_config = ConfigDict(extra="allow")
+    model_config = ConfigDict(extra="forbid")
 
     ranks: str
     rank: int
@@ -34,7 +34,7 @@ class DeviceForecast(BaseModel):
 
 
 class Simulation(BaseModel):
-    model_config = ConfigDict(extra="allow")
+    model_config = ConfigDict(extra="forbid")
 
     calibrated: bool
     room: int

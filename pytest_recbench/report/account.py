@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-from pytest_recbench.gate.account import GONE
 from pytest_recbench.gate.allowances import exact_pattern
 from pytest_recbench.records.results import Report
 from pytest_recbench.report.allowing import how_to_allow
@@ -37,22 +36,17 @@ def account_lines(report: Report) -> Iterator[str]:
     for test_id, missing in report.missing.items():
         allowed = f"; allowed by {missing.allowed_by}" if missing.allowed_by else ""
         yield f"not checked: {test_id}: {_first_line(missing.reason)}{allowed}"
-    # The first release's reports list orphans alone.
-    for test_id in report.orphans:
-        if test_id not in report.missing:
-            yield f"not checked: {test_id}: {GONE}"
     mentioned = {*report.missing, *report.failed_otherwise}
     for test_id, reason in report.no_result.items():
         if test_id not in mentioned:
             yield f"skipped: {test_id}: {_first_line(reason)}"
     yield from report.notes
     if failing := [test_id for test_id, missing in report.missing.items() if missing.fails]:
-        by_commit = bool(report.compared_with and report.compared_with.kind == "revision")
+        by_commit = report.compared_with.kind == "revision"
         yield from how_to_allow(list(map(exact_pattern, failing)), by_commit=by_commit)
-    paired = bool(report.compared_with and report.compared_with.paired)
     if report.orphans:
         yield "--recbench-prune, on these devices, removes the baselines whose test is gone."
-    if not paired and set(failing) - set(report.orphans):
+    if not report.compared_with.paired and set(failing) - set(report.orphans):
         yield "To remove the baseline of a test that stays skipped, allow it and prune in one run."
 
 

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import get_args
 
-from pytest_recbench.gate.excuses import OLDER_BASELINE
 from pytest_recbench.records.baselines import metrics_of
 from pytest_recbench.records.metrics import PHASE, Metric
 from pytest_recbench.records.results import BenchmarkResult, MetricResult, Verdict
@@ -76,9 +75,7 @@ def remarks(result: BenchmarkResult) -> Iterator[str]:
     if result.error:
         yield f"the test failed after its benchmark: {result.error.splitlines()[0]}"
     for gap, reason, names in grouped_gaps(result, result.unchecked):
-        if reason == OLDER_BASELINE:
-            yield reason  # After an upgrade every benchmark says this, and so it is said once.
-        elif gap == "excused":
+        if gap == "excused":
             yield f"{names} not gated: {reason}"
         elif gap == "missing":
             yield f"{names} not checked: {reason}"

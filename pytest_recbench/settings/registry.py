@@ -17,8 +17,6 @@ BUILT_IN = (
     "ec",
     "sequential",
 )
-_REPLACEABLE = ("sequential",)
-"""Projects may have registered these names before they were built in, and their models win."""
 REGISTERED: dict[str, Callable[..., Any]] = {}
 _Factory = TypeVar("_Factory", bound=Callable[..., Any])
 
@@ -34,8 +32,7 @@ def register_model(name: str) -> Callable[[_Factory], _Factory]:
 
     def register(factory: _Factory) -> _Factory:
         earlier = REGISTERED.get(name, factory)
-        taken = name in BUILT_IN and name not in _REPLACEABLE
-        if taken or _origin(earlier) != _origin(factory):
+        if name in BUILT_IN or _origin(earlier) != _origin(factory):
             raise RecbenchError(f"there is a model named {name!r} already; choose another name")
         REGISTERED[name] = factory
         return factory
@@ -49,7 +46,7 @@ def _origin(factory: Callable[..., Any]) -> tuple[str, str]:
 
 
 def model_name(value: Any) -> str:
-    known = list(dict.fromkeys([*BUILT_IN, *REGISTERED]))
+    known = [*BUILT_IN, *REGISTERED]
     if plain_name(value) not in known:
         raise ValueError(unknown_name("model", value, known))
     return plain_name(value)

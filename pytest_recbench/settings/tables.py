@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from pytest_recbench.errors import RecbenchError
 from pytest_recbench.settings.groups import Table, Zch
-from pytest_recbench.settings.registry import REGISTERED
 from pytest_recbench.settings.vocabulary import Settings
 
 
@@ -39,7 +38,7 @@ def table_specs(settings: Settings) -> list[TableSpec]:
     named = settings.tables
     tables = list((named if isinstance(named, dict) else _numbered(named)).items())
     tables += _numbered(settings.weighted_tables, weighted=True).items()
-    unpooled = settings.model in ("ec", "sequential") and settings.model not in REGISTERED
+    unpooled = settings.model in ("ec", "sequential")
     specs = [
         TableSpec(
             name=name,

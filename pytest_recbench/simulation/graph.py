@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field, ValidationError
 from pytest_recbench.errors import RecbenchError
 from pytest_recbench.records.baselines import Conditions, Stored
 from pytest_recbench.records.files import check_format, read_json
+from pytest_recbench.records.migrations import upgrade_graph
 from pytest_recbench.records.platform import Platform
 from pytest_recbench.simulation.hardware import Hardware, Math
 
@@ -119,6 +120,7 @@ class Graph(Stored):
 def read_graph(path: Path) -> Graph:
     data = read_json(path)
     check_format(path, data, GRAPH_FORMAT)
+    upgrade_graph(data)
     try:
         return Graph.model_validate(data)
     except ValidationError as error:

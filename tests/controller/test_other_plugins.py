@@ -95,3 +95,22 @@ def test_xdist_runs_plain_distributed_tests(project):
     run = project.run("-p", "xdist", "-n2")
     assert list(run.outcomes.values()).count("passed") == 5
     assert run.messages["test_it[2]"].startswith("rank 1 exited with status 1")
+
+
+THREADS = """
+import queue, threading, pytest
+pytestmark = pytest.mark.recbench(world_size=1, budget=0.2)
+work = queue.SimpleQueue()
+threading.Thread(target=lambda: list(iter(work.get, None)), daemon=True).start()
+def test_idle(recbench): recbench(int)
+def test_woken(recbench): recbench(lambda: work.put(1))
+"""
+
+
+@pytest.mark.parametrize(("test", "found"), [("idle", False), ("woken", True)])
+def test_a_thread_is_background_work_only_if_it_runs(project, test, found):
+    """With xdist installed, pytest-rerunfailures has an idle one on every rank."""
+    project.write("test_it.py", THREADS)
+    project.run("-p", "xdist", "-p", "rerunfailures", "-k", test, "--debug=log")
+    assert f"Surveyed(has_background={found}" in project.read("log")
+    assert f"Surveyed(has_background={not found}" not in project.read("log")

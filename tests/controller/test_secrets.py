@@ -111,6 +111,7 @@ def test_an_old_baseline_opens_and_loses_its_secret_at_the_next_update(project):
         store.revise(kind, PLATFORM, {old_id: lambda _, readings=readings: entry(**readings)})
         data = json.loads(store.path(kind, PLATFORM).read_text())
         data["benchmarks"][old_id]["settings"] = {"args": ["--key", key]}
+        data["benchmarks"][old_id]["instruments"] = data["format"] = 2
         store.path(kind, PLATFORM).write_text(json.dumps(data))
     shown = project.execute(sys.executable, "-m", "pytest_recbench", "show", "baselines")
     assert (shown[0], key in shown[1]) == (0, False)

@@ -1,7 +1,6 @@
 """An update on one GPU, with its profiles, and then a strict check of changed code."""
 
 import gzip
-import json
 
 import pytest
 
@@ -67,25 +66,11 @@ def test_peak_memory_includes_a_graphs_temporaries(update):
     assert update.value("test_graph", "peak_memory") == pytest.approx(4 * MIB, rel=0.05)
 
 
-def as_the_first_release_wrote_it(path):
-    """It left a graph's temporaries out, and here they are all but a block of the peak."""
-    document = json.loads(path.read_text())
-    entry = document["benchmarks"]["test_it.py::test_graph"]
-    kept = {name: entry["metrics"][name] for name in ("step_time", "device_time", "cpu_time")}
-    peak = entry["metrics"]["peak_memory"]
-    rest = max(512, peak["value"] - peak["in_graph"])
-    kept["peak_memory"] = {"value": rest, "unit": "B", "launches": [rest] * 3}
-    old = {name: entry[name] for name in ("settings", "versions")} | {"method": 1, "metrics": kept}
-    document["benchmarks"]["test_it.py::test_graph"] = old
-    path.write_text(json.dumps(document | {"format": 1}))
-
-
 @pytest.fixture(scope="module")
 def check(update, new_cuda_project):
     project = new_cuda_project()
     project.continue_from(update)
     project.write("test_it.py", BENCHMARKS.replace("2 * SPIN", "4 * SPIN"))
-    as_the_first_release_wrote_it(*project.path.glob("baselines/timings/*.json"))
     return project.run(*OPTIONS, "--recbench-strict")
 
 
@@ -95,10 +80,3 @@ def test_a_longer_kernel_fails_the_check(check):
 
 def test_the_diagnosis_names_the_line_of_the_longer_kernel(check):
     assert "test_it.py:8" in check.results["test_kernels"]["diagnosis"][0]
-
-
-def test_a_first_release_baseline_is_not_held_to_a_graphs_temporaries(check):
-    assert check.outcomes["test_graph"] == "passed"
-    peak = check.results["test_graph"]["metrics"]["peak_memory"]
-    assert peak["gated"]
-    assert peak["value"] > 100 * peak["baseline"]

@@ -83,7 +83,7 @@ def test_the_phases_add_up_to_the_step(profile):
 
 
 def test_a_layer_is_found_in_the_forward_and_the_backward_pass(profile):
-    layers = {(a[1], a[2].rpartition("over_arch.")[2]) for a in profile["activities"]}
+    layers = {(a["phase"], a["name"].rpartition("over_arch.")[2]) for a in profile["breakdown"]}
     assert {("dense forward", "model.1"), ("backward", "model.1")} <= layers
 
 

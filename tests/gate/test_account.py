@@ -157,7 +157,6 @@ def operators(value, backward):
         (entry(ops=operators(30, 20)), entry(ops=operators(10, 0)), "failed"),
         (entry(ops=operators(30, 20)), entry(ops=operators(10, 5)), "passed"),
         (entry(ops=operators(30, 0), flops=8), entry(ops=operators(10, 0), flops=2), "passed"),
-        (entry(ops=30, flops=9), entry(ops=operators(10, 0), flops=3), "failed"),
         (entry(ops=operators(30, 0)), entry(ops=operators(0, 0)), "failed"),
     ],
 )

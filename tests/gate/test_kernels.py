@@ -51,7 +51,6 @@ def test_a_longer_kernel_settles_what_whole_steps_suspect():
         pytest.param(side(), side(0.09), id="waiting"),
         pytest.param(side(), side(0.04, added=0.1), id="partly hidden"),
         pytest.param(side(), side(0.06, added=0.3), id="mostly hidden"),
-        pytest.param(side(instruments=1), side(0.09, added=0.1), id="first release"),
         pytest.param(
             side(), side(0.09, added=0.1, versions=VERSIONS | {"torch": "2.14.0"}), id="upgrade"
         ),

@@ -56,7 +56,7 @@ def profiled(with_programs):
 
 
 def test_a_profile_has_the_lines_of_a_loop(profiled):
-    assert any("time.sleep" in str(activity) for activity in profiled["activities"])
+    assert any("time.sleep" in str(activity) for activity in profiled["breakdown"])
 
 
 def test_a_closures_work_is_not_the_optimizers(profiled):

@@ -1,4 +1,4 @@
-"""Format 1 is read as named data, and reports go on holding its fields."""
+"""The files of earlier releases are read whole."""
 
 import json
 from pathlib import Path
@@ -11,7 +11,10 @@ from pytest_recbench.errors import RecbenchError
 from pytest_recbench.records.files import parse_file, read_file, write_file
 from pytest_recbench.records.plans import TableSharding
 
-RELEASED = Path(__file__).parents[1] / "released/format-1"
+RELEASED = Path(__file__).parents[1] / "released"
+FILES = [
+    path for path in sorted(RELEASED.glob("format-*/**/*.json")) if path.parent.name != "traces"
+]
 
 
 def format_1_baselines(plan):
@@ -47,23 +50,38 @@ def test_a_damaged_plan_is_named(plan):
         parse_file(Path("f"), format_1_baselines(plan))
 
 
-@pytest.mark.parametrize("name", ["report.json", "simulated.json"])
-def test_a_report_written_today_holds_every_released_field(name, tmp_path):
-    write_file(tmp_path / name, read_file(RELEASED / name))
-    new, old = (json.loads((folder / name).read_text()) for folder in (tmp_path, RELEASED))
-    assert holds(new, old)
+def without_renamed(data):
+    if isinstance(data, list):
+        return list(map(without_renamed, data))
+    if not isinstance(data, dict):
+        return data
+    renamed = {"format", "instruments", "against", "activities"}
+    renamed |= {"tables"} if "unit" in data else set()
+    renamed |= {"code"} if str(data.get("file")).endswith(".yaml") else set()
+    return {key: without_renamed(value) for key, value in data.items() if key not in renamed}
 
 
-@pytest.mark.parametrize("path", sorted(RELEASED.glob("baselines/*/*.json")), ids=lambda p: p.stem)
-def test_baselines_lose_nothing_on_their_way_to_format_2(path, tmp_path):
-    write_file(tmp_path / "new.json", read_file(path), compact=True)
-    written = (tmp_path / "new.json").read_text()
-    assert json.loads(written)["format"] == 2
-    assert '"activities"' not in written
-    assert read_file(tmp_path / "new.json") == read_file(path)
+@pytest.mark.parametrize("path", FILES, ids=lambda path: str(path.relative_to(RELEASED)))
+def test_a_released_file_loses_nothing_on_its_way_to_todays_format(path, tmp_path):
+    write_file(new := tmp_path / "new.json", read_file(path))
+    assert holds(json.loads(new.read_text()), without_renamed(json.loads(path.read_text())))
+    assert read_file(new) == read_file(path)
+
+
+@pytest.mark.parametrize(
+    ("name", "outdated"),
+    [
+        ("format-1/baselines/counters/cpu-x2.json", {"ops", "host_reads"}),
+        ("format-1/baselines/timings/simulated-h100-cuda-x16-2hosts.json", set()),
+        ("format-2/baselines/timings/cpu-x2-amd-epyc-2cores.json", set()),
+    ],
+)
+def test_only_figures_whose_meaning_has_changed_are_outdated(name, outdated):
+    entries = read_file(RELEASED / name).benchmarks.values()
+    assert {n for entry in entries for n, one in entry.metrics.items() if one.outdated} == outdated
 
 
 def test_an_activity_is_read_into_named_fields():
-    (path,) = RELEASED.glob("baselines/timings/cpu-*.json")
+    (path,) = RELEASED.glob("format-1/baselines/timings/cpu-*.json")
     profile = read_file(path).benchmarks["test_released.py::test_collective"].profile
     assert (profile.breakdown[1].name, profile.breakdown[1].seconds) == ("all_to_all", 0.001228)

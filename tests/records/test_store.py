@@ -1,4 +1,3 @@
-import json
 import subprocess
 import sys
 import tempfile
@@ -70,8 +69,8 @@ def test_a_file_cut_anywhere_is_refused(data):
     [
         (lambda text: text[:50], "cut short"),
         (lambda text: f"<<<<<<< ours\n{text}=======\n{text}>>>>>>> theirs\n", "merge-conflict"),
-        (lambda text: text.replace('"format": 2', '"format": 99'), "format 99.*Upgrade"),
-        (lambda text: text.replace('"format": 2,', ""), "no format version"),
+        (lambda text: text.replace('"format": 3', '"format": 99'), "format 99.*Upgrade"),
+        (lambda text: text.replace('"format": 3,', ""), "no format version"),
         (
             lambda text: text.replace('"value": 1', '"value": NaN'),
             "damaged at benchmarks.a.metrics",
@@ -94,11 +93,15 @@ def test_a_file_saved_on_windows_opens(store):
     assert store.load() == before
 
 
-def test_fields_of_a_later_release_survive_a_rewrite(store):
+@pytest.mark.parametrize(
+    ("known", "unknown"), [('"method": 1', '"method": 1, "mine": [7]'), ('"ops"', '"mine"')]
+)
+def test_what_is_not_known_is_refused_and_never_dropped(store, known, unknown):
     path = store.path("counters", PLATFORM)
-    path.write_text(path.read_text().replace('"method": 1', '"method": 1, "later": [7]'))
-    put(store, "b", entry(ops=2))
-    assert json.loads(path.read_text())["benchmarks"]["a"]["later"] == [7]
+    path.write_text(edited := path.read_text().replace(known, unknown))
+    with pytest.raises(RecbenchError, match=r"damaged at .*mine"):
+        put(store, "b", entry(ops=2))
+    assert path.read_text() == edited
 
 
 def test_a_changed_figure_is_one_changed_line(store):

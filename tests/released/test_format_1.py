@@ -26,11 +26,17 @@ def move_timings_to(project, platform):
     path.write_text(json.dumps({**json.loads(path.read_text()), "platform": platform}))
 
 
-def test_its_counters_gate(released):
-    before = released.baselines()
-    run = released.run(*STRICT, "--recbench-cpus=2", "--recbench-gate=counters")
-    assert (run.status, run.verdicts()) == (0, dict.fromkeys(TESTS, "unchanged")), run
+def test_its_tests_pass_and_a_strict_run_needs_an_update(released):
+    counters, before = ["--recbench-cpus=2", "--recbench-gate=counters"], released.baselines()
+    run = released.run("-p", "recbench", *counters)
+    assert (run.status, list(run.results)) == (0, TESTS)
+    assert run.results["test_own"]["metrics"]["collective_calls"]["verdict"] == "unchanged"
+    assert "--recbench-update replaces it" in run.text
     assert released.baselines() == before
+    assert released.run(*STRICT, *counters, "-k", "own").status == 1
+    released.run(*STRICT, *counters, "-k", "own", "--recbench-update")
+    run = released.run(*STRICT, *counters, "-k", "own")
+    assert (run.status, run.verdicts()) == (0, {"test_own": "unchanged"})
 
 
 def test_its_counters_catch_an_extra_collective(released):
@@ -46,13 +52,13 @@ def test_its_simulated_baselines_gate(released):
     assert (run.status, run.verdicts()) == (0, dict.fromkeys(TESTS[:2], "unchanged")), run
 
 
-def test_its_timings_are_compared(released):
+def test_its_timings_are_shown_and_not_compared(released):
     options = ["-p", "recbench", "--recbench-cpus=2", "-k", "own", "--recbench-budget=0.5"]
     here = released.run(*options, "--recbench-gate=counters").results["test_own"]["platform"]
     move_timings_to(released, here)
     result = released.run(*options, "--recbench-gate=none").results["test_own"]
     assert result["metrics"]["step_time"]["baseline"] == 0.01465
-    assert result["verdict"] not in ("new", "incomparable")
+    assert result["metrics"]["step_time"]["verdict"] == "incomparable"
 
 
 def test_its_traces_replay(released):

@@ -157,3 +157,11 @@ def test_the_markdown_says_that_it_was_simulated(run):
 def test_every_figure_of_the_csv_names_the_hardware(run):
     with (run.project.path / "out.csv").open() as file:
         assert {row["simulated"] for row in csv.DictReader(file) if row["metric"]} == {"h100"}
+
+
+def test_a_graph_of_an_earlier_release_opens(run, tmp_path):
+    path = next(run.project.path.rglob("graph.json"))
+    data = json.loads(path.read_text())
+    data["conditions"]["instruments"] = 2
+    (tmp_path / "graph.json").write_text(json.dumps(data))
+    assert read_graph(tmp_path / "graph.json") == read_graph(path)

@@ -3,7 +3,7 @@
 from pytest_recbench.gate.comparison import Comparison
 from pytest_recbench.gate.policy import Rules
 from pytest_recbench.gate.results import Evidence, build_result
-from pytest_recbench.records.baselines import INSTRUMENTS, METHOD, Baseline, Entry, Reading
+from pytest_recbench.records.baselines import METHOD, Baseline, Entry, Reading
 from pytest_recbench.records.metrics import KINDS, METRICS
 from pytest_recbench.records.plans import TableSharding
 from pytest_recbench.records.platform import Platform
@@ -28,12 +28,10 @@ def entry(
     samples=None,
     profile=None,
     commit=None,
-    instruments=INSTRUMENTS,
     **values,
 ):
     return Entry(
         method=METHOD,
-        instruments=instruments,
         settings=settings or {},
         versions=versions,
         samples=samples,

@@ -10,7 +10,7 @@ from pytest_recbench.controller.trials.launch import Launch
 from pytest_recbench.controller.trials.trial import TrialOptions
 from pytest_recbench.gate.policy import Rules
 from pytest_recbench.protocol import measuring, messages
-from pytest_recbench.records.baselines import INSTRUMENTS, METHOD, Conditions
+from pytest_recbench.records.baselines import METHOD, Conditions
 from pytest_recbench.records.counts import Line, RankCount
 from support.records import PLATFORM, VERSIONS
 
@@ -61,9 +61,7 @@ class SimulatedSide:
         self.machine = machine
         self.cost = cost if callable(cost) else lambda step, launch: cost
         self.ready = measuring.Ready(
-            conditions=Conditions(
-                method=METHOD, instruments=INSTRUMENTS, versions=VERSIONS, samples=100
-            ),
+            conditions=Conditions(method=METHOD, versions=VERSIONS, samples=100),
             platform=PLATFORM,
             cycle=cycle,
             counting_cycle=cycle,

@@ -79,9 +79,9 @@ def run(new_project):
 
 
 def test_constraints_win_over_the_setting_for_their_own_table(run):
-    tables = run.results["test_constraints_win"]["metrics"]["plan"]["tables"]
-    assert tables["sparse.a"].startswith("table_wise, fused")
-    assert tables["sparse.b"] == "row_wise, fused, ranks 0, 1"
+    tables = run.results["test_constraints_win"]["metrics"]["plan"]["shardings"]
+    assert tables["sparse.a"]["sharding"] == "table_wise"
+    assert (tables["sparse.b"]["sharding"], tables["sparse.b"]["ranks"]) == ("row_wise", [0, 1])
 
 
 def test_only_settings_that_shard_reads_identify_the_benchmark(run):

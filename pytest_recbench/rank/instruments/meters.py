@@ -137,8 +137,11 @@ class PeakMemory(Meter):
         return {"peak_memory": on_device, **peaks}
 
 
-def survey(places: Places, world: World) -> Surveyed:
-    """Too slow for every turn: finding children reads all processes of the machine."""
+def survey(places: Places, world: World, threads_before: Mapping[int, int]) -> Surveyed:
+    """Find the rank's background work. Finding children is too slow to do it in every turn.
+
+    A thread that has not run since the test began, as some plugins have one, is none.
+    """
     cpu_times: dict[int, float] = {}
     memory: dict[int, int] = {}
     children = psutil.Process().children(recursive=True) if has_children() else []
@@ -149,7 +152,8 @@ def survey(places: Places, world: World) -> Surveyed:
             memory[child.pid] = child.memory_full_info().uss
     ended = os.times()
     return Surveyed(
-        has_background=bool(children) or threading.active_count() > 1,
+        has_background=bool(children)
+        or bool(host.thread_switches().items() - threads_before.items()),
         child_cpu_time=sum(cpu_times.values()) + ended.children_user + ended.children_system,
         thread_cpu_time=time.process_time() - time.thread_time(),
         child_memory=sum(memory.values()),

@@ -15,7 +15,7 @@ import torch
 from pytest_recbench._compat.interpreter import frame_of
 from pytest_recbench.protocol.paths import PACKAGE_FOLDER, in_project
 from pytest_recbench.rank.instruments.steps import Step
-from pytest_recbench.records.counts import Line, Site
+from pytest_recbench.records.counts import CONFIG_SUFFIXES, Line, Site
 from pytest_recbench.redaction import redact
 
 Place = tuple[str, int]
@@ -85,7 +85,7 @@ class Places:
         else:
             file = name.rpartition(f"{_INSTALLED}/")[2]
         # A config file stands in for its test's code, and may hold a script's arguments.
-        text = "" if path.suffix in (".yaml", ".yml", ".json") else linecache.getline(name, number)
+        text = "" if path.suffix in CONFIG_SUFFIXES else linecache.getline(name, number)
         code = redact(text.strip())[:_LONGEST_CODE]
         return Line(file=file, number=number, code=code)
 

@@ -79,10 +79,9 @@ def test_the_shared_folder_is_left_empty(update):
 
 
 def test_table_row_wise_keeps_each_table_on_one_host(update):
-    tables = update.run.results["test_dlrm"]["metrics"]["plan"]["tables"]
-    assert sorted(tables.values()) == [
-        f"table_row_wise, fused, ranks {r}" for r in ("0, 1", "2, 3")
-    ]
+    tables = update.run.results["test_dlrm"]["metrics"]["plan"]["shardings"]
+    placed = sorted((table["sharding"], table["ranks"]) for table in tables.values())
+    assert placed == [("table_row_wise", [0, 1]), ("table_row_wise", [2, 3])]
 
 
 def test_new_agents_pass_a_strict_check_against_that_baseline(new_project, update):
