@@ -48,8 +48,6 @@ _PLAIN_WORD = re.compile(
 )
 _fragments: dict[int, set[str]] = {}
 """Of the credentials learnt so far, by length."""
-
-
 _untold: list[str] = []
 
 

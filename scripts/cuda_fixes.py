@@ -68,7 +68,7 @@ FIXES = {
     ),
     "warnings": Fix(
         "rank/main.py",
-        "server.import_libraries(job.libraries)",
+        "preloading.import_libraries(job.libraries)",
         "pass",
         ("test_workloads.py::test_the_stack_loads_when_deprecation_warnings_are_errors",),
     ),

@@ -8,9 +8,10 @@ from pathlib import Path
 
 from pytest_recbench.protocol.launching import Spawn
 from pytest_recbench.protocol.paths import coverage_file, shared_folder
+from pytest_recbench.sandbox.base import Sandbox
 from pytest_recbench.sandbox.bytecode import compile_libraries
 from pytest_recbench.sandbox.rules import NewFolders, remove_tree
-from pytest_recbench.sandbox.sandboxes import Sandbox, make_sandbox
+from pytest_recbench.sandbox.sandboxes import make_sandbox
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,6 @@ It lives in a session of its own, so that it is still there to clean up when pyt
 
 import contextlib
 import gc
-import importlib
 import os
 import pkgutil
 import select
@@ -13,14 +12,14 @@ import signal
 import socket
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 
 import psutil
 
 from pytest_recbench import redaction
-from pytest_recbench._compat.interpreter import disown_finalizers
 from pytest_recbench.launcher.group_files import GroupFiles
+from pytest_recbench.launcher.preloading import preload
 from pytest_recbench.launcher.process import (
     EXIT_GRACE,
     RankProcess,
@@ -31,14 +30,10 @@ from pytest_recbench.launcher.process import (
 from pytest_recbench.protocol.channel import Channel, ChannelError
 from pytest_recbench.protocol.launching import Kill, Pause, Poll, Preload, Spawn, Spawned, Status
 from pytest_recbench.protocol.messages import Message
+from pytest_recbench.sandbox.base import Sandbox
 from pytest_recbench.sandbox.rules import remove_tree
-from pytest_recbench.sandbox.sandboxes import Sandbox
 
 RankMain = Callable[[Spawn, Channel, Path, Sandbox], int]
-_NEVER = 10**9
-
-preload_errors: dict[str, str] = {}
-"""Ranks read this: importing a half-loaded extension a second time can crash, or mislead."""
 
 
 class Server:
@@ -76,7 +71,7 @@ class Server:
     def _handle(self, message: Message) -> None:
         match message:
             case Preload():
-                _preload(message.modules)
+                preload(message.modules)
             case Spawn():
                 self._channel.send(self._spawn(message))
             case Poll():
@@ -183,46 +178,6 @@ class Server:
             for number in signals:
                 signal_tree(pid, number)
         return bool(adopted)
-
-
-@contextlib.contextmanager
-def _collecting_young_objects() -> Iterator[None]:
-    """This costs next to nothing, and keeps the collector's list in the order of memory.
-
-    After imports with no collection at all, the first full one scrambles that order, and every
-    later one takes half as long again as it does in a real job.
-    """
-    thresholds = gc.get_threshold()
-    gc.set_threshold(thresholds[0], _NEVER)
-    gc.enable()
-    try:
-        yield
-    finally:
-        gc.disable()
-        gc.set_threshold(*thresholds)
-
-
-def import_libraries(modules: list[str]) -> None:
-    """A failure is kept for the first test that needs that library."""
-    for name in modules:
-        package = name.partition(".")[0]
-        if package not in preload_errors:
-            try:
-                importlib.import_module(name)
-            except Exception as error:
-                preload_errors[package] = f"{type(error).__name__}: {error}"
-
-
-def _preload(modules: list[str]) -> None:
-    loaded = len(sys.modules)
-    with _collecting_young_objects():
-        import_libraries(modules)
-    # Otherwise every rank would end by unregistering each of torch's operators.
-    disown_finalizers()
-    if len(sys.modules) > loaded:
-        # The collector spaces its full runs by how many objects the last one found alive.
-        gc.unfreeze()
-        gc.collect()
 
 
 def main(fd: str, scratch: str, rank_main: str) -> None:

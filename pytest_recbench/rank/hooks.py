@@ -17,7 +17,7 @@ import pytest
 from pytest_recbench import redaction, stack
 from pytest_recbench._compat import pytest_internals
 from pytest_recbench.errors import RecbenchError
-from pytest_recbench.launcher import server
+from pytest_recbench.launcher import preloading
 from pytest_recbench.plugin import entry
 from pytest_recbench.plugin.fixtures import ON_RANK
 from pytest_recbench.plugin.markers import configs_read, explicit_settings
@@ -32,7 +32,7 @@ from pytest_recbench.rank.opened_files import OpenedFiles
 from pytest_recbench.rank.phases import PhaseRecorder
 from pytest_recbench.rank.sharing import Sharing
 from pytest_recbench.rank.tracebacks import Scrubber, take_out_values
-from pytest_recbench.sandbox.sandboxes import Sandbox
+from pytest_recbench.sandbox.base import Sandbox
 from pytest_recbench.settings.usage import SettingsUsage
 from pytest_recbench.settings.vocabulary import complete
 
@@ -47,12 +47,12 @@ _WORKLOADS = "pytest_recbench.workloads.fixtures"
 
 
 def import_or_diagnose(name: str) -> None:
-    failure: object = server.preload_errors.get(name)
+    failure: object = preloading.preload_errors.get(name)
     if failure is None:
         try:
             importlib.import_module(name)
         except Exception as error:
-            failure = server.preload_errors[name] = f"{type(error).__name__}: {error}"
+            failure = preloading.preload_errors[name] = f"{type(error).__name__}: {error}"
     if failure is not None:
         raise RecbenchError(stack.explain_import_failure(failure))
 

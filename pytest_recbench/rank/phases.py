@@ -13,7 +13,7 @@ from pytest_recbench.protocol.messages import Outcome, PhaseDone, RankWarning
 from pytest_recbench.protocol.output import bounded
 from pytest_recbench.rank.tracebacks import Scrubber, take_out_values
 from pytest_recbench.redaction import redact
-from pytest_recbench.sandbox.sandboxes import Sandbox
+from pytest_recbench.sandbox.base import Sandbox
 
 _MAX_WARNINGS = 200
 _STRICT_XPASS = "[XPASS(strict)] "

@@ -14,7 +14,7 @@ from pytest_recbench.rank.setup_cost import SetupCost
 from pytest_recbench.rank.world import World
 from pytest_recbench.records.measurement import Transfer
 from pytest_recbench.records.plans import Plan
-from pytest_recbench.sandbox.sandboxes import Sandbox
+from pytest_recbench.sandbox.base import Sandbox
 from pytest_recbench.settings.usage import SettingsUsage
 
 

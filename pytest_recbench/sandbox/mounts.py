@@ -52,8 +52,9 @@ class Mounts:
     def _choose_options(self) -> None:
         (empty := self._layers / "empty").mkdir()
         for self._options in _OVERLAY_OPTIONS:
+            _copy_folder(empty, (layer := self._new_layer()) / "upper")
             try:
-                return self._overlay(empty, self._root, self._new_layer())
+                return self._overlay(empty, self._root, layer)
             except OSError:
                 if self._options == _OVERLAY_OPTIONS[-1]:
                     raise
@@ -119,11 +120,11 @@ class Mounts:
     def _try_overlay(self, path: Path) -> bool:
         layer = self._new_layer()
         try:
-            _copy_attributes(path, layer / "upper")
+            _copy_folder(path, layer / "upper")
             for folder in self._cannot_be_copied_up(path) if self._options == "userxattr" else ():
-                if not (copy := layer / "upper" / folder.relative_to(path)).exists():
-                    copy.mkdir()
-                    _copy_attributes(folder, copy)
+                # It has come before, or has been removed since it was found.
+                with contextlib.suppress(FileExistsError, FileNotFoundError):
+                    _copy_folder(folder, layer / "upper" / folder.relative_to(path))
             self._overlay(path, self._inside(path), layer)
         except OSError:
             return False
@@ -137,13 +138,13 @@ class Mounts:
         /var/tmp or /scratch/users, so the upper layer gets them beforehand.
         """
         known = [path for path in self._rules.private if top in path.parents]
-        for path in (*known, *(p for start in (top, *known) for p in _writable_below(start))):
+        starts = {top, *known, *(path.parent for path in known)}
+        for path in (*known, *(found for start in starts for found in _writable_below(start))):
             yield from (one for one in (*reversed(path.parents), path) if top in one.parents)
 
     def _new_layer(self) -> Path:
         layer = self._layers / str(next(self._numbers))
-        (layer / "upper").mkdir(parents=True)
-        (layer / "work").mkdir()
+        (layer / "work").mkdir(parents=True)
         return layer
 
     def _overlay(self, lower: Path, target: Path, layer: Path) -> None:
@@ -157,8 +158,10 @@ class Mounts:
             os.close(fd)
 
 
-def _copy_attributes(source: Path, copy: Path) -> None:
+def _copy_folder(source: Path, copy: Path) -> None:
+    """Make an empty folder with the mode and owner of another."""
     found = source.stat()
+    copy.mkdir()
     copy.chmod(stat.S_IMODE(found.st_mode) | stat.S_IRWXU)
     with contextlib.suppress(OSError):  # Only root can.
         os.chown(copy, found.st_uid, found.st_gid)

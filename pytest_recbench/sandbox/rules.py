@@ -63,7 +63,7 @@ def make_rules(job: Job, always_real: list[Path], folders: NewFolders) -> Rules:
     real = list(always_real)
     if job.sandbox.script:
         rules.private += [ROOT, Path(job.cwd), _home(), Path(tempfile.gettempdir())]
-        rules.private = [path.resolve() for path in rules.private]
+        rules.private = [path.resolve() for path in filter(os.path.isdir, rules.private)]
         real += KERNEL
     for cache in _caches():
         # One that holds the project, as HF_HOME=. does, would leave nothing protected.

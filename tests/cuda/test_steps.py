@@ -96,7 +96,7 @@ def test_memory_kept_on_the_device_is_a_leak(run):
 @pytest.mark.parametrize("form", ["step", "loop", "script", "iterate"])
 def test_clean_up_runs_in_the_process_that_only_counted(run, form):
     events = defaultdict(list)
-    for line in run.project.read(f"{form}.log").splitlines():
+    for line in run.project.read(f"logs/{form}.log").splitlines():
         process, event = line.split(" ", 1)
         events[process].append(event)
     inner = ["loop's finally"] if form in ("loop", "script") else []

@@ -212,3 +212,41 @@ def test_the_doctor_says_which_protection_there_is(machine, said):
     source = "from pytest_recbench.cli import doctor; doctor._examine = exit; doctor.run(fix=False)"
     source = source.replace("exit", "lambda *_: exit()")
     assert f"files: {said}" in machine.project.execute(*machine.command("-c", source))[1]
+
+
+CHURNING = """
+import os, sys, time
+for _ in range(10**6):
+    for change in (os.mkdir, os.rmdir):
+        for number in range(100):
+            change(f"{sys.argv[1]}/{number}")
+"""
+MOUNTING = """
+import pathlib, sys, tempfile
+from pytest_recbench.sandbox.rules import ROOT, Rules
+from pytest_recbench.sandbox.view import View
+other = pathlib.Path(sys.argv[1])
+with tempfile.TemporaryDirectory() as folder:
+    for _ in range(10):
+        view = View(pathlib.Path(folder, "view"), Rules(private=[ROOT, pathlib.Path.cwd()]))
+        view._inside(other / "new.txt").touch()
+        view.close()
+"""
+
+
+@pytest.mark.parametrize("machine", ["ordinary"], indirect=True)
+def test_folders_that_come_and_go_meanwhile_cost_no_overlay(machine):
+    (busy := machine.top / "busy").mkdir()
+    busy.chmod(0o777)
+    with subprocess.Popen(machine.command("-c", CHURNING, busy)) as churning:
+        try:
+            status, _ = machine.project.execute(*machine.command("-c", MOUNTING, machine.other))
+        finally:
+            churning.kill()
+    assert (status, list(machine.other.iterdir())) == (0, [])
+
+
+@pytest.mark.parametrize("machine", ["ordinary"], indirect=True)
+def test_a_user_needs_no_home(vandal):
+    vandal.project.environment["HOME"] = "/nonexistent"
+    assert vandal.count().verdicts() == {"script": "new"}

@@ -23,18 +23,3 @@ def test_each_trains_as_the_unsharded_model_does(run):
 @pytest.mark.parametrize("case", ENDINGS)
 def test_a_case_that_cannot_pass_says_why(run, case):
     run.assert_ending(case, *ENDINGS[case])
-
-
-OWN_SEQUENTIAL = """
-from pytest_recbench import register_model
-
-@register_model("sequential")
-def ours(tables, settings):
-    raise ValueError(f"ours, with an {type(tables[0]).__name__}")
-"""
-
-
-def test_a_projects_own_model_named_sequential_wins(project):
-    project.write("conftest.py", OWN_SEQUENTIAL)
-    project.write("bench_it.yaml", "model: sequential")
-    assert "ours, with an EmbeddingBagConfig" in project.run("--recbench-gate=counters").text

@@ -97,7 +97,8 @@ def test_leak(recbench):
 
 
 def note(test, event):
-    with Path(f"{test}.log").open("a") as log:
+    Path("logs").mkdir(exist_ok=True)
+    with Path(f"logs/{test}.log").open("a") as log:
         print(os.getpid(), event, file=log)
 
 
@@ -116,6 +117,7 @@ def forever():
         note(os.environ["FORM"], "loop's finally")
 
 
+@pytest.mark.recbench(writes="logs/")
 @pytest.mark.parametrize("form", ["step", "loop", "script", "iterate"])
 def test_clean_up(recbench, resource, form, monkeypatch):
     monkeypatch.setenv("FORM", form)
