@@ -162,6 +162,7 @@ class BenchmarkRunner:
         words = ["pytest", *targets]
         if devices.limited:
             words += [devices.type.count_option, str(devices.count)]
+        words += ["-m", option.markexpr] if option.markexpr else []
         for name in _REPEATED_OPTIONS:
             value = self._config.getoption(f"--recbench-{name}")
             if value and value not in ("all", "none"):

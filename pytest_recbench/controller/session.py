@@ -39,6 +39,9 @@ from pytest_recbench.protocol.launching import SandboxSpec
 from pytest_recbench.records.device_types import CPU, DeviceKind
 from pytest_recbench.settings.vocabulary import complete
 
+_NOT_REPEATED = ("keyword", "deselect", "lf", "stepwise")
+"""pytest's options that select tests, and that a suggested command lacks."""
+
 
 @contextlib.contextmanager
 def _as_usage_error() -> Iterator[None]:
@@ -102,7 +105,10 @@ class Controller:
 
     def _update_command(self, ids: list[str]) -> str:
         """The command that updates these benchmarks and no others, by whole files where it can."""
-        others = set(map(file_of, self._collection.ids - set(ids)))
+        narrowed = any(self._config.getoption(name, None) for name in _NOT_REPEATED)
+        # What a conftest or `-m` has deselected, the command deselects again.
+        selected = self._collection.ids - (set() if narrowed else self._collection.deselected)
+        others = set(map(file_of, selected - set(ids)))
         whole = {file for file in map(file_of, ids) if self._collection.knows_all_tests_of(file)}
         targets = dict.fromkeys(
             file_of(id_) if file_of(id_) in whole - others else id_ for id_ in ids

@@ -67,9 +67,10 @@ def test_the_command_that_keeps_an_improvement_accepts_no_regression(project):
     project.run(*options, "--recbench-update")
     project.write("test_one.py", BENCHMARKS.format({"a": 2, "b": 8}))
     project.write("test_two.py", BENCHMARKS.format({"a": 2, "b": 2}))
-    line = project.run(*options).text.partition("To hold on to the improvement: ")[2]
-    words = shlex.split(line.partition("\n")[0])
-    assert words[:4] == ["pytest", "test_one.py::test_it[a]", "test_two.py", "--recbench-cpus"]
+    for selection in ([], ["-k", "not (one and [b])"]):
+        line = project.run(*options, *selection).text.partition("the improvement: ")[2]
+        words = shlex.split(line.partition("\n")[0])
+        assert words[:4] == ["pytest", "test_one.py::test_it[a]", "test_two.py", "--recbench-cpus"]
 
 
 @pytest.mark.parametrize(
