@@ -1,7 +1,7 @@
 """Errors whose message is written for the user: the cause, then the fix."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 
 class RecbenchError(Exception):
@@ -10,6 +10,13 @@ class RecbenchError(Exception):
 
 class UnsupportedError(RecbenchError):
     """This device cannot run what the test asks for: a skip, or an error under strict."""
+
+
+def with_contexts(error: BaseException | None) -> Iterator[BaseException]:
+    """Yield an error, then the one that was being handled when it was raised, and so on."""
+    while error is not None:
+        yield error
+        error = error.__context__
 
 
 def unknown_name(kind: str, name: object, known: Iterable[str]) -> str:

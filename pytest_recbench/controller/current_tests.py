@@ -4,13 +4,12 @@ import re
 import sys
 from collections.abc import Collection
 from pathlib import Path
-from types import ModuleType
 
 import pytest
 
 from pytest_recbench.plugin.markers import configs_read
 from pytest_recbench.protocol.launching import CurrentTests
-from pytest_recbench.protocol.paths import in_project
+from pytest_recbench.protocol.paths import in_project, module_files
 
 _FOR_BENCHMARKS = re.compile(r"(^|[_-])(bench(marks?|es)?|tests?|perf(ormance)?)($|[_-])")
 
@@ -24,10 +23,8 @@ def current_tests(
     a folder that is named for benchmarks or tests, and a script that a test runs is none.
     """
     tests = [Path(file).resolve() for file in test_files]
-    # `vars`, because lazy modules answer any attribute by importing something.
     modules = [*sys.modules.values(), *config.pluginmanager.get_plugins()]
-    names = {vars(one).get("__file__") for one in modules if isinstance(one, ModuleType)}
-    imported = {Path(name).resolve() for name in names if isinstance(name, str)}
+    imported = {Path(name).resolve() for name in module_files(modules)}
     folders = {
         folder
         for test in tests

@@ -5,6 +5,7 @@ import os
 import shlex
 from collections.abc import Callable
 from functools import cached_property
+from pathlib import Path
 
 import pytest
 
@@ -152,7 +153,7 @@ class BenchmarkRunner:
         help_ = BaselineHelp(
             self.store.folder,
             [file.platform for file in self.baselines],
-            self.update_command([_as_argument(item)]),
+            self.update_command([as_argument(self._config, item.path, item.nodeid)]),
             accept,
         )
         return failure_message(result, help_)
@@ -171,6 +172,7 @@ class BenchmarkRunner:
         return shlex.join([*words, "--recbench-update"])
 
 
-def _as_argument(item: pytest.Item) -> str:
-    file = os.path.relpath(item.path, item.config.invocation_params.dir)
-    return f"{file}::{item.nodeid.partition('::')[2]}"
+def as_argument(config: pytest.Config, path: Path, test_id: str) -> str:
+    """Name a test, or its whole file, as pytest takes it from where it was started."""
+    _, separator, name = test_id.partition("::")
+    return os.path.relpath(path, config.invocation_params.dir) + separator + name

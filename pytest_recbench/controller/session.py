@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import os
 import sys
 from collections.abc import Generator, Iterator
 from itertools import pairwise
@@ -20,7 +19,7 @@ from pytest_recbench.controller.progress import Progress
 from pytest_recbench.controller.proxy import Proxy, Services
 from pytest_recbench.controller.rounds import Rounds, sharing_groups
 from pytest_recbench.controller.run_options import read_options
-from pytest_recbench.controller.runner import BenchmarkRunner
+from pytest_recbench.controller.runner import BenchmarkRunner, as_argument
 from pytest_recbench.controller.summary import Summary
 from pytest_recbench.controller.survey import unmeasured_at_control
 from pytest_recbench.controller.terminal import keep_pdb_from
@@ -109,17 +108,13 @@ class Controller:
         # What a conftest or `-m` has deselected, the command deselects again.
         selected = self._collection.ids - (set() if narrowed else self._collection.deselected)
         others = set(map(file_of, selected - set(ids)))
-        whole = {file for file in map(file_of, ids) if self._collection.knows_all_tests_of(file)}
-        targets = dict.fromkeys(
-            file_of(id_) if file_of(id_) in whole - others else id_ for id_ in ids
-        )
-        return self._runner.update_command([self._as_argument(target) for target in targets])
-
-    def _as_argument(self, target: str) -> str:
-        file, separator, name = target.partition("::")
-        paths = (item.path for item in self._proxies if file_of(item.nodeid) == file)
-        path = next(paths, self._config.rootpath / file)
-        return os.path.relpath(path, self._config.invocation_params.dir) + separator + name
+        whole = set(filter(self._collection.knows_all_tests_of, set(map(file_of, ids)) - others))
+        paths = {file_of(item.nodeid): item.path for item in self._proxies}
+        arguments = []
+        for target in dict.fromkeys(file_of(id_) if file_of(id_) in whole else id_ for id_ in ids):
+            path = paths.get(file_of(target), self._config.rootpath / file_of(target))
+            arguments.append(as_argument(self._config, path, target))
+        return self._runner.update_command(arguments)
 
     @property
     def _will_run(self) -> bool:

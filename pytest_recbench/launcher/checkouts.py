@@ -42,7 +42,9 @@ class Checkouts:
 
     def moved_into(self, job: Job) -> Job:
         """Return the job, with its paths in the checkout of its revision."""
-        key = (job.revision, job.reference, job.current_tests, job.sandbox.writes)
+        # Two sides of one revision need a checkout each only to keep their `writes` apart.
+        writer = job.reference if job.sandbox.writes else None
+        key = (job.revision, writer, job.current_tests, job.sandbox.writes)
         if key not in self._redirects:
             tree = str(self._check_out(job))
             self._redirects[key] = Redirect(source=job.project, target=tree, linked=self._linked)

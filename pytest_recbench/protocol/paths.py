@@ -3,8 +3,9 @@
 import hashlib
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from types import ModuleType
 
 from pytest_recbench.protocol.launching import Job, Redirect, Spawn
 
@@ -51,6 +52,13 @@ def in_project(path: Path, project: Path) -> bool:
     prefixes = {Path(sys.prefix).resolve(), Path(sys.base_prefix).resolve()}
     installed = any(path.is_relative_to(p) and p.is_relative_to(project) for p in prefixes)
     return not installed and "site-packages" not in path.relative_to(project).parts
+
+
+def module_files(modules: Iterable[object]) -> list[str]:
+    """Return the files of those that are modules and have one."""
+    # `vars`, because lazy modules answer any attribute by importing something.
+    names = [vars(one).get("__file__") for one in list(modules) if isinstance(one, ModuleType)]
+    return [name for name in names if isinstance(name, str)]
 
 
 def redirected(text: str, redirect: Redirect) -> str:

@@ -16,7 +16,7 @@ from types import ModuleType
 from typing import Any
 from unittest import mock
 
-from pytest_recbench.protocol.paths import in_project
+from pytest_recbench.protocol.paths import in_project, module_files
 from pytest_recbench.rank import host
 from pytest_recbench.rank.instruments.places import Places
 from pytest_recbench.rank.instruments.sampler import LineSampler
@@ -75,9 +75,7 @@ class ImportMemory:
         return module
 
     def _users_files(self, names: list[str]) -> list[str]:
-        # `vars`, because lazy modules answer any attribute by importing something.
-        modules = [sys.modules.get(name) for name in names]
-        files = [vars(one).get("__file__") for one in modules if isinstance(one, ModuleType)]
+        files = module_files(map(sys.modules.get, names))
         return [file for file in files if file and self._is_users(file)]
 
     def _files_of(self, test_file: Path) -> list[str]:

@@ -10,7 +10,7 @@ from types import ModuleType
 
 from pytest_recbench.protocol.launching import Redirect
 from pytest_recbench.protocol.messages import Imports
-from pytest_recbench.protocol.paths import digest, in_project, redirected
+from pytest_recbench.protocol.paths import digest, in_project, module_files, redirected
 from pytest_recbench.rank.installed_copies import installed_copies
 
 
@@ -66,13 +66,7 @@ def list_imports(project: Path, redirect: Redirect | None, also: Iterable[str] =
     """`also` names files that count although they were not imported, or are not there."""
     tree = Path(redirect.target) if redirect else project
     files, misplaced = {}, []
-    # `vars`, because lazy modules answer any attribute by importing something.
-    names = {
-        vars(module).get("__file__")
-        for module in list(sys.modules.values())
-        if isinstance(module, ModuleType)
-    }
-    own = {name for name in names if isinstance(name, str) and "/site-packages/" not in name}
+    own = {name for name in module_files(sys.modules.values()) if "/site-packages/" not in name}
     imported = {name for name in own if Path(name).is_file()}
     for name in sorted(imported.union(also)):
         path = Path(name)

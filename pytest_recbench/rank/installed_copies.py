@@ -8,10 +8,9 @@ from collections.abc import Iterator
 from functools import cache
 from importlib import metadata
 from pathlib import Path
-from types import ModuleType
 from urllib.parse import unquote, urlparse
 
-from pytest_recbench.protocol.paths import PACKAGE_FOLDER
+from pytest_recbench.protocol.paths import PACKAGE_FOLDER, module_files
 
 _INSTALLED = "/site-packages/"
 
@@ -35,10 +34,8 @@ def installed_copies(project: Path, revision: Path) -> list[str]:
 def _imported_packages() -> dict[Path, dict[Path, Path]]:
     """For each package, its imported files: their paths within site-packages, and on disk."""
     packages: dict[Path, dict[Path, Path]] = defaultdict(dict)
-    for module in list(sys.modules.values()):
-        # `vars`, because lazy modules answer any attribute by importing something.
-        name = vars(module).get("__file__") if isinstance(module, ModuleType) else None
-        if isinstance(name, str) and _INSTALLED in name and name.endswith(".py"):
+    for name in module_files(sys.modules.values()):
+        if _INSTALLED in name and name.endswith(".py"):
             home, _, within = name.rpartition(_INSTALLED)
             file = Path(within)
             packages[_package_of(Path(home + _INSTALLED), file.parent) or file][file] = Path(name)

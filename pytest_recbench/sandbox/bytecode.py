@@ -9,14 +9,13 @@ import os
 import sys
 from importlib.util import cache_from_source
 from pathlib import Path
-from types import ModuleType
+
+from pytest_recbench.protocol.paths import module_files
 
 
 def list_libraries(folder: Path) -> None:
     """On a rank that is ending, leave the list of their files in the group's folder."""
-    # `vars`, because lazy modules answer any attribute by importing something.
-    modules = [vars(one) for one in list(sys.modules.values()) if isinstance(one, ModuleType)]
-    files = [str(one.get("__file__")) for one in modules]
+    files = module_files(sys.modules.values())
     sources = (name for name in files if "/site-packages/" in name and name.endswith(".py"))
     (folder / f"imported{os.getpid()}").write_bytes(os.fsencode("\0".join(sources)))
 

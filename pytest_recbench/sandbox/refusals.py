@@ -3,8 +3,9 @@
 import errno
 import os
 import traceback
-from collections.abc import Iterator
 from pathlib import Path
+
+from pytest_recbench.errors import with_contexts
 
 _TORCH_SAVE = ("torch.serialization", "save")
 _MAY_WRITE = (
@@ -24,7 +25,7 @@ def only_landlock(why: str) -> str:
 
 
 def in_a_view(error: BaseException) -> str | None:
-    for cause in _causes(error):
+    for cause in with_contexts(error):
         if isinstance(cause, OSError) and cause.errno in _IN_A_VIEW and (path := _path_of(cause)):
             return _stopped(path, _IN_A_VIEW[cause.errno])
     return None
@@ -32,7 +33,7 @@ def in_a_view(error: BaseException) -> str | None:
 
 def under_landlock(error: BaseException, database: Path | None, why: str) -> str:
     """A child process or native code names no path to us, so any failure gets some advice."""
-    for cause in _causes(error):
+    for cause in with_contexts(error):
         path = None
         if isinstance(cause, OSError) and cause.errno in (errno.EACCES, errno.EXDEV):
             path = _path_of(cause)
@@ -52,12 +53,6 @@ def under_landlock(error: BaseException, database: Path | None, why: str) -> str
 def _stopped(path: Path, reason: str) -> str:
     shown = f"{path.absolute()}{'/' * path.is_dir()}"
     return f"The write to {shown} was stopped, as {reason.replace('{path}', shown)}."
-
-
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    while error is not None:
-        yield error
-        error = error.__context__
 
 
 def _path_of(error: OSError) -> Path | None:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, NoReturn
 
+from pytest_recbench.errors import with_contexts
 from pytest_recbench.rank.instruments.places import frames_of_step, run_steps
 
 _WHY = "recbench has enough steps, and is stopping the loop"
@@ -89,6 +90,4 @@ def _raise_once_handled(frame: FrameType, event: str, _: object) -> Any:
 
 def follows_the_stop(error: BaseException | None) -> bool:
     """Whether this was raised while the loop was being unwound."""
-    while error is not None and not isinstance(error, EnoughSteps):
-        error = error.__context__
-    return error is not None
+    return any(isinstance(one, EnoughSteps) for one in with_contexts(error))
