@@ -42,6 +42,13 @@ def collectives_issued(group: dist.ProcessGroup) -> int | None:
         return None
 
 
+def wait_for_nccl_watchdogs() -> None:
+    """Wait until NCCL has dropped its records of the collectives that have ended."""
+    for group in live_groups():
+        if dist.get_backend(group) == "nccl":
+            group._wait_for_pending_works()  # type: ignore[attr-defined]
+
+
 def shard_placement(rank: int, device: torch.device) -> Any:
     """A value for the `placement` of a shard in a sharding plan."""
     return _remote_device(f"rank:{rank}/{device}")

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from pytest_recbench._compat.distributed import wait_for_nccl_watchdogs
 from pytest_recbench._compat.torch_runtime import free_cublas_workspaces, occupy_cuda_stream
 from pytest_recbench.errors import RecbenchError
 from pytest_recbench.records.device_types import DEVICE_TYPES, DeviceKind, DeviceType
@@ -63,6 +64,9 @@ class Device:
 
     def synchronize(self) -> None:
         pass
+
+    def drain(self) -> None:
+        """Wait until the work so far has ended, and the libraries hold no record of it."""
 
     def wait_for_stream(self) -> None:
         """Unlike `synchronize`, this skips other streams, which may be waiting for a later call."""
@@ -132,6 +136,10 @@ class CudaDevice(Device):
     def synchronize(self) -> None:
         torch.cuda.synchronize(self.torch)
 
+    def drain(self) -> None:
+        self.synchronize()
+        wait_for_nccl_watchdogs()
+
     def wait_for_stream(self) -> None:
         if not torch.cuda.is_current_stream_capturing():
             torch.cuda.current_stream().synchronize()
@@ -164,7 +172,9 @@ class CudaDevice(Device):
         return torch.cuda.max_memory_allocated(self.torch)
 
     def allocated_memory(self) -> int:
-        return torch.cuda.memory_allocated(self.torch)
+        # `memory_allocated` leaves a reference cycle behind, which would read as the step's leak.
+        statistics = torch.cuda.memory_stats_as_nested_dict(self.torch)
+        return int(statistics["allocated_bytes"]["all"]["current"])
 
     def total_memory(self) -> int:
         return int(torch.cuda.get_device_properties(self.torch).total_memory)

@@ -6,6 +6,7 @@ import. Libraries are left out, since the launcher may or may not have loaded th
 """
 
 import builtins
+import os
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
@@ -23,6 +24,7 @@ from pytest_recbench.rank.instruments.sampler import LineSampler
 from pytest_recbench.records.counts import Site
 
 _SMALLEST = 2**20
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 
 
 class ImportMemory:
@@ -30,7 +32,7 @@ class ImportMemory:
 
     def __init__(self, project: Path) -> None:
         self._project = project.resolve()
-        self._is_users = cache(lambda file: in_project(Path(file).resolve(), self._project))
+        self._is_users = cache(self._is_in_project)
         self._sizes: Counter[str] = Counter()
         self._imports: dict[str, set[str]] = defaultdict(set)
         self._level = host.resident_memory()
@@ -40,6 +42,11 @@ class ImportMemory:
         self._patch.start()
         self._sampler = LineSampler(Places(project))
         self._sampler.start()
+
+    def _is_in_project(self, file: str) -> bool:
+        # pathlib imports as it runs in Python 3.12.3, so its own file must be ruled out without it.
+        is_standard = file.startswith(_STANDARD_LIBRARY)
+        return not is_standard and in_project(Path(file).resolve(), self._project)
 
     def stop(self) -> None:
         self._watching = False

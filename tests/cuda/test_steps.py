@@ -93,6 +93,10 @@ def test_memory_kept_on_the_device_is_a_leak(run):
     assert run.value("test_leak", "retained_bytes") >= 0.95 * MIB / 16
 
 
+def test_nccls_records_of_finished_collectives_are_no_leak(run):
+    assert run.value("test_many_collectives", "retained_bytes") == 0
+
+
 @pytest.mark.parametrize("form", ["step", "loop", "script", "iterate"])
 def test_clean_up_runs_in_the_process_that_only_counted(run, form):
     events = defaultdict(list)

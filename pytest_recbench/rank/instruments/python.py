@@ -123,10 +123,12 @@ def count_python(
     try:
         for number in range(count.python_passes):
             collections.append({"full": 0})
+            world.device.drain()
             world.barrier()
             counter.calls, level = 0, MemoryLevel(world.device)
             with counter.counting() if can_count else contextlib.nullcontext():
                 run_steps(step, steps)
+            world.device.drain()
             world.barrier()
             kept.append(level.kept_per_step(steps))
             calls.append({"": counter.calls})

@@ -106,19 +106,22 @@ def watching_imports(cost: SetupCost, after_library: Callable[[], None]) -> Iter
         nonlocal in_library
         if in_library or threading.get_ident() != thread:
             return plain(name, globals, locals, fromlist, level)
-        package = (globals or {}).get("__package__") if level else name
-        if not (package and is_library(package.partition(".")[0])):
-            return plain(name, globals, locals, fromlist, level)
-        known, began, held = len(sys.modules), time.monotonic(), host.resident_memory()
+        package = ((globals or {}).get("__package__") if level else name) or ""
+        # Set first, since `is_library` imports too: pathlib does so as it runs in Python 3.12.3.
         in_library = True
         try:
-            return plain(name, globals, locals, fromlist, level)
+            if package and is_library(package.partition(".")[0]):
+                known, began, held = len(sys.modules), time.monotonic(), host.resident_memory()
+                try:
+                    return plain(name, globals, locals, fromlist, level)
+                finally:
+                    if len(sys.modules) > known:
+                        after_library()
+                        cost.leave_out(time.monotonic() - began)
+                        cost.library_memory += host.resident_memory() - held
         finally:
-            if len(sys.modules) > known:
-                after_library()
-                cost.leave_out(time.monotonic() - began)
-                cost.library_memory += host.resident_memory() - held
             in_library = False
+        return plain(name, globals, locals, fromlist, level)
 
     with mock.patch.object(builtins, "__import__", watched_import):
         yield

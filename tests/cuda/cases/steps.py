@@ -96,6 +96,11 @@ def test_leak(recbench):
     recbench(step)
 
 
+def test_many_collectives(recbench):
+    sent, received = (torch.ones(4, device=recbench.device) for _ in range(2))
+    recbench(lambda: [dist.all_to_all_single(received, sent) for _ in range(12)])
+
+
 def note(test, event):
     Path("logs").mkdir(exist_ok=True)
     with Path(f"logs/{test}.log").open("a") as log:

@@ -30,6 +30,8 @@ _groups = set()
 _streams = defaultdict(Stream)
 _unawaited = {}
 _listeners = []
+_backlog = []
+"""A record of each collective, which stays until the watchdog has seen it end."""
 _plain_wait = dist.Work.wait
 
 
@@ -41,6 +43,7 @@ def run(op, args, kwargs, tensors, compute):
         return op(*args, **kwargs)
     process.check()
     clock.spend(_ON_HOST)
+    _backlog.append(bytes(1000))
     name = op._schema.name.removeprefix("c10d::")
     result = compute(op, args, kwargs, tensors, place=False)
     stream = current_stream()
@@ -115,6 +118,7 @@ def install(torch):
     dist.init_process_group = distributed_c10d.init_process_group = init
     dist.is_nccl_available = lambda: True
     dist.Work.wait = _wait
+    dist.ProcessGroup._wait_for_pending_works = lambda group: _backlog.clear()
     distributed_c10d.default_pg_nccl_timeout = distributed_c10d.default_pg_timeout
     torch._C._nccl_version = lambda: _VERSION
     torch._C._nccl_version_suffix = lambda: b""

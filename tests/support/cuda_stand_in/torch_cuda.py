@@ -104,6 +104,9 @@ def install(torch):
         "CUDAGraph": graphs.CUDAGraph,
         "is_current_stream_capturing": lambda: streams.runtime.capture is not None,
         "memory_allocated": lambda device=None: allocator.allocated,
+        "memory_stats_as_nested_dict": lambda device=None: {
+            "allocated_bytes": {"all": {"current": allocator.allocated}}
+        },
         "max_memory_allocated": lambda device=None: allocator.peak,
         "reset_peak_memory_stats": allocator.reset_peak,
         "empty_cache": lambda: None,
