@@ -30,8 +30,6 @@ _groups = set()
 _streams = defaultdict(Stream)
 _unawaited = {}
 _listeners = []
-_backlog = []
-"""A record of each collective, which stays until the watchdog has seen it end."""
 _plain_wait = dist.Work.wait
 
 
@@ -43,7 +41,6 @@ def run(op, args, kwargs, tensors, compute):
         return op(*args, **kwargs)
     process.check()
     clock.spend(_ON_HOST)
-    _backlog.append(bytes(1000))
     name = op._schema.name.removeprefix("c10d::")
     result = compute(op, args, kwargs, tensors, place=False)
     stream = current_stream()
@@ -118,7 +115,7 @@ def install(torch):
     dist.init_process_group = distributed_c10d.init_process_group = init
     dist.is_nccl_available = lambda: True
     dist.Work.wait = _wait
-    dist.ProcessGroup._wait_for_pending_works = lambda group: _backlog.clear()
+    dist.ProcessGroup._wait_for_pending_works = lambda group: None
     distributed_c10d.default_pg_nccl_timeout = distributed_c10d.default_pg_timeout
     torch._C._nccl_version = lambda: _VERSION
     torch._C._nccl_version_suffix = lambda: b""
