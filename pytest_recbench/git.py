@@ -87,10 +87,38 @@ def changed_since(root: Path, commit: str, folder: Path) -> dict[str, bytes]:
     """The commit's files in `folder` that the working tree has changed or removed, as they were."""
     options = ("--name-only", "-z", "--no-renames", "--diff-filter=MD")
     names = _git(root, "diff", *options, commit, "--", f":(literal){folder.relative_to(root)}")
-    return {
-        name: os.fsencode(_git(root, "cat-file", "blob", f"{commit}:{name}"))
-        for name in filter(None, names.split("\0"))
-    }
+    return {name: read(root, commit, root / name) for name in filter(None, names.split("\0"))}
+
+
+def read(root: Path, commit: str, path: Path) -> bytes:
+    """Return a file as the commit has it."""
+    return os.fsencode(_git(root, "cat-file", "blob", f"{commit}:{path.relative_to(root)}"))
+
+
+def history(root: Path, path: Path) -> list[tuple[str, bool]]:
+    """List the first-parent commits that changed a file or a folder, newest first.
+
+    Each comes with whether it is where a shallow clone ends, so that the change may be older.
+    """
+    if not _git(root, "rev-list", "-1", "--ignore-missing", "HEAD"):
+        return []
+    shallow = _git(root, "rev-parse", "--is-shallow-repository") == "true"
+    options = ("--first-parent", "--no-show-signature", "--no-follow", "--format=%H %P")
+    lines = _git(root, "log", *options, "--", f":(literal){path.relative_to(root)}").splitlines()
+    return [(line.split()[0], shallow and len(line.split()) == 1) for line in lines]
+
+
+def differences(root: Path, old: str, new: str | None) -> tuple[list[str], list[str], list[str]]:
+    """List what `new`, or else the working tree, has changed or added, removed, and not tracked."""
+    options = ("--name-status", "-z", "--no-renames", "--no-relative", "--ignore-submodules=none")
+    fields = _git(root, "diff", *options, old, *filter(None, [new]), "--").split("\0")
+    changes = list(zip(fields[::2], fields[1::2], strict=False))
+    others = "" if new else _git(root, "ls-files", "-z", "--others", "--exclude-standard")
+    return (
+        [name for status, name in changes if status != "D"],
+        [name for status, name in changes if status == "D"],
+        list(filter(None, others.split("\0"))),
+    )
 
 
 def export(root: Path, commit: str, target: Path) -> None:

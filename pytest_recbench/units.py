@@ -58,3 +58,8 @@ def name_ranks(ranks: Iterable[int]) -> str:
         else:
             spans += map(str, range(first, last + 1))
     return f"rank{'s' if len(numbers) > 1 else ''} {', '.join(spans)}"
+
+
+def rounded(value: float) -> float:
+    """Round to four significant digits, which keeps stored files short."""
+    return float(f"{value:.4g}")

@@ -46,7 +46,7 @@ def wait_for_nccl_watchdogs() -> None:
     """Wait until NCCL has dropped its records of the collectives that have ended."""
     for group in live_groups():
         if dist.get_backend(group) == "nccl":
-            group._wait_for_pending_works()  # type: ignore[attr-defined]
+            group._wait_for_pending_works()
 
 
 def shard_placement(rank: int, device: torch.device) -> Any:

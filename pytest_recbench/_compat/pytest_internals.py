@@ -36,13 +36,6 @@ def tear_down_other_scopes(item: pytest.Item) -> None:
     item.session._setupstate.teardown_exact(item.parent)  # type: ignore[arg-type]
 
 
-def run_unreported(item: pytest.Item, following: pytest.Item | None) -> list[pytest.TestReport]:
-    """Set up, call and tear down a test, and leave the logging of its reports to the caller."""
-    from _pytest.runner import runtestprotocol
-
-    return runtestprotocol(item, log=False, nextitem=following)
-
-
 def has_option(parser: pytest.Parser, flag: str) -> bool:
     """Whether any plugin or conftest has added a command-line option such as `--gpus`."""
     groups = [*parser._groups, parser._anonymous]

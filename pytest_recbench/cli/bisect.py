@@ -51,7 +51,8 @@ class _Pairs:
         return [
             result
             for result in results.benchmarks
-            if self.metric in result.metrics and result.metrics[self.metric].baseline is not None
+            if (metric := result.metrics.get(self.metric))
+            and (metric.baseline is not None or result.not_timed)
         ]
 
     def cost(self, result: BenchmarkResult) -> float:
@@ -87,7 +88,7 @@ def _search(commits: list[tuple[str, str]], pairs: _Pairs) -> int:
     worst = max(results, key=lambda r: (reading(r).verdict == "regressed", pairs.cost(r)))
     _say(f"{worst.id}: {movement(pairs.metric, reading(worst))}")
     if reading(worst).verdict != "regressed":
-        _say(f"Nothing to look for: that is {reading(worst).verdict}.")
+        _say(f"Nothing to look for: {worst.not_timed or f'that is {reading(worst).verdict}'}.")
         return 1
     exact = metric_of(pairs.metric, reading(worst)).exact
     whole = min(1.0, pairs.cost(worst)) if exact else pairs.cost(worst)

@@ -19,6 +19,7 @@ from pytest_recbench.records.results import BASELINES, Observations, Report
 from pytest_recbench.records.store import nearest
 from pytest_recbench.settings.vocabulary import validate
 
+_OF_THE_RUN = {"notes", "diagnosis", "not_timed", "timed_against"}
 Source = Report | list[BaselineFile]
 
 
@@ -104,9 +105,7 @@ def _benchmarks(
             rules = Rules(tolerance, result.gate, trusts_predicted_time=calibrated, limits=limits)
             # Its notes and its diagnosis are of another comparison.
             seen = Observations(
-                **result.model_dump(
-                    include=Observations.model_fields.keys() - {"notes", "diagnosis"}
-                )
+                **result.model_dump(include=Observations.model_fields.keys() - _OF_THE_RUN)
             )
             crashed = result.error or not result.complete
             ending = Ending("failed", result.error, result.complete) if crashed else None

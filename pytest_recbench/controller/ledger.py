@@ -87,7 +87,8 @@ class Ledger:
                 expected[test_id] = "it did not call recbench(...)"
         no_result = {id_: one.no_result for id_, one in self.conclusions.items() if one.no_result}
         # Variants are ranked after the last test, so until then none lacks a ranking.
-        sets = self.outlook.variant_sets if finished else list(self.variant_times)
+        is_ranked = finished and not options.policy.updating
+        sets = self.outlook.variant_sets if is_ranked else list(self.variant_times)
         absent = no_result | self.out_of_ranking
         rankings, unranked = build_rankings(sets, results, absent, self.variant_times)
         facts = RunFacts(

@@ -16,10 +16,10 @@ class Progress:
 
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
-        self._name = self._activity = self._round = ""
+        self._name = self._activity = ""
         self._started = self._shown = 0.0
         self._drawn = False
-        self._expected = self._later = self._done = self._under_way = 0
+        self._expected = self._done = self._under_way = 0
         self._first_started = 0.0
 
     @property
@@ -30,18 +30,18 @@ class Progress:
     def expect(self, tests: int) -> None:
         self._expected = tests
 
-    def start_round(self, number: int, tests: int, later: int) -> None:
-        """So many tests run again now, and `later` launches are expected in further rounds."""
-        self._round = f"round {number}: "
-        self._expected += tests + later - self._later
-        self._later = later
+    def expect_another(self) -> None:
+        """A test has turned out to need one more run."""
+        self._expected += 1
 
-    def start(self, name: str, tests: int = 1) -> None:
-        """The next piece of work, which should take about as long as so many tests."""
+    def start(self, name: str, tests: int = 1, *, announced: bool = True) -> None:
+        """Begin a piece of work that should take about as long as so many tests.
+
+        `announced` says that pytest has just printed something, which is sign of life enough.
+        """
         self._name, self._activity = name, "setting up"
         self._started = time.monotonic()
-        # pytest prints nothing for a test that waits for the next round.
-        if not (self._round and self._shown):
+        if announced:
             self._shown = self._started
         self._done, self._under_way = self._done + self._under_way, tests
         if not self._done:
@@ -68,7 +68,7 @@ class Progress:
         now = time.monotonic()
         if now - self._shown < _REDRAW or (reporter := self._reporter) is None:
             return
-        status = f"{self._round}{activity}, {now - self._started:.0f} s{self._time_left(now)}"
+        status = f"{activity}, {now - self._started:.0f} s{self._time_left(now)}"
         # It is a method in every pytest but 8.4.0, which made it a bool.
         on_terminal = reporter.isatty() if callable(reporter.isatty) else reporter.isatty
         if on_terminal:

@@ -1,16 +1,17 @@
 """Stands in for a distributed test: each phase runs on ranks, and its outcome is raised here."""
 
 import contextlib
-from collections.abc import Iterator
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from inspect import getsource
 from pathlib import Path
 
 import pytest
-from greenlet import getcurrent, greenlet
 
 from pytest_recbench._compat.pytest_internals import skip_at_the_test
-from pytest_recbench.controller import other_plugins
+from pytest_recbench.controller import other_plugins, rounds
 from pytest_recbench.controller.collection import reason_of
 from pytest_recbench.controller.groups.failures import (
     RanksError,
@@ -25,6 +26,7 @@ from pytest_recbench.controller.run_options import RunOptions
 from pytest_recbench.controller.runner import BenchmarkRunner
 from pytest_recbench.controller.slips import remarks_on_settings
 from pytest_recbench.controller.trials.launch import Launch
+from pytest_recbench.controller.trials.trial import RUNS, Trial
 from pytest_recbench.errors import RecbenchError
 from pytest_recbench.gate.allowances import allowing_all
 from pytest_recbench.gate.launches import LaunchData
@@ -52,28 +54,32 @@ class Proxy:
     """One distributed test in the user's pytest, in place of its set-up, call and teardown.
 
     Each of those has the ranks run that phase, and raises their outcome here. If the call reaches
-    `recbench(step)` a trial measures it, and the test fails if the gate says so. The result is
-    finished once pytest has reported the teardown, since only then is the outcome known.
+    `recbench(step)`, a trial measures it in as many runs as it needs, and the test fails if the
+    gate says so. Some or all of those runs may have been taken while an earlier benchmark had its
+    turn, so each phase's outcome is kept until pytest asks for it.
     """
 
     def __init__(self, item: pytest.Item, settings: Settings, services: Services) -> None:
         self.settings = settings
         self.following: Proxy | None = None
-        self.shares_groups = False
-        """Whether its trial may wait for a later round."""
-        self._trial: greenlet | None = None
-        """Where it shares groups, its call runs in this, which can stop and go on later."""
-        self.launches: list[LaunchData] = []
-        """Those of its trial, which are kept only if it is to be ranked."""
-        self._evidence: Evidence | None = None
-        self._reports: list[pytest.TestReport] = []
-        self._torn_down = False
+        self.sharing: Sequence[Proxy] = [self]
+        """Itself, and the benchmarks after it with which it shares groups of ranks."""
+        self.launches: tuple[LaunchData, LaunchData] | None = None
+        """Those with its counters and its sample, which are kept only if it is to be ranked."""
         self._item = item
         self._services = services
-        self._reached_ranks = False
         self._ignored = ""
         script = settings.script is not None or _calls_script(item)
         self._sandbox = SandboxSpec(script=script, writes=settings.writes)
+        self._reset()
+
+    def _reset(self) -> None:
+        self._is_set_up = self._is_called = self._on_ranks = False
+        self._trial: Trial | None = None
+        self._errors: dict[str, BaseException] = {}
+        self._durations: dict[str, float] = defaultdict(float)
+        self._evidence: Evidence | None = None
+        self._reports: list[pytest.TestReport] = []
 
     def install(self) -> None:
         """The item stays, with its class, marks and id: other plugins know it by those."""
@@ -90,25 +96,25 @@ class Proxy:
         return self.settings.device, self.settings.world_size
 
     @property
-    def usual_launches(self) -> int:
-        options = self._services.options
-        return options.trial.usual_launches(self.settings.budget, options.policy)
-
-    @property
-    def is_waiting(self) -> bool:
-        """Whether its trial has stopped part of the way, to go on in the next round."""
-        return self._trial is not None and not self._trial.dead
-
-    def abandon(self) -> None:
-        if self._trial:
-            self._trial.throw()
+    def place_in_line(self) -> tuple[object, ...] | None:
+        """Runs of one kind come together, and among those, the ones that one group can serve."""
+        if self._errors:
+            return None
+        if not self._is_called:
+            return 0, 0
+        if not (self._trial and (run := self._trial.next_run)):
+            return None
+        return RUNS.index(run), self._trial.runs.count(run), self.shape, self._trial.reference_name
 
     def _setup(self) -> None:
-        settings = self.settings
-        self._services.progress.start(self._item.name)
-        if self.is_waiting:
-            return
-        with self._phase("setup"):
+        if not self._is_set_up:
+            self._services.progress.start(self._item.name)
+            self._set_up()
+        self._replay("setup")
+
+    def _set_up(self) -> None:
+        self._is_set_up, settings = True, self.settings
+        with self._recording("setup"):
             if why := self._services.options.devices.shortage(settings.device, settings.world_size):
                 raise RanksError("unsupported", why)
             if settings.cuda_graph and not DEVICE_TYPES[settings.device].accelerator:
@@ -119,13 +125,21 @@ class Proxy:
             side = self._services.ranks.side
             with other_plugins.paused(self._item):
                 side.get_ready(test)
-            self._reached_ranks = True
+            self._on_ranks = True
             side.begin()
 
     def test(self) -> Test:
         following, options = self.following, self._services.options
-        next_id = following.id if following and following.shape == self.shape else None
-        test = Test(self.id, *self.shape, self.settings.timeout, next_id, sandbox=self._sandbox)
+        test = Test(
+            self.id,
+            *self.shape,
+            self.settings.timeout,
+            following.id if following and following.shape == self.shape else None,
+            sandbox=self._sandbox,
+            # On a GPU, the run that counts is not timed.
+            timed=options.policy.mode != "counters"
+            and not DEVICE_TYPES[self.settings.device].accelerator,
+        )
         return options.trial.prepare(test, options.devices, self.settings, our_fixtures(self._item))
 
     def _account_for_keys(self, path: Path) -> None:
@@ -136,56 +150,59 @@ class Proxy:
         self._ignored = f"ignored in {path.name}: {file.ignored}" if file.ignored else ""
 
     def _call(self) -> None:
-        if not self.shares_groups:
-            self._measure()
-            return
-        self._trial = self._trial or greenlet(self._measure)
-        self._trial.switch()
+        while self.place_in_line:
+            first, *others = rounds.waiting(self.sharing)
+            alike = others and others[0].place_in_line == first.place_in_line
+            with contextlib.nullcontext() if first is self else other_plugins.paused(self._item):
+                first.take_run(others[0].id if alike else None)
+        if self._trial and "call" not in self._errors:
+            with self._recording("call"):
+                self._judge(self._trial)
+        self._replay("call")
 
-    def _await_round(self) -> None:
-        ranks = self._services.ranks
-        sides = [ranks.side]
-        ranks.side.teardown()
-        if self._services.options.pairing:
-            sides.append(ranks.control.side)
-            # The control's teardown is no part of the test under way.
-            with contextlib.suppress(RanksError):
-                ranks.control.side.teardown()
-        self._services.progress.clear()
-        with contextlib.ExitStack() as stack:
-            for transcript in ranks.transcripts:
-                stack.enter_context(transcript.set_aside())
-            protocol = getcurrent().parent
-            assert protocol is not None
-            protocol.switch()
-        for side in sides:
-            side.return_to(self.test())
+    def take_run(self, next_id: str | None) -> None:
+        """Run the test once more on ranks, to the end of its teardown."""
+        progress = self._services.progress
+        if self._is_called or not self._is_set_up:
+            progress.start(self._item.name, announced=False)
+        if not self._is_set_up:
+            self._set_up()
+        if not self._errors:
+            with self._recording("call"):
+                if self._trial:
+                    self._on_ranks = True
+                    self._trial.take_run(next_id)
+                else:
+                    self._take_first_run()
+        self._tear_down()
+        if self.place_in_line:
+            progress.expect_another()
 
-    def _measure(self) -> None:
+    def _take_first_run(self) -> None:
         side, runner = self._services.ranks.side, self._services.runner
+        self._is_called = True
         self._services.progress.set("running")
-        with self._phase("call"):
-            if not (ready := side.call()):
-                runner.check_needs_no_measuring(self._item)
-                return
-            self._sandbox = side.test.sandbox
-            launch = Launch(side, ready)
-            trial = runner.trial_for(
-                launch, self.settings, self._await_round if self.shares_groups else None
-            )
-            evidence = trial.run()
-            if self.settings.versus:
-                self.launches = [one.data for one in trial.launches]
-            evidence.observations.notes += remarks_on_settings(self.settings, launch.data)
+        if not (ready := side.call()):
+            runner.check_needs_no_measuring(self._item)
+            return
+        self._sandbox = side.test.sandbox
+        self._trial = runner.trial_for(Launch(side, ready), self.settings)
+        self._trial.begin()
+
+    def _judge(self, trial: Trial) -> None:
+        evidence = trial.evidence()
+        evidence.observations.notes += remarks_on_settings(self.settings, trial.sample)
+        if self.settings.versus:
+            self.launches = trial.first.data, trial.sample
         self._evidence = evidence
         self._note_unread_sweeps(self._evidence)
         if self._ignored:
             self._evidence.observations.notes.append(self._ignored)
         result = build_result(self._evidence)
-        step_times = [time for turn in launch.data.turns for time in turn.step_times()]
-        other_plugins.hand_over(self._item, result, step_times)
+        other_plugins.hand_over(self._item, result, trial.sample.step_times())
         if result.outcome == "failed":
-            pytest.fail(runner.failure_message(self._item, result), pytrace=False)
+            message = self._services.runner.failure_message(self._item, result)
+            self._errors["call"] = pytest.fail.Exception(message, pytrace=False)
 
     def _note_unread_sweeps(self, evidence: Evidence) -> None:
         seen, read = evidence.observations, evidence.comparison.current.settings
@@ -203,29 +220,24 @@ class Proxy:
         ]
 
     def _teardown(self) -> None:
-        if self.is_waiting:
-            return
-        reached, self._reached_ranks = self._reached_ranks, False
-        if not reached:
-            return
-        with self._phase("teardown"):
-            self._services.ranks.side.teardown()
-            self._torn_down = True
+        self._tear_down()
+        self._replay("teardown")
+
+    def _tear_down(self) -> None:
+        if self._on_ranks:
+            with self._recording("teardown"):
+                self._services.ranks.side.teardown()
+            self._on_ranks = False
 
     def note_report(self, report: pytest.TestReport) -> None:
         """Called with pytest's report of each phase, after other plugins have had their say."""
         self._reports.append(report)
-        if self.is_waiting and report.when == "teardown":
-            self._reports.clear()
-        elif self.is_waiting and not report.passed:
-            # Another plugin has skipped or failed the test, and would do so in every round.
-            self.abandon()
+        report.duration = self._durations.get(report.when or "", report.duration)
 
     def conclude(self) -> TestConclusion:
         """After the teardown's report. The proxy is then ready for a rerun of its test."""
-        reports, self._reports = self._reports, []
-        evidence, self._evidence = self._evidence, None
-        torn_down, self._torn_down = self._torn_down, False
+        reports, evidence, torn_down = self._reports, self._evidence, "teardown" not in self._errors
+        self._reset()
         if evidence is None:
             reason = next((_stored_reason(report) for report in reports if not report.passed), None)
             return TestConclusion(id=self.id, no_result=reason)
@@ -237,21 +249,36 @@ class Proxy:
         return TestConclusion(id=self.id, result=result)
 
     @contextlib.contextmanager
-    def _phase(self, when: str) -> Iterator[None]:
+    def _recording(self, when: str) -> Iterator[None]:
+        """Keep the output, the time and the error of a phase."""
+        started = time.monotonic()
+        for transcript in self._services.ranks.transcripts:
+            transcript.phase = self.id, when
         try:
             yield
+        except RunEndedError as error:
+            raise pytest.exit.Exception(error.text, error.returncode) from None
         except RanksError as error:
-            raise self._as_outcome(error) from None
+            self._errors[when] = self._as_outcome(error)
         except RecbenchError as error:
-            raise pytest.fail.Exception(str(error), pytrace=False) from None
+            self._errors[when] = pytest.fail.Exception(str(error), pytrace=False)
+        except BaseException:
+            self._replay_output(when)  # as when another plugin's timeout ends the test
+            raise
         finally:
+            self._durations[when] += time.monotonic() - started
             self._services.progress.clear()
-            for transcript in self._services.ranks.transcripts:
-                transcript.replay(self._item, when)
+
+    def _replay(self, when: str) -> None:
+        self._replay_output(when)
+        if error := self._errors.get(when):
+            raise error
+
+    def _replay_output(self, when: str) -> None:
+        for transcript in self._services.ranks.transcripts:
+            transcript.replay(self._item, when)
 
     def _as_outcome(self, error: RanksError) -> BaseException:
-        if isinstance(error, RunEndedError):
-            return pytest.exit.Exception(error.text, error.returncode)
         if error.outcome == "xfailed":
             return pytest.xfail.Exception(error.text)
         text = error.text
@@ -261,7 +288,7 @@ class Proxy:
             text += "; --recbench-strict allows no skip for that. Deselect the test if it is meant"
         elif error.outcome != "failed":
             return skip_at_the_test(text)
-        if self._reached_ranks:
+        if self._on_ranks:
             text = self._services.options.trial.explain_failure(
                 self._services.ranks.side.test, text
             )

@@ -25,7 +25,6 @@ from pytest_recbench.controller.run_options import RunOptions
 from pytest_recbench.controller.terminal import Terminal
 from pytest_recbench.controller.timesheet import Timesheet
 from pytest_recbench.controller.transcript import Transcript
-from pytest_recbench.controller.trials.trial import Control
 from pytest_recbench.ids import file_of
 from pytest_recbench.protocol.handshake import read_secret
 from pytest_recbench.protocol.host_messages import Admitted
@@ -94,10 +93,11 @@ class RankManager:
         self._path = [str(config.invocation_params.dir / entry) for entry in sys.path]
         self.terminal = Terminal(config)
         self.transcripts = [Transcript(config, progress, terminal=self.terminal)]
-        if options.pairing:
-            self.transcripts.append(
-                Transcript(config, progress, control=options.pairing.compared_with.name)
-            )
+        self._references: dict[str, Side] = {}
+        pairing = options.pairing
+        self._checks_out = bool(pairing and pairing.revision) or (
+            options.baselines_in_git and not options.policy.updating
+        )
 
     def expect(self, timeouts: dict[pytest.Item, float], modules: list[str]) -> None:
         """After collection and before any test: what tests change is not for others' ranks."""
@@ -125,7 +125,7 @@ class RankManager:
     @cached_property
     def side(self) -> Side:
         job = self._job()
-        if revision := self._config.option.recbench_revision:
+        if revision := self._options.revision:
             job.revision, job.reference = revision, _folder_name()
         return self._new_side(None, job, self.transcripts[0])
 
@@ -133,24 +133,29 @@ class RankManager:
         """Another side of the working tree, for launches that belong to no running test."""
         return self._new_side(None, self._job(), Transcript(self._config, self._progress))
 
-    @cached_property
-    def control(self) -> Control:
-        assert self._options.pairing is not None
-        return Control(self._options.pairing.compared_with, self._control_side(self._job()))
+    def reference_side(self, name: str, commit: str | None, python: str | None) -> Side:
+        """Return the side that runs this reference. Only one reference keeps ranks at a time."""
+        if name not in self._references:
+            self._references[name] = self._reference_side(self._job(), name, commit, python)
+        for other in self._references.keys() - {name}:
+            self._references[other].stop()
+        return self._references[name]
 
     def surveyor(self, paths: list[Path]) -> Side:
-        """A side like the control, which collects these paths and not only our tests' files."""
-        job = self._job()
+        """Return a side like the reference, which collects these paths and not only our files."""
+        job, pairing = self._job(), self._options.pairing
+        assert pairing is not None
         # Under today's test files, a benchmark that was removed from one would not be missed.
         job.survey, job.current_tests = list(map(str, paths)), CurrentTests()
-        return self._control_side(job)
+        commit = pairing.revision.commit if pairing.revision else None
+        return self._reference_side(job, pairing.compared_with.name, commit, pairing.python)
 
-    def _control_side(self, job: Job) -> Side:
-        pairing = self._options.pairing
-        assert pairing is not None
-        job.revision = pairing.revision.commit if pairing.revision else None
-        job.reference = _folder_name()
-        return self._new_side(pairing.python, job, self.transcripts[1])
+    def _reference_side(self, job: Job, name: str, commit: str | None, python: str | None) -> Side:
+        job.revision, job.reference = commit, _folder_name()
+        transcript = Transcript(self._config, self._progress, control=name)
+        transcript.phase = self.transcripts[0].phase
+        self.transcripts.append(transcript)
+        return self._new_side(python, job, transcript)
 
     def _new_side(self, python: str | None, job: Job, transcript: Transcript) -> Side:
         starter = GroupStarter(partial(self._place, python), job, transcript, self._limits)
@@ -166,7 +171,6 @@ class RankManager:
         return Placement(hosts, world_size, self._runtime(python, device), remote=self.pool.remote)
 
     def _job(self) -> Job:
-        pairing = self._options.pairing
         return Job(
             args=[str(arg) for arg in self._config.invocation_params.args],
             cwd=str(self._config.invocation_params.dir),
@@ -180,8 +184,8 @@ class RankManager:
             current_tests=self.current_tests,
             shared_folder=self.pool.shared_folder,
             timed=self._options.policy.mode != "counters",
-            paired=pairing is not None,
-            checks_out=bool(pairing and pairing.revision),
+            watches_files=self._options.baselines_in_git or self._options.pairing is not None,
+            checks_out=self._checks_out,
             no_terminal=self.terminal.why_absent(),
         )
 
@@ -208,8 +212,7 @@ class RankManager:
 
     def _develops_the_stack(self) -> bool:
         """If TorchRec itself is the project, each side of a pair must import its own."""
-        pairing = self._options.pairing
-        if not (pairing and pairing.revision):
+        if not self._checks_out:
             return False
         specs = [util.find_spec(name) for name in ("torch", "torchrec", "fbgemm_gpu")]
         origins = [Path(spec.origin).resolve() for spec in specs if spec and spec.origin]

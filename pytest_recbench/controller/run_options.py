@@ -11,10 +11,8 @@ import pytest
 from pytest_recbench import git, stack
 from pytest_recbench.controller.groups.allocation import Devices, choose_devices
 from pytest_recbench.controller.groups.cluster import ClusterOptions
-from pytest_recbench.controller.trials.live import LiveTrial
-from pytest_recbench.controller.trials.sequential import SequentialTrial
+from pytest_recbench.controller.trials.measured import MeasuredTrial
 from pytest_recbench.controller.trials.simulated import SimulatedDevices, SimulatedTrial
-from pytest_recbench.controller.trials.stored import StoredTrial, UpdateTrial
 from pytest_recbench.controller.trials.trial import Trial
 from pytest_recbench.errors import RecbenchError
 from pytest_recbench.gate.allowances import OPTION, Allowance, parse_allowance, read_trailers
@@ -49,7 +47,14 @@ class RunOptions:
 
     trial: type[Trial]
     project: Path
-    """The folder of the code under test: the repository, in a run paired with a revision."""
+    """The folder of the code under test: the repository, in a run that may check a commit out."""
+    in_repository: bool
+    """Whether the baseline folder is within a git repository."""
+    baselines_in_git: bool
+    """Whether it has been committed, so that benchmarks can be timed against that code."""
+    revision: str | None
+    """The commit that stands in for the working tree, in a bisection."""
+    one_at_a_time: bool
     devices: Devices
     policy: Policy
     allowances: list[Allowance]
@@ -84,9 +89,20 @@ def read_options(config: pytest.Config) -> RunOptions:
     pairing = _pairing(config)
     given = [parse_allowance(text, OPTION) for text in option.recbench_allow or []]
     trailers, notes = read_trailers(_commits_of_the_change(config, pairing))
+    repository = None if pairing else _repository_of(config.rootpath, baselines)
+    is_timed = option.recbench_gate != "counters" and not under_xdist
+    has_use = (is_timed or option.recbench_update) and not option.recbench_simulate
+    committed = bool(repository and has_use and git.history(repository, baselines.resolve()))
+    project = repository if repository and committed else config.rootpath
+    if pairing and pairing.revision:
+        project = pairing.revision.repository
     return RunOptions(
-        trial=_trial(config),
-        project=pairing.revision.repository if pairing and pairing.revision else config.rootpath,
+        trial=SimulatedTrial if option.recbench_simulate else MeasuredTrial,
+        project=project,
+        in_repository=repository is not None,
+        baselines_in_git=committed,
+        revision=option.recbench_revision,
+        one_at_a_time=option.recbench_pairing == "sequential",
         devices=_devices(config),
         policy=Policy(
             mode=option.recbench_gate or "all",
@@ -116,13 +132,13 @@ def _commits_of_the_change(config: pytest.Config, pairing: Pairing | None) -> li
     return git.messages_since(pairing.revision.repository, pairing.revision.commit)
 
 
-def _trial(config: pytest.Config) -> type[Trial]:
-    option = config.option
-    if option.recbench_simulate:
-        return SimulatedTrial
-    if option.recbench_against or option.recbench_against_python:
-        return SequentialTrial if option.recbench_pairing == "sequential" else LiveTrial
-    return UpdateTrial if option.recbench_update else StoredTrial
+def _repository_of(root: Path, baselines: Path) -> Path | None:
+    """Return the repository that holds both the tests and their baselines, if there is one."""
+    try:
+        repository = git.repository_root(root)
+    except RecbenchError:
+        return None
+    return repository if baselines.resolve().is_relative_to(repository) else None
 
 
 def _file(config: pytest.Config, option: str) -> Path | None:

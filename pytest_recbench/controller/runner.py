@@ -3,7 +3,6 @@
 import contextlib
 import os
 import shlex
-from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from pytest_recbench import git
 from pytest_recbench.controller import other_plugins
 from pytest_recbench.controller.progress import Progress
 from pytest_recbench.controller.rank_manager import RankManager
+from pytest_recbench.controller.references import References
 from pytest_recbench.controller.run_options import RunOptions
 from pytest_recbench.controller.trials.launch import Launch
 from pytest_recbench.controller.trials.trial import Trial, TrialOptions
@@ -29,12 +29,13 @@ from pytest_recbench.gate.updated_baselines import ChangedFile, updated_baseline
 from pytest_recbench.records.baselines import BaselineFile
 from pytest_recbench.records.files import parse_file, parse_json, read_file
 from pytest_recbench.records.metrics import KINDS
-from pytest_recbench.records.results import BenchmarkResult
+from pytest_recbench.records.results import BASELINES, BenchmarkResult
 from pytest_recbench.records.store import BaselineStore
 from pytest_recbench.redaction import redact
 from pytest_recbench.report.failure import BaselineHelp, failure_message
 from pytest_recbench.settings.vocabulary import Settings
 
+ONE_AT_A_TIME = "the run has --recbench-pairing sequential"
 _XDIST = "xdist's workers compete for the machine; run benchmarks without -n"
 _REPEATED_OPTIONS = ("baselines", "gate", "hosts", "launcher", "listen", "shared-dir", "simulate")
 
@@ -50,6 +51,7 @@ class BenchmarkRunner:
         self._ranks = ranks
         self._progress = progress
         self.store = BaselineStore(options.baselines)
+        self._references = References(options, ranks, self.store)
 
     @cached_property
     def baselines(self) -> list[BaselineFile]:
@@ -104,9 +106,7 @@ class BenchmarkRunner:
                 "not meant to be a benchmark, rename it and run --recbench-prune"
             )
 
-    def trial_for(
-        self, launch: Launch, settings: Settings, await_round: Callable[[], None] | None
-    ) -> Trial:
+    def trial_for(self, launch: Launch, settings: Settings) -> Trial:
         self._progress.set("measuring")
         run = self._options
         options = TrialOptions(
@@ -119,13 +119,15 @@ class BenchmarkRunner:
             ),
             budget=settings.budget,
             progress=self._progress.set,
-            await_round=await_round,
             commit=self._commit,
             baselines=self.baselines,
-            control=self._ranks.control if run.pairing else None,
+            in_repository=run.in_repository,
+            compared_with=run.pairing.compared_with if run.pairing else BASELINES,
+            reference=self._references.of(launch.side.test.id, launch.data.platform),
+            why_apart=ONE_AT_A_TIME if run.one_at_a_time else None,
             disturbance=_XDIST if run.under_xdist else other_plugins.why_untimed(self._config),
             on_this_host=not self._ranks.pool.remote,
-            wants_profile=bool(run.policy.updating or run.profile or "html" in run.reports),
+            wants_profile=bool(run.profile or "html" in run.reports),
             profile_folder=run.profile,
             trace_folder=run.record,
         )

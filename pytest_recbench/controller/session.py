@@ -11,13 +11,12 @@ import pytest
 
 from pytest_recbench import redaction
 from pytest_recbench._compat.pytest_internals import filter_debug_log
-from pytest_recbench.controller import contests, other_plugins, rank_manager, roots
+from pytest_recbench.controller import contests, other_plugins, rank_manager, roots, rounds
 from pytest_recbench.controller.collection import Collection
 from pytest_recbench.controller.expectations import RunPlan
 from pytest_recbench.controller.ledger import Outlook
 from pytest_recbench.controller.progress import Progress
 from pytest_recbench.controller.proxy import Proxy, Services
-from pytest_recbench.controller.rounds import Rounds, sharing_groups
 from pytest_recbench.controller.run_options import read_options
 from pytest_recbench.controller.runner import BenchmarkRunner, as_argument
 from pytest_recbench.controller.summary import Summary
@@ -82,9 +81,7 @@ class Controller:
         self._config = config
         self._collection = collection
         self._proxies: dict[pytest.Item, Proxy] = {}
-        self._following: dict[pytest.Item, Proxy] = {}
         self._elsewhere: dict[str, DeviceKind] = {}
-        self._rounds: Rounds | None = None
         if config.option.debug:
             _log_protocol(config)
         config.pluginmanager.register(rank_manager, "recbench-hosts")
@@ -154,7 +151,8 @@ class Controller:
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         items = [item for item in session.items if item in self._proxies]
-        self._following = {item: self._proxies[following] for item, following in pairwise(items)}
+        for item, following in pairwise(items):
+            self._proxies[item].following = self._proxies[following]
         with _as_usage_error():
             self.summary.ledger.outlook = outlook = self._outlook(items)
         rankings = outlook.variant_sets if self._times_variants else []
@@ -169,13 +167,9 @@ class Controller:
                 )
             if self._will_run:
                 self._ranks.warm_up()
-                self._plan_rounds(items)
-
-    def _plan_rounds(self, items: list[pytest.Item]) -> None:
-        if sharing := sharing_groups(self._config, items):
-            proxies = {item: self._proxies[item] for item in sharing}
-            self._rounds = Rounds(proxies, self._services.progress)
-            self._config.pluginmanager.register(self._rounds, "recbench-rounds")
+                for stretch in rounds.stretches(self._config, session.items, self._proxies):
+                    for index, proxy in enumerate(stretch):
+                        proxy.sharing = stretch[index:]
 
     def _plan(self) -> RunPlan:
         overridden_ini = self._config.option.override_ini or ()
@@ -224,10 +218,9 @@ class Controller:
     def pytest_runtest_protocol(
         self, item: pytest.Item, nextitem: pytest.Item | None
     ) -> Generator[None, Any, Any]:
-        if (proxy := self._proxies.get(item)) and not proxy.is_waiting:
-            # An xdist worker learns its tests one by one.
-            scheduled = self._proxies.get(nextitem) if nextitem else None
-            proxy.following = scheduled if self._options.under_xdist else self._following.get(item)
+        # An xdist worker learns its tests one by one.
+        if (proxy := self._proxies.get(item)) and self._options.under_xdist:
+            proxy.following = self._proxies.get(nextitem) if nextitem else None
         return (yield)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -237,7 +230,7 @@ class Controller:
         report = yield
         if proxy := self._proxies.get(item):
             proxy.note_report(report)
-            if call.when == "teardown" and not proxy.is_waiting:
+            if call.when == "teardown":
                 conclusion = proxy.conclude()
                 # Plain data on the report is what xdist carries to the main process.
                 report.recbench = conclusion.model_dump(mode="json")  # type: ignore[attr-defined]
@@ -247,14 +240,10 @@ class Controller:
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, Any, Any]:
         try:
             outcome = yield
-            if self._rounds:
-                self._rounds.finish(session)
             self._rank_variants()
             self._account_for_the_control()
             return outcome
         finally:
-            if self._rounds:
-                self._rounds.abandon()
             # Within the loop's other wrappers, so that pytest-cov finds the ranks' data.
             self.summary.remarks += self._ranks.stop_ranks()
 
@@ -262,7 +251,8 @@ class Controller:
     def _times_variants(self) -> bool:
         """A bisection asks about one test, and a simulation ranks its predictions."""
         option = self._config.option
-        untimed = self._options.policy.mode == "counters" or option.recbench_simulate
+        policy = self._options.policy
+        untimed = policy.mode == "counters" or policy.updating or option.recbench_simulate
         return self._will_run and not (untimed or option.recbench_revision)
 
     def _rank_variants(self) -> None:

@@ -1,10 +1,8 @@
 """What ranks print, log, warn of and record during a test, replayed in the controller."""
 
-import contextlib
 import re
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -35,7 +33,7 @@ class _Gathered:
 
 
 class Transcript:
-    """Gathers one side's output during a phase, and hands it to pytest when the phase ends."""
+    """Gathers one side's output during a phase, and hands it to pytest with that phase's report."""
 
     def __init__(
         self,
@@ -50,7 +48,13 @@ class Transcript:
         self._progress = progress
         self._terminal = terminal
         self._control = control
-        self._gathered = _Gathered()
+        self.phase = ("", "")
+        """The id of the test that is running, and its phase."""
+        self._phases: dict[tuple[str, str], _Gathered] = defaultdict(_Gathered)
+
+    @property
+    def _gathered(self) -> _Gathered:
+        return self._phases[self.phase]
 
     def _label(self, rank: int) -> str:
         return f"rank {rank} at {self._control}" if self._control else f"rank {rank}"
@@ -91,9 +95,10 @@ class Transcript:
             )
 
     def replay(self, item: pytest.Item, when: str) -> None:
-        for title, text in sorted(self._gathered.texts.items()):
+        gathered = self._phases.pop((item.nodeid, when), _Gathered())
+        for title, text in sorted(gathered.texts.items()):
             item.add_report_section(when, title, condensed(redact(text.take())))
-        for data in self._gathered.subtests.values():
+        for data in gathered.subtests.values():
             report = self._config.hook.pytest_report_from_serializable(
                 config=self._config, data=data
             )
@@ -101,7 +106,7 @@ class Transcript:
                 report.longrepr = tuple(report.longrepr)  # a skip's, which has been through JSON
             with self._progress.uncaptured():
                 item.ihook.pytest_runtest_logreport(report=report)
-        for warning in self._gathered.warnings:
+        for warning in gathered.warnings:
             category = type(warning.category, (Warning,), {})
             message = warnings.WarningMessage(
                 category(warning.text), category, warning.filename, warning.lineno
@@ -114,23 +119,11 @@ class Transcript:
                     "location": None,
                 }
             )
-        for pair in self._gathered.properties:
+        for pair in gathered.properties:
             if pair not in item.user_properties:
                 item.user_properties.append(pair)
-        if self._gathered.xfail:
+        if gathered.xfail:
             # The mark may have been added while the test ran, where only the ranks saw it.
-            item.add_marker(
-                pytest.mark.xfail(reason=self._gathered.xfail[0], strict=self._gathered.xfail[1])
-            )
+            item.add_marker(pytest.mark.xfail(reason=gathered.xfail[0], strict=gathered.xfail[1]))
         if self._terminal:
             self._terminal.owner = None
-        self._gathered = _Gathered()
-
-    @contextlib.contextmanager
-    def set_aside(self) -> Iterator[None]:
-        """While other tests run in the middle of this one's phase."""
-        gathered, self._gathered = self._gathered, _Gathered()
-        try:
-            yield
-        finally:
-            self._gathered = gathered

@@ -9,9 +9,7 @@ from pytest_recbench.diagnosis.sites import CountedCause, counted_causes
 from pytest_recbench.diagnosis.stated import Clues, slowdown, stated_causes, waits_for_data
 from pytest_recbench.gate.comparison import Comparison
 from pytest_recbench.gate.differences import version_changes
-from pytest_recbench.gate.segments import Spot
 from pytest_recbench.records.baselines import Entry
-from pytest_recbench.records.metrics import KINDS
 from pytest_recbench.records.profiles import Activity, Profile
 from pytest_recbench.records.results import MetricResult
 from pytest_recbench.stack import LIBRARIES
@@ -41,7 +39,8 @@ def diagnose(comparison: Comparison, clues: Clues) -> list[str]:
         moved = metrics["plan"].detail
         others = ", among others" if len(moved) > 1 else ""
         lines.append(f"the sharding plan changed: {moved[0]}{others}")
-    counters, timings = (comparison.baselines.get(kind) for kind in KINDS)
+    counters = comparison.baselines.get("counters")
+    timings = comparison.timing.reference or comparison.baselines.get("timings")
     counted = counted_causes(counters.entry, metrics) if counters else []
     if not (timings and "step_time" in metrics and metrics["step_time"].baseline is not None):
         return [*lines, *map(str, counted)]
@@ -50,9 +49,8 @@ def diagnose(comparison: Comparison, clues: Clues) -> list[str]:
     lines += stated_causes(timings, new, metrics, clues)
     context = [f"upgraded: {one}" for one in version_changes(old, new, (*LIBRARIES, "python"))]
     if not (old.profile and new.profile):
-        lack = "the baseline has no profile; --recbench-update stores one"
         lines += map(str, counted)
-        return [*lines, *context] or [f"{_NO_CAUSE}: {lack if new.profile else 'no profile'}"]
+        return [*lines, *context]
 
     counted = [_with_phase(cause, new.profile) for cause in counted]
     found = changes(old.profile, new.profile)
@@ -60,8 +58,6 @@ def diagnose(comparison: Comparison, clues: Clues) -> list[str]:
     interval = metrics["step_time"].interval
     unsure = bool(counted and interval and interval[0] <= 0)
     timed = _timed_causes(found, old, metrics, counted, explained=bool(lines) or unsure)
-    if clues.slowest_spot:
-        timed = _with_spot(timed, counted, metrics["step_time"], *clues.slowest_spot)
     lines += [*map(str, counted), *timed]
     if "peak_memory" in regressed and not lines:
         lines += _memory_causes(found, old.profile, new.profile, metrics["peak_memory"])
@@ -72,23 +68,6 @@ def diagnose(comparison: Comparison, clues: Clues) -> list[str]:
     if pace > _PACE_WORTH_A_WORD and not lines:
         context.append(f"the typical activity takes {percent(pace)}, as on a slower machine")
     return [*(lines or [f"{_NO_CAUSE} in the step: no part of it stands out"]), *context]
-
-
-def _with_spot(
-    timed: list[str], counted: Sequence[CountedCause], step: MetricResult, spot: Spot, added: float
-) -> list[str]:
-    """A profile resolves less than segments do, but knows which layer an operator belongs to."""
-    share = min(1.0, added / step.change) if step.change and slowdown(step) else 0.0
-    if share <= _MOST:
-        return timed
-    place = f"{spot.line.file}:{spot.line.number}" if spot.line else None
-    if place and any(cause.place == place for cause in counted):
-        return timed
-    if timed and (spot.operator or not place):
-        return timed
-    figure = f"+{quantity(share * slowdown(step), 's')}, {share:.0%} of the slowdown"
-    where = f" at {spot.line}" if spot.line else ""
-    return [f"{spot.operator or 'Python'} ({figure}){where}"]
 
 
 def _with_phase(cause: CountedCause, profile: Profile) -> CountedCause:

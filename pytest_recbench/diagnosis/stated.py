@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from pytest_recbench.diagnosis.sites import growth_by_site
-from pytest_recbench.gate.segments import Spot
 from pytest_recbench.records.baselines import Baseline, Entry, Reading
 from pytest_recbench.records.counts import Line, Site
 from pytest_recbench.records.results import MetricResult
@@ -24,10 +23,7 @@ class Clues:
     busiest_thread: Line | None = None
     stall_line: Line | None = None
     stall_is_collection: bool = False
-    irregular_gap: int | None = None
     setup_times: Mapping[str, float] = field(default_factory=dict)
-    slowest_spot: tuple[Spot, float] | None = None
-    """Where the step's segments put most of the added work, and its share of the old step."""
 
 
 def slowdown(metric: MetricResult | None) -> float:
@@ -50,11 +46,6 @@ def waits_for_data(old: Entry, metrics: Mapping[str, MetricResult]) -> bool:
     return 0 < _LEAST_SHARE * slowdown(metrics.get("step_time")) < growth("data_wait", old, metrics)
 
 
-def describe_growth(seconds_per_step: float) -> str:
-    rate = quantity(100 * seconds_per_step, "s")
-    return f"its time grows with the step number, by {rate} in 100 steps"
-
-
 def stated_causes(
     baseline: Baseline, new: Entry, metrics: Mapping[str, MetricResult], clues: Clues
 ) -> Iterator[str]:
@@ -65,7 +56,7 @@ def stated_causes(
         where = _at(clues.threads_set_at)
         yield f"torch's thread count on each rank changed: {threads} → {new.threads}{where}"
     if mean and slowdown(mean):
-        yield from _stalls(old.metrics["mean_step_time"], mean, clues)
+        yield from _stalls(mean, metrics["step_time"], clues)
     helpers = growth("child_cpu_time", old, metrics)
     if 0 < _LEAST_SHARE * slower < helpers and not growth("data_wait", old, metrics) > helpers / 2:
         text = f"its child processes use {quantity(helpers, 's')} more CPU time for every step"
@@ -115,23 +106,15 @@ def _at(line: Line | None) -> str:
     return f" at {line}" if line else ""
 
 
-def _stalls(old: Reading, new: MetricResult, clues: Clues) -> Iterator[str]:
-    if not (old.stalls and new.stalls):
+def _stalls(mean: MetricResult, typical: MetricResult, clues: Clues) -> Iterator[str]:
+    added = slowdown(mean) - slowdown(typical)
+    if not (mean.stalls and mean.stalls.seconds and added > _LEAST_SHARE * slowdown(mean)):
         return
-    if new.stalls.growth > 2 * old.stalls.growth:
-        yield describe_growth(new.stalls.growth)
-    where = (" in the garbage collector" if clues.stall_is_collection else "") + _at(
-        clues.stall_line
-    )
-    was, now = (
-        one.value * s.share / (1 + s.share) for one, s in ((old, old.stalls), (new, new.stalls))
-    )
-    if now - was > _LEAST_SHARE * slowdown(new):
-        when = f"every {new.stalls.period} steps" if new.stalls.period else "at the same steps"
-        cost = f"+{quantity(min(now - was, slowdown(new)), 's')} a step"
-        yield f"a stall of {quantity(new.stalls.seconds, 's')} {when} ({cost}){where}"
-    elif clues.irregular_gap:
-        yield f"stalls on this side only, about every {clues.irregular_gap} steps{where}"
+    when = f"every {mean.stalls.period} steps" if mean.stalls.period else "now and then"
+    within = " in the garbage collector" if clues.stall_is_collection else ""
+    cost = f"+{quantity(added, 's')} a step"
+    length = quantity(mean.stalls.seconds, "s")
+    yield f"a stall of {length} {when} ({cost}){within}{_at(clues.stall_line)}"
 
 
 def _memory(old: Reading, new: MetricResult, clues: Clues) -> Iterator[str]:

@@ -91,11 +91,6 @@ def worsening(name: str, metric: MetricResult) -> float:
     return math.inf if change is None else metric_of(name, metric).worsening(change)
 
 
-def interval_ends(metric: MetricResult) -> list[MetricResult]:
-    """The metric as it would read at each end of its interval."""
-    return [metric.model_copy(update={"change": end}) for end in metric.interval or ()]
-
-
 def parse_allowance(text: str, source: str) -> Allowance:
     text = text.strip()
     if len(text) > 2 and text[0] == text[-1] and text[0] in "'\"":

@@ -1,103 +1,108 @@
-"""How much a measured metric has changed, from the figures of two sets of launches."""
+"""How much a measured metric has changed: over interleaved runs, or against a stored figure."""
 
 import math
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
-from pytest_recbench.gate import levelling
-from pytest_recbench.gate.sharpening import FromSegments
-from pytest_recbench.gate.stats.intervals import Estimate, between_launches
+from pytest_recbench.gate import recorded
+from pytest_recbench.gate.launches import LaunchData
+from pytest_recbench.gate.stats.intervals import Interval, Ratio, across_runs, scatter
 from pytest_recbench.records.baselines import Entry, Reading
-from pytest_recbench.records.device_types import DeviceType
-from pytest_recbench.records.metrics import METRICS, Metric
+from pytest_recbench.records.metrics import Metric
 
-STEP_TIME_AND_RATES = ["step_time", *(name for name, one in METRICS.items() if one.rate_of)]
-"""Throughput and bandwidths follow from the step time, so their costs change alike."""
-WITH_MEAN_STEP_TIME = [*STEP_TIME_AND_RATES, "mean_step_time"]
-_CORRECTION_ERROR = 0.25
-"""The reference is not the step, so a correction is itself uncertain, by this share of its size."""
-_LIGHT_LOAD = 0.1
-"""Background work that uses less than this share of a core hardly slows anything else."""
+_PER_SCATTER = 10
+"""A machine's speed differs between days by up to this many times its scatter within a sample."""
+_PER_LAUNCH_SCATTER = 3
+_WIDEST = math.log(2)
 
 
-def from_launches(
-    metric: Metric, current: Reading, baseline: Reading, device: DeviceType
-) -> Estimate:
-    """The change in cost, corrected for the machine's drift where both sides allow it."""
-    noise = metric.noise_on(device)
-    if shift := memory_left_out(current, baseline):
-        launches = [max(1.0, value - shift) for value in current.launches]
-        current = current.model_copy(update={"launches": launches})
-    estimate = between_launches(_costs(metric, current), _costs(metric, baseline), noise)
-    if max(current.launches or [current.value]) <= metric.floor >= baseline.value:
-        return replace(estimate, center=0.0, standard_error=0.0)
-    if current.drift and baseline.drift and current.drift.workload == baseline.drift.workload:
-        share, raw = baseline.drift.share, estimate
-        ours, theirs = _costs(metric, current, share), _costs(metric, baseline, share)
-        corrected = between_launches(ours, theirs, noise)
-        estimate = replace(corrected, raw=raw).widened(
-            _CORRECTION_ERROR * (raw.center - corrected.center)
-        )
-    for stalls in filter(None, (current.stalls, baseline.stalls)):
-        estimate = estimate.widened(stalls.standard_error / (1 + stalls.share))
-    return _from_below_floor(estimate, metric, baseline)
+@dataclass(frozen=True)
+class Pair:
+    """One run: a launch of the candidate, and one of the reference."""
+
+    candidate: LaunchData
+    reference: LaunchData
+    together: bool = True
+    """False if one launch had ended before the other began."""
+
+    @property
+    def reused(self) -> bool:
+        return self.candidate.reused or self.reference.reused
+
+    def ratio(self, metric: Metric) -> Ratio | None:
+        """Compare the two launches. None if either lacks the metric."""
+        new, old = (_figure(metric, launch) for launch in (self.candidate, self.reference))
+        if not (new and old):
+            return None
+        if metric.name == "peak_memory":
+            new -= self.candidate.shared_memory - self.reference.shared_memory
+        whole = Ratio(metric.sign * math.log(max(new, metric.floor) / old))
+        if not metric.timed:
+            return whole
+        ours, theirs = (_logs(launch.series()) for launch in (self.candidate, self.reference))
+        steps = Ratio.of_blocks([a - b for a, b in zip(ours, theirs, strict=False)])
+        if not self.together:
+            # The machine may have changed its speed in between, as it does from block to block.
+            steps = replace(steps, variance=steps.variance + scatter(theirs) ** 2)
+        is_plain_mean = metric.name == "mean_step_time" and self.candidate.has_stalls
+        is_step_time = metric.name in ("step_time", "mean_step_time") or metric.rate_of
+        return steps if is_step_time and not is_plain_mean else Ratio(whole.center, steps.variance)
 
 
-def _from_below_floor(estimate: Estimate, metric: Metric, baseline: Reading) -> Estimate:
-    """A floor says how much is worth failing for, and must not make a tenfold rise seem doubtful.
-
-    It shortens the change, so the error is shortened alike and stays the same share of the change.
-    The floor of a time per step only stands for the clock's resolution.
-    """
-    if estimate.center <= 0 or not 0 < baseline.value < metric.floor or metric.timed:
-        return estimate
-    share = estimate.center / (estimate.center + math.log(metric.floor / baseline.value))
-    return replace(estimate, standard_error=share * estimate.standard_error)
+def interleaved(metric: Metric, pairs: Sequence[Pair]) -> Interval | None:
+    """Estimate the change in cost. Memory and set-up go by fresh processes, if there were any."""
+    if not metric.timed:
+        pairs = [pair for pair in pairs if not pair.reused] or pairs
+    ratios = [ratio for pair in pairs if (ratio := pair.ratio(metric))]
+    return across_runs(ratios, metric.spread) if ratios else None
 
 
-def from_stored_segments(name: str, current: Entry, baseline: Entry) -> FromSegments | None:
-    """Only for the same libraries, since an upgrade can change every segment alike."""
-    if name not in WITH_MEAN_STEP_TIME or current.versions != baseline.versions:
-        return None
-    new, old = (entry.metrics.get("step_time") for entry in (current, baseline))
-    if not (new and old and new.work and old.work):
-        return None
-    if (found := levelling.against_stored(new.work, old.work)) is None:
-        return None
-    levelled, local = found
-    return FromSegments(local, levelled, acquits_below=2)
+def _figure(metric: Metric, launch: LaunchData) -> float:
+    if readings := recorded.by_launch([launch]).get(metric.name):
+        return max(readings[0].value, metric.floor)
+    return max(launch.figures().get(metric.name, 0.0), metric.floor)
 
 
-def child_load_differs(current: Entry, baseline: Entry) -> bool:
-    """Whether one side's child processes keep the machine far busier than the other's.
+def against_stored(metric: Metric, current: Entry, stored: Entry) -> Interval:
+    """Estimate the change in cost from figures that were taken at different times."""
+    new, old = current.metrics[metric.name], stored.metrics[metric.name]
+    steps = [entry.metrics.get("step_time") for entry in (current, stored)]
+    if metric.name == "mean_step_time" and not (new.stalls and old.stalls):
+        # Only one side, if any, has run long enough to show its stalls.
+        new, old = steps[0] or new, steps[1] or old
+    now, before = (
+        max(value, metric.floor, 1e-12)
+        for value in (new.value - memory_left_out(new, old), old.value)
+    )
+    center = metric.sign * math.log(now / before)
+    if not metric.timed:
+        launches = [_logs(one.launches, metric.floor) for one in (new, old) if one.launches]
+        noise = _PER_LAUNCH_SCATTER * max(map(scatter, launches), default=0.0)
+        return Interval.around(center, min(_WIDEST, 2 * metric.spread + noise))
+    noise = _PER_SCATTER * max(map(_sample_scatter, steps))
+    interval = Interval.around(center, min(_WIDEST, metric.spread + noise))
+    return replace(interval, low=interval.low - _machine_slowdown(current, stored))
 
-    They then slow that side's reference too, and a correction for drift would cancel their cost.
-    """
-    return load_differs(_child_load(current), _child_load(baseline))
+
+def _sample_scatter(step_time: Reading | None) -> float:
+    return scatter(_logs(step_time.sample)) if step_time and step_time.sample[1:] else math.inf
 
 
-def load_differs(one: float, other: float) -> bool:
-    """Whether one of two background loads, given as shares of a core, is far above the other."""
-    smaller, larger = sorted([one, other])
-    return larger > 1.5 * smaller + _LIGHT_LOAD
-
-
-def _child_load(entry: Entry) -> float:
-    """It is a share of a core, and so stays the same when the whole machine slows."""
-    children, step = entry.metrics.get("child_cpu_time"), entry.metrics.get("step_time")
-    return children.value / step.value if children and step else 0.0
+def _machine_slowdown(current: Entry, stored: Entry) -> float:
+    """Return how much of a slowdown a slower machine could explain, going by a fixed workload."""
+    new, old = (entry.metrics.get("step_time") for entry in (current, stored))
+    if not (new and old and new.calibration and old.calibration):
+        return 0.0
+    busy = current.metrics["cpu_time"].value / new.value if "cpu_time" in current.metrics else 0.0
+    return min(1.0, busy) * max(0.0, math.log(new.calibration / old.calibration))
 
 
 def memory_left_out(current: Reading, baseline: Reading) -> float:
-    """The growth in a CPU rank's memory that is libraries and other tests' files."""
+    """Return the growth in a CPU rank's memory that is libraries and other tests' files."""
     if current.shared is None or baseline.shared is None:
         return 0.0
     return current.shared - baseline.shared
 
 
-def _costs(metric: Metric, reading: Reading, drift_share: float = 0.0) -> list[float]:
-    values = reading.launches or [max(reading.value, 1e-12)]
-    references = reading.drift.seconds if reading.drift else [1.0] * len(values)
-    return [
-        metric.sign * math.log(max(value, metric.floor)) - drift_share * math.log(reference)
-        for value, reference in zip(values, references, strict=True)
-    ]
+def _logs(values: Sequence[float], floor: float = 0.0) -> list[float]:
+    return [math.log(max(value, floor)) for value in values]

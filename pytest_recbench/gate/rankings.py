@@ -3,11 +3,10 @@
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from pydantic import BaseModel, ConfigDict
 
-from pytest_recbench.gate.stats.intervals import ALPHA, Estimate
 from pytest_recbench.records.rankings import RankedBy, Ranking, Standing
 from pytest_recbench.records.results import BenchmarkResult
 
@@ -32,16 +31,14 @@ class VariantTimes:
     """The step time of each variant, and how sure the difference of each two is."""
 
     step_times: Mapping[str, float]
-    differences: Mapping[frozenset[str], Estimate] = field(default_factory=dict)
+    margins: Mapping[frozenset[str], float] = field(default_factory=dict)
     """Predictions have none, since they repeat exactly."""
-    alpha: float = ALPHA
     launches: int = 0
     notes: Sequence[str] = ()
 
     def half_width(self, one: str, other: str) -> float:
         """Of the interval around the logarithm of their ratio."""
-        estimate = self.differences.get(frozenset({one, other}))
-        return replace(estimate, center=0.0).bounds(self.alpha)[1] if estimate else 0.0
+        return self.margins.get(frozenset({one, other}), 0.0)
 
 
 class Order:

@@ -3,9 +3,9 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from statistics import median
 
 from pytest_recbench.gate.launches import LaunchData
-from pytest_recbench.gate.stats.turns import typical
 from pytest_recbench.records.baselines import Reading, metric_of
 
 
@@ -29,6 +29,6 @@ def over_launches(name: str, launches: Sequence[Reading]) -> Reading:
     if metric.exact:
         return min(launches, key=lambda reading: metric.sign * reading.value)
     values = [max(reading.value, metric.floor) for reading in launches]
-    value = float(f"{math.exp(typical(list(map(math.log, values)))):.9g}")
+    value = float(f"{math.exp(median(map(math.log, values))):.9g}")
     update = {"value": value if value > metric.floor else 0.0, "launches": values}
     return launches[0].model_copy(update=update)

@@ -7,7 +7,6 @@ from functools import partial
 
 from pytest_recbench.gate.comparison import Comparison, exceeds_tolerance
 from pytest_recbench.gate.differences import library_changes
-from pytest_recbench.gate.estimates import WITH_MEAN_STEP_TIME
 from pytest_recbench.gate.excuses import other_environment
 from pytest_recbench.gate.identity import Identity
 from pytest_recbench.gate.policy import Rules, given_tolerances
@@ -20,6 +19,9 @@ from pytest_recbench.records.store import BaselineStore, Revision, key_platform
 
 def revised(old: Entry | None, result: BenchmarkResult, kind: Kind) -> Entry | None:
     """Unchanged and unmeasured metrics keep their values, so that small steps add up and show.
+
+    The counters' entry is also rewritten if the benchmark's code has changed. Later runs are timed
+    against the commit that last changed it, so that is how a slower step is accepted.
 
     It compares afresh, because the stored entry may not be the one that the result saw.
     """
@@ -39,27 +41,18 @@ def revised(old: Entry | None, result: BenchmarkResult, kind: Kind) -> Entry | N
         name: _successor(old.metrics.get(name), new.metrics[name])
         for name, metric in judged.items()
         if (name in old.metrics and other_environment(known[name], baseline, new, result.platform))
-        or _has_moved(name, metric, old)
-        or _has_another_reference(old.metrics.get(name), metric)
-        or (name in WITH_MEAN_STEP_TIME and _needs_new_work(metric, old, new))
+        or _has_moved(name, metric)
     }
-    kept = {
-        name: _better_watched(reading, new.metrics.get(name))
-        for name, reading in old.metrics.items()
-    }
-    # A profile stays with the time that it explains, unless its kernels could mislead the gate.
-    stale = result.platform.device_type.accelerator and old.versions != new.versions
-    profile = new.profile if "step_time" in replaced or stale else old.profile or new.profile
     entry = old.model_copy(
         update={
-            "metrics": {**kept, **replaced},
+            "metrics": {**old.metrics, **replaced},
             "unstable": new.unstable,
             "unstable_most": new.unstable_most,
             "not_taken": _not_taken(old, result),
-            "profile": profile,
+            "profile": None if "step_time" in replaced else old.profile,
         }
     )
-    if entry == old and not upgraded:
+    if entry == old and not (upgraded or (kind == "counters" and result.code_changed)):
         return old
     return entry.model_copy(update=new.conditions())
 
@@ -72,34 +65,10 @@ def _not_taken(old: Entry, result: BenchmarkResult) -> list[str]:
     ]
 
 
-def _has_another_reference(old: Reading | None, new: Reading) -> bool:
-    """After an upgrade of Python or NumPy, the old one could never again correct for drift."""
-    return bool(old and old.drift and new.drift and old.drift.workload != new.drift.workload)
-
-
-def _needs_new_work(metric: MetricResult, old: Entry, new: Entry) -> bool:
-    """A step's work is stored only with its time, or the two would be of different code."""
-    had, has = (one.metrics.get("step_time") for one in (old, new))
-    if had and had.work:
-        return old.versions != new.versions
-    return bool(has and has.work) and metric.verdict == "inconclusive"
-
-
-def _has_moved(name: str, metric: MetricResult, old: Entry) -> bool:
+def _has_moved(name: str, metric: MetricResult) -> bool:
     if metric.verdict != "inconclusive":
         return metric.verdict != "unchanged"
-    # A baseline of too few launches can never give a sharp answer.
-    sharper = len(metric.launches) >= 2 * len(old.metrics[name].launches)
-    return sharper or exceeds_tolerance(name, metric)
-
-
-def _better_watched(old: Reading, new: Reading | None) -> Reading:
-    """A time that keeps its value still gains from a run that looked better for stalls."""
-    if not (old.stalls and new and new.stalls and new.stalls.settled):
-        return old
-    if old.stalls.settled and new.stalls.horizon < 1.5 * old.stalls.horizon:
-        return old
-    return old.model_copy(update={"stalls": new.stalls})
+    return exceeds_tolerance(name, metric)
 
 
 def _successor(old: Reading | None, new: Reading) -> Reading:

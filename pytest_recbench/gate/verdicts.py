@@ -9,10 +9,15 @@ _ROUNDING = 1e-9
 _WORST_FIRST: tuple[Verdict, ...] = get_args(Verdict)
 
 
-def verdict(worsening: float, low: float, high: float, tolerance: float) -> Verdict:
-    """All are fractions of the baseline's cost: 0.05 is 5% worse."""
+def verdict(
+    worsening: float, low: float, high: float, tolerance: float, *, final: bool = False
+) -> Verdict:
+    """Judge an interval. All are fractions of the baseline's cost: 0.05 is 5% worse.
+
+    `final` says that the measuring has ended without a clear answer.
+    """
     tolerance += _ROUNDING
-    if low > tolerance:
+    if low > tolerance or (final and low > 0 and worsening > tolerance):
         return "regressed"
     if high < -tolerance:
         return "improved"

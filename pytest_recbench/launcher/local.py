@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from pytest_recbench.errors import RecbenchError
 from pytest_recbench.launcher.checkouts import Checkouts
 from pytest_recbench.launcher.handle import Launcher
 from pytest_recbench.protocol.channel import Channel
@@ -94,7 +95,9 @@ class LocalHost:
     def _placed(self, job: Job) -> Job:
         """Return the job with the folders that its side has on this host."""
         if job.checks_out and not self._checkouts:
-            self._checkouts = Checkouts(self._folder(), Path(job.project))
+            # A host without the repository can still run the working tree.
+            with contextlib.suppress(*([] if job.revision else [RecbenchError])):
+                self._checkouts = Checkouts(self._folder(), Path(job.project))
         if job.reference:
             own = Path(job.shared_folder or self._folder(), job.reference).resolve()
             job = job.model_copy(update={"reference": str(own)})

@@ -52,7 +52,8 @@ class Job(BaseModel):
     """Modules to import before pytest starts. The launcher has those that it may fork with."""
     survey: list[str] | None = None
     """Paths to collect in their place, with pytest's selection, to list the benchmarks there."""
-    paired: bool = False
+    watches_files: bool = False
+    """Whether ranks note which of the project's files they open."""
     checks_out: bool = False
     """Whether this side or the other runs a revision."""
     reference: str | None = None

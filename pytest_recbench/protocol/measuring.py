@@ -19,8 +19,8 @@ class SetUp(BaseModel):
     """Since the test began, without the waits for the controller."""
     queued: float = 0.0
     """The part of those that the device still needed once the host was done."""
-    head_start: float | None = None
-    """The seconds that earlier tests' caches may have saved it. None in a fresh process."""
+    reused: bool = False
+    """Whether the process has run other tests."""
     leftover_memory: int = 0
     time_sites: list[Site] = []
     import_memory: dict[str, int] = {}
@@ -61,9 +61,6 @@ class Run(Message):
     steps: int
     stride: int = 1
     """Steps per clock reading."""
-    lead_in: int = 0
-    """Untimed steps before the window."""
-    reference: bool = False
     reset_peak: bool = False
     release_memory: bool = False
     """First give the heap's free pages back to the system."""
@@ -71,11 +68,12 @@ class Run(Message):
     """Run only this part of the step."""
 
 
-class Reference(BaseModel):
+class Calibrate(Message):
+    """Time a fixed workload."""
+
+
+class Calibrated(Message):
     seconds: float
-    cpu_time: float
-    background: float
-    """CPU seconds that the rank's other threads used meanwhile."""
 
 
 class Ran(Message):
@@ -86,7 +84,6 @@ class Ran(Message):
     totals: dict[str, float]
     """What the meters read over the whole turn, by metric."""
     peaks: dict[str, float] = {}
-    reference: Reference | None = None
     untimed: float = 0.0
     """Seconds between the steps, which `setup=` took."""
 
@@ -114,21 +111,6 @@ class Arrivals(Message):
     arrivals: list[list[float]]
 
 
-class TimeSegments(Message):
-    steps: int
-    locate: bool = False
-    """Find each segment's line, which spoils its time."""
-
-
-class Segmented(Message):
-    """The steps' operators. Each has two segments: the gap before it, and itself."""
-
-    operators: list[str] = []
-    """Empty if the step is compiled."""
-    nanoseconds: list[int] = []
-    lines: list[Line | None] = []
-
-
 class Survey(Message):
     """Asks for what goes on beside the step."""
 
@@ -143,8 +125,7 @@ class Surveyed(Message):
     has_background: bool
     """Whether the rank has child processes, or Python threads besides the step's."""
     child_cpu_time: float
-    thread_cpu_time: float
-    """Of the rank's other threads. Both times are totals so far."""
+    """The total so far."""
     child_memory: int
     code_memory: int = 0
     """Libraries' code that a CPU rank has read in since it was idle."""
@@ -156,8 +137,6 @@ class Surveyed(Message):
 
 
 class FindSlowLine(Message):
-    skip: int
-    """Steps to run before those that are watched."""
     steps: int
 
 

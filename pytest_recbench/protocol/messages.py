@@ -99,6 +99,9 @@ class Exited(Message):
 class Settle(Message):
     """Wait for the collectives that the test left under way, then send this back."""
 
+    cluttered: bool = False
+    """In the answer: whether the rank holds much memory that is not the next test's own."""
+
 
 class RankWarning(BaseModel, frozen=True):
     category: str
@@ -126,8 +129,6 @@ class PhaseDone(Message):
     recorded: dict[str, Reading] = {}
     """What the test has given to `recbench.record`."""
     reusable: bool = True
-    cluttered: bool = False
-    """Whether the rank holds much memory that is not the next test's own."""
     collectives_issued: dict[str, int] = {}
     """By process group."""
 
@@ -147,7 +148,10 @@ class Typed(Message):
 
 
 class ListImports(Message):
-    pass
+    """Ask which of the project's files the rank has read."""
+
+    of_this_test: bool = False
+    """Leave out other tests' files, and add what was opened."""
 
 
 class Imports(Message):
@@ -155,7 +159,11 @@ class Imports(Message):
     """Digests of the project's imported files, by their path within it."""
     misplaced: list[str]
     """The project's code that came from elsewhere than this side's tree."""
-    opened: dict[str, str] = {}
-    """In a paired run, the digests of the project's other files that were read."""
+    opened: list[str] = []
+    """The project's other files that were read."""
+    installed: list[str] = []
+    """The top-level packages that were imported from site-packages."""
+    incomplete: bool = False
+    """Whether the test may have read any other file unseen, as a script or a child process can."""
     shared: list[str] = []
     """The files that the other revision's code has read from the working tree."""

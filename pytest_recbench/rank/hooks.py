@@ -87,6 +87,8 @@ class RankPlugin:
         self._clean_states: dict[str, object] = {}
         self._last_phase = messages.PhaseDone(outcome="passed")
         self._tests_begun = 0
+        self._test_file = Path()
+        self._following: pytest.Item | None = None
         self._threads_before: dict[int, int] = {}
         self._file_ids = {path: id_ for id_, path in job.files.items()}
         self._files_read = set(job.files.values())
@@ -98,7 +100,7 @@ class RankPlugin:
         self._root = Path(root)
         self._import_memory = ImportMemory(self._root)
         self._opened = OpenedFiles(job)
-        if job.paired:
+        if job.watches_files:
             self._opened.watch()
         debugger.RankPdb.exchange = self.exchange
         debugger.RankPdb.rank, debugger.RankPdb.no_terminal = world.rank, job.no_terminal
@@ -170,11 +172,15 @@ class RankPlugin:
                 case messages.ListImports():
                     project = Path(self._job.project)
                     message = imports.list_imports(project, self._job.redirect, self._files_read)
-                    message.opened = self._opened.digests()
-                    message.shared = self._opened.from_working_tree()
+                    if command.of_this_test:
+                        self._opened.add_to(message, self._test_file)
                 case messages.Settle():
                     self.world.settle()
-                    message = command
+                    # NCCL holds the tensors of a collective until it has begun another.
+                    timed, following = self._times_next, self._following
+                    message = messages.Settle(
+                        cluttered=timed and self._leftovers.are_too_many_for(following)
+                    )
                 case _:
                     return command
 
@@ -278,6 +284,8 @@ class RankPlugin:
         from pytest_recbench.rank.setup_cost import SetupCost
 
         self._tests_begun += 1
+        self._test_file, self._following = item.path, following
+        self._opened.begin_test()
         self._abandoned = False
         self._threads_before = host.thread_switches()
         self._setup_cost = SetupCost(self._root, item.path, self._import_memory)
@@ -288,12 +296,12 @@ class RankPlugin:
         pytest_internals.tear_down_other_scopes(item)
         self._setup_cost.earlier_fixtures = lambda: self._leftovers.fixture_time(item)
         if self._tests_begun > 1:
-            self._setup_cost.head_start = self._leftovers.longest_setup
+            self._setup_cost.reused = True
             self._setup_cost.leftover_memory = self._leftovers.memory(item)
         # Through this hook, since assertion diffs and warning filters are set up in its wrappers.
         item.config.hook.pytest_runtest_protocol(item=item, nextitem=following)
         self._setup_cost.end()
-        self._leftovers.note_setup(self._setup_cost.seconds or 0.0)
+        self._leftovers.end_test()
         self._state = None
         if reporter := item.config.pluginmanager.get_plugin("terminalreporter"):
             reporter.stats.clear()
@@ -309,7 +317,6 @@ class RankPlugin:
             update={
                 "warnings": self._recorder.take_warnings(),
                 "reusable": clean and not (has_compiled() or leaked_state.sent_point_to_point),
-                "cluttered": self._times_next and self._leftovers.are_too_many_for(following),
                 "collectives_issued": leaked_state.collectives_issued(),
             }
         )

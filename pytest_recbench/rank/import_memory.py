@@ -24,7 +24,7 @@ from pytest_recbench.rank.instruments.sampler import LineSampler
 from pytest_recbench.records.counts import Site
 
 _SMALLEST = 2**20
-_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+_STANDARD_LIBRARY = f"{Path(os.__file__).parent}/"
 
 
 class ImportMemory:

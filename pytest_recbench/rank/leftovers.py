@@ -30,8 +30,6 @@ class Leftovers:
     """
 
     def __init__(self, world: World) -> None:
-        self.longest_setup = 0.0
-        """Of the earlier tests, without wider fixtures: the most that a cache is taken to save."""
         self._world = world
         self._fixtures: dict[str, _FixtureCost] = {}
         self._idle = 0
@@ -41,10 +39,7 @@ class Leftovers:
         world = self._world
         self._idle = world.idle_memory if world.device.uses_host_memory else self._memory()
 
-    def note_setup(self, seconds: float) -> None:
-        """After each test, with the time that its set-up really took."""
-        own = seconds - sum(cost.seconds for cost in self._set_up_anew)
-        self.longest_setup = max(self.longest_setup, own)
+    def end_test(self) -> None:
         self._set_up_anew.clear()
 
     def _memory(self) -> int:

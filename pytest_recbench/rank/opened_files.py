@@ -1,56 +1,96 @@
-"""The project's data and config files that a rank of a paired run reads."""
+"""The project's files that a rank's test has read, besides the modules that it imported."""
 
+import contextlib
 import os
 import sys
 from pathlib import Path
 from typing import Any
 
+from pytest_recbench.launcher.process import has_children
 from pytest_recbench.protocol.launching import Job
-from pytest_recbench.protocol.paths import digest, in_project
+from pytest_recbench.protocol.messages import Imports
+from pytest_recbench.protocol.paths import PACKAGE_FOLDER, in_project, module_files
 
 _MOST_FILES = 2000
-_LARGEST_DIGESTED = 2**24
+_NOT_THE_PROJECT = ("/proc/", f"{PACKAGE_FOLDER}/", f"{Path(os.__file__).parent}/")
+_NEW_PROCESS = frozenset({"os.fork", "os.posix_spawn", "os.system", "subprocess.Popen"})
 
 
 class OpenedFiles:
     """Sees what Python opens, through an audit hook, and not what C++ or a child process does."""
 
     def __init__(self, job: Job) -> None:
+        self._job = job
         self._project = Path(job.project)
         self._tree = Path(job.redirect.target) if job.redirect else self._project
-        self._prefixes = (str(self._project), str(self._tree))
         self._paths: set[str] = set()
+        self._has_started_a_process = False
 
     def watch(self) -> None:
         sys.addaudithook(self._audit)
 
+    def begin_test(self) -> None:
+        self._has_started_a_process = False
+
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if event != "open" or isinstance(arguments[0], int) or len(self._paths) >= _MOST_FILES:
+        if event != "open":
+            self._has_started_a_process |= event in _NEW_PROCESS
+            return
+        if isinstance(arguments[0], int) or len(self._paths) >= _MOST_FILES:
             return
         path = os.fsdecode(arguments[0])
-        is_read = arguments[2] & os.O_ACCMODE == os.O_RDONLY
-        # A relative path is most likely the project's, and is made absolute when asked for.
-        is_ours = path.startswith(self._prefixes) or not path.startswith("/")
-        if is_read and is_ours and not path.endswith((".py", ".pyc")):
-            self._paths.add(path)
+        is_library = "/site-packages/" in path or path.startswith(_NOT_THE_PROJECT)
+        if arguments[2] & os.O_ACCMODE != os.O_WRONLY and not is_library:
+            with contextlib.suppress(FileNotFoundError):  # The working folder may be gone.
+                self._paths.add(os.path.normpath(Path(path).absolute()))
 
-    def digests(self) -> dict[str, str]:
-        """Of those in this side's own tree, by their path within it."""
-        return {
-            str(path.relative_to(self._tree)): _digest(path) for path in self._within(self._tree)
-        }
+    def add_to(self, imports: Imports, test_file: Path) -> None:
+        """Make a list of the rank's imports one of all that this file's test has read."""
+        paths = {_source_of(Path(name)) for name in list(self._paths)}
+        # The reference's ignored files are links into the working tree, so they are not resolved.
+        paths = {path if path.is_relative_to(self._tree) else path.resolve() for path in paths}
+        opened = _within(paths, self._tree)
+        if self._tree != self._project:
+            imports.shared = [n for n in _within(paths, self._project) if not n.endswith(".py")]
+        others = self._other_tests({*imports.files, *opened}, test_file)
+        imports.files = {name: one for name, one in imports.files.items() if name not in others}
+        imports.opened = [name for name in opened if name not in others]
+        homes = (
+            name.partition("/site-packages/")[2] for name in module_files(sys.modules.values())
+        )
+        imports.installed = sorted(
+            {Path(home).parts[0].removesuffix(".py") for home in homes if home}
+        )
+        imports.incomplete = (
+            self._job.sandbox.script
+            or self._has_started_a_process
+            or len(self._paths) >= _MOST_FILES
+            or has_children()
+        )
 
-    def from_working_tree(self) -> list[str]:
-        """Those that another revision's code has reached by an absolute path."""
-        paths = self._within(self._project) if self._tree != self._project else []
-        return [str(path.relative_to(self._project)) for path in paths]
+    def _other_tests(self, read: set[str], test_file: Path) -> set[str]:
+        """Return the test files that the rank has only collected. One that is named may be used."""
+        others = set(
+            _within({Path(path).resolve() for path in self._job.files.values()}, self._tree)
+        )
+        others -= set(_within({test_file.resolve()}, self._tree))
+        sources = [name for name in read - others if name.endswith(".py")]
+        for name in sources:
+            path = self._tree / name
+            text = path.read_bytes() if path.is_file() else b""
+            named = {other for other in others if os.fsencode(Path(other).stem) in text}
+            others -= named
+            sources += named
+        return others
 
-    def _within(self, tree: Path) -> list[Path]:
-        # They are not resolved, since files that git ignores are links into the working tree.
-        paths = sorted({Path(os.path.normpath(Path.cwd() / name)) for name in list(self._paths)})
-        return [path for path in paths if in_project(path, tree) and path.is_file()]
+
+def _within(paths: set[Path], tree: Path) -> list[str]:
+    inside = (path for path in paths if in_project(path, tree) and path.is_file())
+    return sorted(str(path.relative_to(tree)) for path in inside)
 
 
-def _digest(path: Path) -> str:
-    size = path.stat().st_size
-    return digest(path) if size <= _LARGEST_DIGESTED else f"{size} bytes"
+def _source_of(path: Path) -> Path:
+    """Python opens only the compiled form of a file that is loaded by its path."""
+    if path.parent.name != "__pycache__":
+        return path
+    return path.parents[1] / f"{path.name.partition('.')[0]}.py"

@@ -14,6 +14,7 @@ from pytest_recbench._compat.torchrec_internals import pipelined_modules
 from pytest_recbench.errors import RecbenchError
 from pytest_recbench.protocol.measuring import (
     Abandon,
+    Calibrate,
     Count,
     Counted,
     FindSlowLine,
@@ -26,7 +27,6 @@ from pytest_recbench.protocol.measuring import (
     TakeProfile,
     TakeTrace,
     TimeArrivals,
-    TimeSegments,
 )
 from pytest_recbench.protocol.messages import Message
 from pytest_recbench.rank import host, origins
@@ -39,9 +39,8 @@ from pytest_recbench.rank.instruments.meters import survey
 from pytest_recbench.rank.instruments.places import run_steps
 from pytest_recbench.rank.instruments.profiler import take_profile, take_trace
 from pytest_recbench.rank.instruments.recorder import record_steps
-from pytest_recbench.rank.instruments.segments import time_segments
 from pytest_recbench.rank.instruments.steps import Step, StepWithSetup
-from pytest_recbench.rank.instruments.timer import time_steps
+from pytest_recbench.rank.instruments.timer import calibrate, time_steps
 from pytest_recbench.rank.state import BuiltInStep, TestState
 from pytest_recbench.records.baselines import METHOD, Conditions
 from pytest_recbench.records.counts import RankCount
@@ -171,8 +170,8 @@ class Server:
                     reply = self._count(step, command)
                 case TimeArrivals():
                     reply = time_arrivals(step, command.steps, world)
-                case TimeSegments():
-                    reply = time_segments(step, command, world, places)
+                case Calibrate():
+                    reply = calibrate()
                 case Survey():
                     reply = survey(places, world, state.threads_before)
                 case FindSlowLine():

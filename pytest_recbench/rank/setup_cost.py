@@ -20,7 +20,7 @@ class SetupCost:
         """On the host, once it has ended."""
         self.earlier_fixtures: Callable[[], float] = lambda: 0.0
         """The time of its fixtures that were set up for an earlier test, and not replaced since."""
-        self.head_start: float | None = None
+        self.reused = False
         self.leftover_memory = 0
         self.test_file = test_file
         self._imports = imports
@@ -49,7 +49,7 @@ class SetupCost:
         return SetUp(
             seconds=self.earlier_fixtures() + on_host + queued,
             queued=queued,
-            head_start=self.head_start,
+            reused=self.reused,
             leftover_memory=self.leftover_memory,
             time_sites=self._sampler.time_sites(),
             import_memory=self._imports.by_file(self.test_file),

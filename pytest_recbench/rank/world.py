@@ -120,6 +120,7 @@ class World:
 
     def settle(self) -> None:
         """Returns once the default group has no collective under way."""
+        self.device.drain()
         dist.barrier(self.group)
         self.device.synchronize()
 

@@ -8,10 +8,8 @@ from pydantic import (
     BaseModel,
     ConfigDict,
     Field,
-    FiniteFloat,
     JsonValue,
     field_validator,
-    model_validator,
 )
 
 from pytest_recbench import redaction
@@ -43,49 +41,14 @@ class Stored(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
 
-class Drift(Stored):
-    """How fast the machine was during each launch."""
-
-    workload: str
-    """Reference times are comparable only when this is equal."""
-    seconds: list[Positive]
-    share: Amount
-    """How far the step follows the reference: less so the more of it is waiting."""
-
-
 class Stalls(Stored):
-    """The slow steps that are the code's doing, and how far they were looked for."""
+    """The code's own slow steps, and how far they were looked for."""
 
     horizon: int
-    """The most steps in a row that were timed: the longest period that could have been seen."""
-    share: Amount = 0.0
-    """What stalls add to the mean step, as a share of the steps without one."""
-    standard_error: Amount = 0.0
-    period: int | None = None
-    """Of the costliest, if it has one."""
+    """The steps in a row that were timed: the longest period that could have been seen."""
     seconds: Amount = 0.0
-    """What one of those costs."""
-    settled: bool = True
-    """False if there are slow steps that matter, and it is not known whose doing they are."""
-    unexplained: Amount = 0.0
-    """The seconds that the largest of those adds."""
-    growth: Amount = 0.0
-    """Seconds by which every step is slower than the one before, if they grow steadily."""
-
-
-class StepWork(Stored):
-    """What a step's main thread spends its CPU time on, by which a later run tells its own pace."""
-
-    by_rank: list[dict[str, Amount]]
-    """Seconds per step in each of the larger operators, and in the gaps before it."""
-    operators: Positive
-    """How many a step calls."""
-    overhead: Positive
-    """How many times longer the work takes while its segments are timed."""
-    waiting: Positive
-    """The step time over the CPU time of the busiest rank's main thread."""
-    launches: Annotated[list[FiniteFloat], Field(min_length=1)]
-    """The logarithm of each launch's step time over the usual work, at the same pace."""
+    """What one stall costs. Zero if there is none."""
+    period: int | None = None
 
 
 class Recording(Stored):
@@ -105,21 +68,23 @@ class Reading(Stored):
     first: Amount | None = None
     """The value of the first baseline, once it has been replaced."""
     launches: list[Positive] = []
-    drift: Drift | None = None
+    sample: list[Positive] = []
+    """Of `step_time`: its value in each block of steps that ran with nothing beside them."""
+    calibration: Positive | None = None
+    """Of `step_time`: the seconds that a fixed workload took after those steps."""
+    reused: bool = False
+    """Of `setup_time`: its processes had run other tests, whose caches may have shortened it."""
     idle: Amount | None = None
     """The part of a CPU rank's peak memory that it held before any test."""
     shared: Amount | None = None
     """The part of `idle` that is libraries and other tests' files, and not this test's own."""
     children: Amount = 0.0
     """The part of a CPU rank's peak memory that its child processes hold."""
-    in_graph: Amount | None = None
-    """The part of a GPU's peak memory that is the temporaries of `cuda_graph`'s graph."""
     leftovers: list[Amount] = []
-    """By launch, if any followed other tests: the memory that those had left, or their set-up."""
+    """By launch, the part of a CPU rank's peak memory that earlier tests had left."""
     code: list[Amount] = []
     """By launch, the part of a CPU rank's peak memory that is libraries' code, beyond `idle`."""
     stalls: Stalls | None = None
-    work: StepWork | None = None
     by_rank: list[Amount] = []
     costly_by_rank: list[Amount] = []
     """A counter without its `free` parts. There is one figure if all ranks have the same."""
@@ -134,18 +99,12 @@ class Reading(Stored):
     shardings: Plan = {}
     """The sharding plan."""
     recorded: Recording | None = None
+    retired: dict[str, JsonValue] = {}
+    """Figures that an earlier release stored, and that nothing reads any more."""
 
     @classmethod
     def of_plan(cls, plan: Plan) -> "Reading":
         return cls(value=len(plan), unit="tables", shardings=plan)
-
-    @model_validator(mode="after")
-    def _one_reference_per_launch(self) -> "Reading":
-        if self.drift and len(self.drift.seconds) != len(self.launches):
-            raise ValueError("drift.seconds and launches differ in length")
-        if {len(self.leftovers), len(self.code)} - {0, len(self.launches)}:
-            raise ValueError("leftovers, code and launches differ in length")
-        return self
 
 
 def metric_of(name: str, reading: Reading | None = None) -> Metric:
@@ -215,9 +174,8 @@ class Entry(Conditions):
             for name, metric in metrics_of(self.metrics).items()
             if metric.kind == kind
         }
-        profile = self.profile if kind == "timings" else None
         unstable: dict[str, Any] = {"unstable": {}, "unstable_most": {}}
-        changes = {"metrics": metrics, "profile": profile}
+        changes = {"metrics": metrics, "profile": None}
         return self.model_copy(update=changes if kind == "counters" else changes | unstable)
 
 

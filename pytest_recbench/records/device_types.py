@@ -9,18 +9,6 @@ from dataclasses import dataclass
 from typing import Literal
 
 
-@dataclass(frozen=True)
-class Noise:
-    """What is assumed of a metric beyond what its launches show."""
-
-    launch: float
-    """The spread between launches, until there are enough of them to tell."""
-    weight: int
-    """How many launches that assumption counts for."""
-    run: float
-    """The least spread between whole runs, which no number of launches averages out."""
-
-
 @dataclass(frozen=True, kw_only=True)
 class EmbeddingSupport:
     """What TorchRec and FBGEMM can do on a kind of device. The defaults say: everything."""
@@ -45,7 +33,7 @@ DeviceKind = Literal["cpu", "cuda"]
 
 @dataclass(frozen=True, kw_only=True)
 class DeviceType:
-    """One kind of device: how it is named, started, sized and judged."""
+    """One kind of device: how it is named, started and sized."""
 
     name: DeviceKind
     noun: str
@@ -62,7 +50,6 @@ class DeviceType:
     """Variables that its ranks must start with."""
     default_settings: Mapping[str, int]
     """In place of the usual defaults, so that the built-in workloads keep it busy."""
-    time_noise: Noise
     matrix_side: int
     """The default size of the square matrices that are multiplied beside a collective."""
     embeddings: EmbeddingSupport
@@ -77,7 +64,6 @@ CPU = DeviceType(
     forks_with_torchrec=True,
     environment={"CUDA_VISIBLE_DEVICES": ""},
     default_settings={},
-    time_noise=Noise(launch=0.05, weight=3, run=0.01),
     matrix_side=512,
     embeddings=EmbeddingSupport(
         fused_optimizers=("sgd", "adagrad", "rowwise_adagrad"),
@@ -105,7 +91,6 @@ CUDA = DeviceType(
         "batch_size": 8192,
         "pooling_factor": 20,
     },
-    time_noise=Noise(launch=0.02, weight=3, run=0.01),
     matrix_side=4096,
     embeddings=EmbeddingSupport(),
 )

@@ -24,6 +24,16 @@ class Histogram(Stored):
     counts: list[int]
 
 
+class RunTimes(Stored):
+    """The step time in each block of one interleaved run."""
+
+    candidate: list[float]
+    reference: list[float]
+    together: bool
+    seconds: float
+    """What the run took of the budget."""
+
+
 class TimingDetail(Stored):
     """The timed steps of all launches, in more detail than the gate needs."""
 
@@ -34,9 +44,9 @@ class TimingDetail(Stored):
     p99: float | None = None
     warmup_steps: int
     warmup_time: float
-    settled: bool
     ranks: list[RankFigures]
     histogram: Histogram | None = None
+    runs: list[RunTimes] = []
 
 
 class Transfer(Stored):

@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Literal
 
-from pytest_recbench.records.device_types import DeviceType, Noise
-
 Kind = Literal["counters", "timings"]
 """The two kinds of baseline: those that hold on any machine, and those that hold on one."""
 KINDS: tuple[Kind, ...] = ("counters", "timings")
@@ -41,8 +39,8 @@ class Metric:
     """Repeats on any machine, so it needs no statistics and its baseline is shared."""
     timed: bool = False
     """Follows the speed of the machine, and takes the tolerance given as one percentage."""
-    noise: Noise | None = None
-    """What is assumed of its spread between launches. By default, that of the device's times."""
+    spread: float = 0.015
+    """The standard deviation expected of its ratio between two launches of identical code."""
     floor: float = 0.0
     """Of a measured metric: readings below this are compared as if they were this much."""
     tolerance: float | None = None
@@ -87,9 +85,6 @@ class Metric:
         """Turns the logarithm of a value into that of a cost, and back."""
         return -1 if self.higher_is_better else 1
 
-    def noise_on(self, device: DeviceType) -> Noise:
-        return self.noise or device.time_noise
-
     def worsening(self, change: float) -> float:
         """A change of the value as one of the cost: half the throughput is 1.0, or 100% worse."""
         if self.higher_is_better:
@@ -133,7 +128,7 @@ _DEFINITIONS = (
     Metric(
         "setup_time",
         "s",
-        noise=Noise(launch=0.1, weight=6, run=0.05),
+        spread=0.1,
         floor=1.0,
         tolerance=0.5,
         column=Column("set-up"),
@@ -142,7 +137,6 @@ _DEFINITIONS = (
         "peak_memory",
         "B",
         floor=1,
-        noise=Noise(launch=0.01, weight=10, run=0.005),
         gated_when_predicted=True,
         column=Column("memory", (*_TIMED, "simulations"), essential=True),
     ),
@@ -246,7 +240,5 @@ def recorded_metric(name: str, unit: str, better: Better, *, exact: bool) -> Met
         unit,
         exact=exact,
         higher_is_better=better == "higher",
-        # Nothing is known of its noise, so launches soon outweigh this guess.
-        noise=Noise(launch=0.02, weight=3, run=0.005),
         floor=1e-12,
     )

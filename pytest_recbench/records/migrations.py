@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Iterator
+from statistics import median
 from typing import Any
 
 from pytest_recbench.ids import case_of
 from pytest_recbench.records.account import GONE
-from pytest_recbench.records.baselines import BASELINE_FORMAT
+from pytest_recbench.records.baselines import BASELINE_FORMAT, Stalls
 from pytest_recbench.records.counts import CONFIG_SUFFIXES
 from pytest_recbench.records.metrics import METRICS
 from pytest_recbench.records.results import BASELINES, REPORT_FORMAT
@@ -32,6 +33,7 @@ def upgrade(data: dict[str, Any]) -> None:
         if entry.pop("instruments", 1) == 1:
             _mark_outdated(entry, entry.get("platform") or data["platform"])
         _name_fields(entry)
+        _retire_fields(entry)
         if name := entry.pop("against", None):
             kind = "baselines" if name == BASELINES.name else "revision"
             entry.setdefault("compared_with", {"kind": kind, "name": name})
@@ -68,6 +70,23 @@ def _name_fields(entry: dict[str, Any]) -> None:
     profile = entry.get("profile") or {}
     if "activities" in profile:
         profile.setdefault("breakdown", [_activity(row) for row in profile.pop("activities")])
+
+
+def _retire_fields(entry: dict[str, Any]) -> None:
+    """Set aside what only the earlier estimators read, and derive what today's one does."""
+    (entry.get("timing") or {}).pop("settled", None)  # A result's notes say the same.
+    for name, reading in entry["metrics"].items():
+        names = ["drift", "work", "in_graph", "raw_change", "stalls"]
+        names += ["leftovers"] if name == "setup_time" else []
+        found = {field: reading.pop(field, None) for field in names}
+        retired = reading["retired"] = {field: one for field, one in found.items() if one}
+        reading["reused"] = "leftovers" in retired
+        if stalls := retired.get("stalls"):
+            reading["stalls"] = {k: stalls[k] for k in Stalls.model_fields if k in stalls}
+        if name == "step_time":
+            reading["sample"] = reading.get("launches", [])
+            if seconds := retired.get("drift", {}).get("seconds"):
+                reading["calibration"] = median(seconds)
 
 
 def _mask_credentials(data: dict[str, Any]) -> None:

@@ -66,9 +66,6 @@ class Profile(BaseModel):
         """An activity of up to these seconds may be missing from the breakdown."""
         return self.breakdown[-1].seconds if len(self.breakdown) >= MOST_ACTIVITIES else 0.0
 
-    def for_baseline(self) -> "Profile":
-        return self.model_copy(update={"ranks": []})
-
 
 def thin_memory_curve(curve: Sequence[tuple[float, int]], points: int) -> list[tuple[float, int]]:
     """At most `points` of (time, bytes): the highest of each stretch, so that the peak stays."""

@@ -57,10 +57,10 @@ class MetricResult(Reading):
     tolerance: float
     baseline: float | None = None
     change: float | None = None
-    """value / baseline - 1, corrected for drift; absent when the baseline is zero."""
+    """The estimate of value / baseline - 1; absent when the baseline is zero."""
     interval: tuple[float, float] | None = None
-    raw_change: float | None = None
-    """Present when `change` was corrected."""
+    interleaved: bool = False
+    """Whether the verdict rests on interleaved runs, and not on stored figures."""
     judged: tuple[float, float] | None = None
     """Of a counter whose value understates its regression: what regressed, before and now."""
     detail: list[str] = []
@@ -103,6 +103,12 @@ class Observations(Stored):
     """In a loop that the user owns, what was taken as the end of a step."""
     notes: list[str] = []
     timing: TimingDetail | None = None
+    not_timed: str | None = None
+    """Why its time and memory needed no comparison."""
+    timed_against: str | None = None
+    """The baseline's commit, if that ran beside the working tree."""
+    code_changed: bool = False
+    """Whether something that it reads differs from the baseline's commit."""
     transfer: Transfer | None = None
     overlap: OverlapDetail | None = None
     setup_times: dict[str, float] = {}
@@ -158,13 +164,12 @@ class BenchmarkResult(Observations, Conditions):
     def entry(self) -> Entry:
         """The readings and conditions alone, in the form in which a baseline holds them."""
         readings = {n: m.reading() for n, m in self.metrics.items() if n not in self.unstable}
-        profile = self.profile.for_baseline() if self.profile else None
         return Entry(
             **self.conditions(),
             metrics=readings,
             unstable=self.unstable,
             unstable_most=self.unstable_most,
-            profile=profile,
+            profile=self.profile,
         )
 
     def measurement(self) -> Measurement:

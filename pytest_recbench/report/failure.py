@@ -44,12 +44,14 @@ def failure_message(result: BenchmarkResult, help_: BaselineHelp) -> str:
     paired = result.compared_with.paired
     if paired:
         context[0] += f", against {result.compared_with}"
+    elif result.timed_against:
+        context[0] += f", against the baseline's commit {result.timed_against}"
     elif gaps & {"new", "incomparable"}:
         present = "; ".join(dict.fromkeys(map(str, help_.platforms))) or "none"
         context += [f"searched {help_.folder}", f"platforms there: {present}"]
     lines += ["", *context, ""]
     if "inconclusive" in verdicts:
-        lines.append(sharper_answer(result.compared_with))
+        lines.append(sharper_answer(result))
     if "unavailable" in gaps:
         lines.append("Remove the cause, or list the metrics to check in the test's `gate` setting.")
     lines += way_out(result)

@@ -9,10 +9,10 @@ from pytest_recbench.report.account import account_lines, headline, run_problems
 from pytest_recbench.report.columns import cells
 from pytest_recbench.report.failure import way_out
 from pytest_recbench.report.remarks import (
+    how_timed,
     needs_attention,
     own_figures,
     remarks,
-    stall_horizon,
     worst_first,
 )
 from pytest_recbench.report.wording import printable
@@ -35,8 +35,8 @@ def render(report: Report) -> str:
         lines += [f"**Note:** {_code(problem)}", ""]
     if account := list(_within_room(account_lines(report))):
         lines.append(_block(account))
-    if horizon := stall_horizon(results):
-        lines += [horizon, ""]
+    if timed := list(_within_room(how_timed(results))):
+        lines.append(_block(timed))
     notable = [one for one in results if one.verdict != "unchanged" or needs_attention(one)]
     lines += _table(notable, names)
     lines += _within_room(

@@ -75,7 +75,7 @@ def remarks(result: BenchmarkResult) -> Iterator[str]:
     if result.error:
         yield f"the test failed after its benchmark: {result.error.splitlines()[0]}"
     for gap, reason, names in grouped_gaps(result, result.unchecked):
-        if gap == "excused":
+        if gap == "excused" and reason != result.not_timed:
             yield f"{names} not gated: {reason}"
         elif gap == "missing":
             yield f"{names} not checked: {reason}"
@@ -120,7 +120,7 @@ def remarks(result: BenchmarkResult) -> Iterator[str]:
         yield f"{plural(int(recompiles.value), 'recompile')}{_guard(recompiles)}"
     if (mean := result.metrics.get("mean_step_time")) and mean.stalls and mean.stalls.period:
         stalls = mean.stalls
-        if stalls.share > mean.tolerance and (stalls.period or 0) > _USUAL_CYCLE:
+        if (stalls.period or 0) > _USUAL_CYCLE:
             yield f"a stall of {quantity(stalls.seconds, 's')} every {stalls.period} steps"
     if overlap := result.overlap:
         alone = ", ".join(f"{name} {quantity(time, 's')}" for name, time in overlap.alone.items())
@@ -141,21 +141,17 @@ def _is_just_typical(mean: MetricResult, result: BenchmarkResult) -> bool:
     return bool(typical and (typical.verdict, typical.value) == (mean.verdict, mean.value))
 
 
-def stall_horizon(results: Sequence[BenchmarkResult]) -> str | None:
-    means = [result.metrics.get("mean_step_time") for result in results if not result.transfer]
-    horizons = [mean.stalls.horizon for mean in means if mean and mean.stalls]
-    if not horizons:
-        return None
-    if min(horizons) == 0:
-        return (
-            "Steps under 0.2 ms, and CUDA graphs, are timed in groups, so no stall shows in them."
-        )
-    steps = f"{min(horizons)}" if len(set(horizons)) == 1 else f"{min(horizons)} to {max(horizons)}"
-    return f"A stall could be seen if it comes at least once in {steps} steps."
+def how_timed(results: Sequence[BenchmarkResult]) -> list[str]:
+    """Say what was timed against a baseline's commit, and what was not timed."""
+    commits = Counter(result.timed_against for result in results if result.timed_against)
+    reasons = Counter(result.not_timed for result in results if result.not_timed)
+    return [
+        *(f"{count} timed beside the baseline's commit {name}" for name, count in commits.items()),
+        *(f"{count} not timed: {reason}" for reason, count in reasons.items()),
+    ]
 
 
 def _is_worth_a_line(definition: Metric, metric: MetricResult, *, simulated: bool) -> bool:
     if metric.verdict in ("new", "unchanged"):
-        # A correction for drift must not hide a raw slowdown.
-        return metric.gated and (metric.raw_change or 0) * definition.sign > metric.tolerance
+        return False
     return metric.gated or definition.exact or (simulated and definition.name == "step_time")

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pytest_recbench.records.metrics import Table
 from pytest_recbench.records.results import BenchmarkResult, Verdict
 from pytest_recbench.report.columns import Cell, row_of, table_of
-from pytest_recbench.report.remarks import remarks, stall_horizon
+from pytest_recbench.report.remarks import how_timed, remarks
 from pytest_recbench.report.wording import printable, sharper_answer
 
 _GAP = "  "
@@ -123,7 +123,6 @@ def _remarks(results: Sequence[BenchmarkResult], names: dict[str, str]) -> Itera
     for remark, about in said.items():
         everyone = len(about) == len(results) > 1
         yield Line(f"{'all' if everyone else ', '.join(about)}: {remark}")
-    if horizon := stall_horizon(results):
-        yield Line(horizon)
+    yield from (Line(printable(line)) for line in how_timed(results))
     if unsure := next((r for r in results if r.verdict == "inconclusive"), None):
-        yield Line(sharper_answer(unsure.compared_with))
+        yield Line(sharper_answer(unsure))

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from pytest_recbench.records.results import BenchmarkResult, ComparedWith, Gap, MetricResult
+from pytest_recbench.records.results import BenchmarkResult, Gap, MetricResult
 from pytest_recbench.units import percent, quantity
 
 
@@ -21,12 +21,8 @@ def movement(name: str, metric: MetricResult) -> str:
     if metric.baseline is None:
         return f"{name} {now}"
     text = f"{name} {quantity(metric.baseline, metric.unit)} → {now}"
-    if metric.raw_change is not None:
-        text += f", {percent(metric.raw_change)} raw"
     if metric.change is not None:
         text += f", {percent(metric.change)}"
-    if metric.raw_change is not None:
-        text += " corrected for drift"
     certainty = f"95% interval {interval(metric)}" if metric.launches else "exact"
     return f"{text} ({certainty}, tolerance {metric.tolerance * 100:g}%)"
 
@@ -39,11 +35,13 @@ def broken_limit(name: str, result: BenchmarkResult) -> str:
     return f"{name} {now} is {'just ' * (now == bound)}{side} its limit of {bound}"
 
 
-def sharper_answer(compared_with: ComparedWith) -> str:
-    advice = "raise --recbench-budget"
-    if not compared_with.paired:
-        advice += " for both the update and the check, or pair with --recbench-against REF"
-    return f"For a sharper answer, {advice}."
+def sharper_answer(result: BenchmarkResult) -> str:
+    if result.timing and result.timing.runs:
+        return "For a sharper answer, raise --recbench-budget."
+    return (
+        "Stored times decided, and they vary with the machine. For a sharper answer, commit the "
+        "baselines with their code, or add --recbench-against REF."
+    )
 
 
 def grouped_gaps(result: BenchmarkResult, names: Iterable[str]) -> list[tuple[Gap, str, str]]:

@@ -35,6 +35,8 @@ class RanksError(Exception):
         self.outcome = outcome
         self.importing: str | None = None
         """The id of the test file whose import went wrong."""
+        self.side: object = None
+        """The `Side` whose ranks it came from."""
 
     @property
     def summary(self) -> str:

@@ -50,7 +50,7 @@ _ACTIVITIES: dict[type[Message], Activity] = {
 
 
 class Side:
-    """One version of the code under test. A paired run has two sides, and any other run has one.
+    """One version of the code under test. That is the candidate, or a reference.
 
     It runs tests in one group of ranks at a time, and walks it through a test: `get_ready`,
     `begin`, `call`, any number of `ask`s, `finish` and `teardown`. The group is kept for the next
@@ -72,8 +72,7 @@ class Side:
         self._in_test = False
         self._measuring = False
         self._tainted = False
-        self._fit_to_time = False
-        """Whether the group was started for a round of timed launches, and can serve the next."""
+        self._fit_to_time = True
 
     @property
     def test(self) -> Test:
@@ -92,8 +91,8 @@ class Side:
     def collect(self, test: Test) -> Collected:
         """Have a healthy group of the test's shape. Returns what its first rank has collected."""
         if not self._can_run(test):
-            self._dismiss()
-            self._tainted = self._fit_to_time = False
+            self.dismiss()
+            self._tainted, self._fit_to_time = False, True
             self._has_run = []
             self.timesheet.groups += 1
             with self._watching(), self.timesheet.booking("starting"):
@@ -107,7 +106,12 @@ class Side:
         self._await_exit()
         return was_there
 
-    def _dismiss(self) -> None:
+    def tests_before(self, test: Test) -> tuple[str, ...]:
+        """Return the tests that the ranks will have run when they get to this one."""
+        return tuple(self._has_run) if self._can_run(test) else ()
+
+    def dismiss(self) -> None:
+        """Tell the group to exit, and do not wait for it."""
         if self._group and self._group.alive:
             self._group.dismiss()
             self._leaving = self._group
@@ -125,7 +129,11 @@ class Side:
         """Have a healthy group that has collected the test."""
         self.collect(test)
         self._check_code()
-        check_collected(self._collections, test.id)
+        try:
+            check_collected(self._collections, test.id)
+        except RanksError as error:
+            error.side = self
+            raise
 
     def begin(self) -> None:
         self._in_test = True
@@ -141,8 +149,8 @@ class Side:
             sandbox = self.test.sandbox.model_copy(update={"script": True})
             return self.launch(replace(self.test, sandbox=sandbox))
         if any(isinstance(reply, PhaseDone) and reply.recorded for reply in replies):
-            raise RanksError(
-                "failed", "recbench.record adds to a benchmark, and this test measures no step"
+            raise self.failure(
+                "recbench.record adds to a benchmark, and this test measures no step"
             )
         ready = [reply for reply in replies if isinstance(reply, Ready)]
         self._measuring = bool(ready)
@@ -193,30 +201,16 @@ class Side:
         if self._measuring:
             self.kill()
             return
-        command = Proceed(skip_call=True, last=self._tainted, times_next=self._fit_to_time)
-        done = self.ask(command, PhaseDone)
-        self._tainted = self._tainted or not (_in_step(done) and self._settles())
-        self._fit_to_time &= not any(rank.cluttered for rank in done)
-
-    def return_to(self, test: Test) -> None:
-        """Make this the test to relaunch, after its teardown and perhaps other tests."""
-        self._test = test
-
-    def relaunch(self, *, timed: bool = True) -> list[Ready]:
-        """Run the test again, up to `recbench(step)`, in processes that have not run it."""
-        if self.test.id in self._has_run or (timed and not self._fit_to_time):
-            self._tainted = True
-            try:
-                self._end_test()
-            finally:
-                self._dismiss()
-        if ready := self.launch(self.test):
-            self._fit_to_time = timed
-            return ready
-        raise RanksError("failed", "run again, the test did not call recbench(...)")
+        # Tidying up for another test takes a full collection, which the last one is spared.
+        last = self._tainted or self.test.last
+        times_next = self.test.timed and self._fit_to_time and not last
+        done = self.ask(Proceed(skip_call=True, last=last, times_next=times_next), PhaseDone)
+        self._tainted = last or not (_in_step(done) and self._settles())
 
     def rest(self) -> None:
         """End the test and the processes, which frees their devices."""
+        if self.measuring:
+            self.abandon()
         self._tainted = True
         self.teardown()
 
@@ -233,20 +227,19 @@ class Side:
         typed = [reply for reply in replies if isinstance(reply, expected)]
         if len(typed) < len(replies):
             self.kill()
-            raise RanksError(
-                "failed",
+            raise self.failure(
                 "the step ended the test: it must return to recbench(...), and a loop over "
                 "recbench.iterate(...) must not be left early",
             )
         if self._measuring and self._group.debugged:
             self.kill()
-            raise RanksError("failed", "not measured: a debugger stopped within the step")
+            raise self.failure("not measured: a debugger stopped within the step")
         return typed
 
     def stop(self) -> dict[int, int | None]:
         """Returns the ranks that did not exit cleanly."""
         self._await_exit()
-        self._dismiss()
+        self.dismiss()
         return self._await_exit()
 
     def kill(self) -> None:
@@ -269,15 +262,18 @@ class Side:
             self.kill()
         has_file = test.file in group.job.files or group.job.survey is not None
         started_alike = (group.job.world, group.job.sandbox) == (test.world, test.sandbox)
-        return not faults and has_file and started_alike
+        is_unused = not self._has_run if test.fresh else test.id not in self._has_run
+        is_fit = self._fit_to_time or not test.timed
+        return not faults and has_file and started_alike and is_unused and is_fit
 
     def _settles(self) -> bool:
         assert self._group is not None
         try:
             self._group.broadcast(Settle())
-            self._group.gather(_SETTLE_TIMEOUT)
+            replies = self._group.gather(_SETTLE_TIMEOUT)
         except (RanksError, LauncherError):
             return False
+        self._fit_to_time &= not any(isinstance(one, Settle) and one.cluttered for one in replies)
         return True
 
     def _check_code(self) -> None:
@@ -290,13 +286,19 @@ class Side:
         seen = [(placement.host_of(rank).name, found.files) for rank, found in enumerate(ranks)]
         if differences := code_differences(Path(job.project), seen):
             self.kill()
-            raise RanksError("failed", differences)
+            raise self.failure(differences)
+
+    def failure(self, text: str) -> RanksError:
+        error = RanksError("failed", text)
+        error.side = self
+        return error
 
     @contextlib.contextmanager
     def _watching(self) -> Iterator[None]:
         try:
             yield
         except RanksError as error:
+            error.side = self
             self._measuring = False
             # A rank that gave up may have left its peers a collective, or a broken device.
             self._tainted |= error.outcome not in ("skipped", "unsupported")
@@ -306,7 +308,7 @@ class Side:
             raise
         except LauncherError as error:
             self.kill()
-            raise RanksError("failed", str(error)) from None
+            raise self.failure(str(error)) from None
         except BaseException:
             self.kill()  # interrupted, perhaps with a reply still to come
             raise

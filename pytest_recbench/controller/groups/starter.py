@@ -30,6 +30,12 @@ class Test:
     """The test that these ranks run next, which decides what fixtures are torn down."""
     world: WorldSpec = field(default_factory=WorldSpec)
     sandbox: SandboxSpec = field(default_factory=SandboxSpec)
+    timed: bool = False
+    """Whether its ranks must be fit to time it."""
+    last: bool = False
+    """Whether its ranks will run no other test after it."""
+    fresh: bool = False
+    """Whether its ranks must not have run any other test."""
 
     @property
     def file(self) -> str:

@@ -7,12 +7,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from pytest_recbench.controller.trials.launch import Launch
-from pytest_recbench.controller.trials.shapes import TurnShape
+from pytest_recbench.controller.trials.trial import TrialOptions
 from pytest_recbench.diagnosis.aggregation import join_ranks, memory_in_use
 from pytest_recbench.diagnosis.events import read_events
 from pytest_recbench.diagnosis.viewers import MERGED, as_part_of_merged, folded_stacks
 from pytest_recbench.errors import RecbenchError
-from pytest_recbench.gate.stats.stalls import Pattern
+from pytest_recbench.gate.launches import LaunchData
+from pytest_recbench.gate.stats.stalls import describe_stalls
 from pytest_recbench.protocol.measuring import (
     FindSlowLine,
     Profiled,
@@ -31,6 +32,17 @@ from pytest_recbench.units import name_ranks
 _BLOCKS = 5
 _PROFILE_TIME = 2.0
 _SLOWED_BY_PROFILING = 10
+
+
+def take_those_asked_for(launch: Launch, options: TrialOptions, *, timed: bool) -> None:
+    if timed:
+        launch.confirm_straggler()
+    if options.trace_folder:
+        record_trace(options.trace_folder, launch)
+    if timed and options.wants_profile:
+        take_profile(launch)
+    if options.profile_folder:
+        save_traces(options.profile_folder, launch)
 
 
 def _block(launch: Launch) -> int:
@@ -102,20 +114,20 @@ def record_trace(folder: Path, launch: Launch) -> None:
         launch.ready.notes.append("no trace was written: the step does not communicate")
 
 
-def locate_stall(launch: Launch, pattern: Pattern | None, gap: int) -> SlowLine | None:
-    """Run up to the next stall, and watch it. Without a period, one is due within `gap` steps."""
-    skip, steps = 0, 2 * gap
-    if pattern and pattern.period:
-        skip, steps = (min(pattern.steps) - launch.steps_done) % pattern.period, 1
-    extra_time = _SLOWED_BY_PROFILING * (skip + steps) * launch.step_time
-    ranks = launch.side.ask(FindSlowLine(skip=skip, steps=steps), SlowLine, extra_time)
-    launch.steps_done += skip + steps
-    if rest_of_cycle := -launch.steps_done % launch.ready.cycle:
-        launch.run(TurnShape(rest_of_cycle))
+def locate_stall(launch: Launch, sample: LaunchData) -> SlowLine | None:
+    """Watch the steps for as long as it takes a stall of the sample to come, and find its line."""
+    if not sample.has_stalls:
+        return None
+    times, steps = sample.step_times(), sum(turn.steps for turn in sample.turns)
+    seconds, period = describe_stalls(times)
+    stride = steps // len(times)
+    steps = round_up(period * stride if period else steps / 2, launch.ready.cycle)
+    extra_time = _SLOWED_BY_PROFILING * steps * launch.step_time
+    ranks = launch.side.ask(FindSlowLine(steps=steps), SlowLine, extra_time)
+    launch.steps_done += steps
     longest = max(rank.seconds for rank in ranks)
     # The others reach their wait after the rank that they wait for has begun to stall.
     first = min(
         (rank for rank in ranks if rank.seconds >= longest / 2), key=lambda rank: rank.start
     )
-    expected = pattern.seconds if pattern else launch.step_time
-    return first if first.line and first.seconds > expected / 3 else None
+    return first if first.line and first.seconds > seconds * stride / 3 else None

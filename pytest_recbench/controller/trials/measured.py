@@ -1,396 +1,288 @@
-"""The schedule of all trials on real devices: look, stop when clear, confirm before failing."""
+"""A benchmark on real devices: count, see what differs, sample, interleave, and explain."""
 
 import contextlib
-import itertools
 import time
-from abc import abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 
+from pytest_recbench.controller.groups.failures import (
+    RanksError,
+    RunEndedError,
+    without_asserted_values,
+)
 from pytest_recbench.controller.groups.spinners import cores_awake
-from pytest_recbench.controller.trials import looks
-from pytest_recbench.controller.trials.captures import (
-    locate_stall,
-    record_trace,
-    save_traces,
-    take_profile,
+from pytest_recbench.controller.groups.starter import MissingTestError, Test
+from pytest_recbench.controller.trials import captures, interleaving, stopping
+from pytest_recbench.controller.trials.interleaving import (
+    LONG_BLOCKS,
+    RUN_BLOCKS,
+    RUNS_PER_BUDGET,
+    SAMPLE_BLOCKS,
+    Entrant,
+    interleave,
 )
 from pytest_recbench.controller.trials.launch import Launch
-from pytest_recbench.controller.trials.trial import Trial, TrialOptions
-from pytest_recbench.diagnosis.causes import diagnose
-from pytest_recbench.diagnosis.stated import Clues, describe_growth
-from pytest_recbench.gate.combining import combine
-from pytest_recbench.gate.comparison import Comparison
+from pytest_recbench.controller.trials.log import TrialLog
+from pytest_recbench.controller.trials.overlap import measure_overlap
+from pytest_recbench.controller.trials.reference import Reference, inputs_of
+from pytest_recbench.controller.trials.trial import Run, Trial, TrialOptions
+from pytest_recbench.gate.estimates import Pair
 from pytest_recbench.gate.launches import LaunchData
 from pytest_recbench.gate.results import Evidence
-from pytest_recbench.gate.segments import SegmentChange, slowest_spot
-from pytest_recbench.gate.stats.intervals import LAST_LOOK_ALPHA, look_alpha
-from pytest_recbench.gate.stats.stalls import StallFindings, find_stalls, longest_run
-from pytest_recbench.protocol.measuring import SlowLine
-from pytest_recbench.records.baselines import Baseline
-from pytest_recbench.records.metrics import METRICS, Kind
-from pytest_recbench.records.results import BASELINES, Observations
-from pytest_recbench.units import quantity
+from pytest_recbench.gate.stats.intervals import CHECKS
+from pytest_recbench.gate.stats.stalls import stall_share
 
-_FRESH_ALPHA = 0.1
-_CONFIRMATION_BUDGETS = 2
-LAUNCHES_BEYOND_A_LIMIT = 3
-_LAUNCHES_FOR_A_SIZE = 5
+_MOST_SAMPLES = 3
 
 
 class MeasuredTrial(Trial):
-    """Counts, and times unless the run gates counters alone or something disturbs the clock.
+    """Takes the runs that a benchmark needs, and enters them in its `log`.
 
-    A subclass says how more data is taken, and what it is compared with. This class looks at the
-    data after each portion, until every gated metric has a clear verdict, and a large slowdown a
-    known size. Every launch has run to its end before a look, since a test may record figures
-    after its steps.
+    `_choose` is the whole schedule. Every launch runs to its end before the next choice, since a
+    test may record figures after its steps.
     """
-
-    compared_with = BASELINES
 
     def __init__(self, first: Launch, options: TrialOptions) -> None:
         super().__init__(first, options)
-        self.on_accelerator = first.data.platform.device_type.accelerator
-        self.spent = 0.0
-        """Seconds of the budget."""
-        self.notes: list[str] = []
-        self.failure: Comparison | None = None
-        """The latest look that fails the test, once that is decided."""
-        self._stalls: dict[tuple[Launch, int], StallFindings] = {}
-        self._slow_line: SlowLine | None = None
-        self._looks = itertools.count()
-        self._on_its_own = False
-        """Whether it is under suspicion, and so has left the rounds."""
-        self._spinners = contextlib.ExitStack()
-        self.launching_since = time.monotonic()
-        self._why_untimed = None
-        wants_timing = options.rules.policy.mode != "counters"
-        if wants_timing and options.disturbance:
-            self._why_untimed = options.disturbance
-        elif wants_timing and first.tracer:
-            self._why_untimed = (
-                f"{first.tracer} is slowing the ranks down; run benchmarks without it"
-            )
-        self.timed = wants_timing and not self._why_untimed
+        self.log = TrialLog(first, options, self.stored_baselines())
+        self._reference = options.reference if isinstance(options.reference, Reference) else None
+        self._on_accelerator = first.data.platform.device_type.accelerator
+        self._limit = options.budget / RUNS_PER_BUDGET
+        self._why_apart = options.why_apart
 
-    @abstractmethod
     def begin(self) -> None:
-        """Count, and measure enough for a first look."""
+        self.first.begin()
+        self._count(self.first)
+        self.next_run = self._choose()
 
-    @abstractmethod
-    def advance(self, until: float) -> bool:
-        """Measure enough for another look, within `until` seconds in all. False if nothing fits."""
+    def take_run(self, next_id: str | None) -> None:
+        assert self.next_run is not None
+        run = self.next_run
+        test = replace(self.test, next_id=next_id, last=next_id is None)
+        self.runs.append(run)
+        self.options.progress(run)
+        timed = replace(test, timed=True)
+        with self._blaming_reference():
+            match run:
+                case "count":
+                    self._count(interleaving.launch(self.side, test))
+                case "count the reference":
+                    self._count_reference(test)
+                case "sample" | "sample again":
+                    launch = interleaving.launch(self.side, replace(timed, fresh=run != "sample"))
+                    self._sample(launch)
+                    self._finish(launch)
+                case "interleave":
+                    self._interleave(timed)
+                case "explain":
+                    self._explain(timed)
+        self.next_run = self._choose()
 
-    @abstractmethod
-    def relaunch(self, *, count: bool) -> None:
-        """Go on in fresh processes, enough for another look."""
+    def evidence(self) -> Evidence:
+        return self.log.evidence(self.test.id)
 
-    @abstractmethod
-    def comparison(self, alpha: float, since: int = 0) -> Comparison:
-        """What has been measured so far, leaving out the launches before number `since`."""
+    @property
+    def sample(self) -> LaunchData:
+        return self.log.samples[0].data if self.log.samples else self.first.data
 
-    def first_launches(self) -> list[Launch]:
-        """The first launch of each side being compared."""
-        return self.launches[:1]
+    @property
+    def reference_name(self) -> str:
+        return self._reference.name if self._reference else ""
 
-    def look_alpha(self, look: int) -> float:
-        return look_alpha(look)
+    def _choose(self) -> Run | None:
+        log, counts = self.log, self.runs.count("count")
+        can_pair = self._reference is not None and not log.reference_failed
+        if can_pair and log.paired and self.runs.count("count the reference") < counts:
+            return "count the reference"
+        comparison = log.comparison()
+        if counts == 1 and stopping.needs_recount(comparison):
+            return "count"
+        if not log.timed:
+            return None
+        if not log.samples:
+            return "sample"
+        if can_pair and not log.pairs and log.needs_interleaving(comparison):
+            return "interleave"
+        if can_pair and log.pairs and self._needs_another_run():
+            return "interleave"
+        comparison = log.comparison()
+        if len(log.samples) < _MOST_SAMPLES and stopping.needs_another_sample(comparison):
+            return "sample again"
+        explainable = can_pair and log.pairs and "explain" not in self.runs
+        return "explain" if explainable and stopping.regressed(comparison, exact=False) else None
 
-    @abstractmethod
-    def has_had_its_launches(self) -> bool:
-        """Whether a benchmark under no suspicion has reached its limit of launches."""
+    def _needs_another_run(self) -> bool:
+        log, runs = self.log, len(self.log.pairs)
+        if runs < CHECKS[0] or stopping.needs_fresh_processes(log.comparison(), log.pairs):
+            return True
+        if log.final or stopping.is_settled(log.comparison(), runs):
+            return False
+        log.final = runs >= CHECKS[-1] or log.spent + log.run_times[-1] > self.options.budget
+        return not log.final
 
-    def latest_launches(self) -> list[Launch]:
-        return self.launches[-1:]
-
-    def unstable_counters(self) -> dict[str, str]:
-        return combine(data_of(self.launches), StallFindings()).unstable
-
-    def stalls(self, launches: Sequence[Launch]) -> StallFindings:
-        """Of one side. A bare collective has no code of its own that could stall."""
-        series = [launch.data.series for launch in launches]
-        key = (launches[0], sum(map(len, series)))
-        if key not in self._stalls:
-            if launches[0].ready.transfer:
-                self._stalls[key] = StallFindings(horizon=max(map(longest_run, series)))
-            else:
-                least = self.options.rules.tolerance_of("mean_step_time")
-                self._stalls[key] = find_stalls(series, least, self.options.budget / 2)
-        return self._stalls[key]
-
-    def reach(self, launch: Launch) -> int:
-        """The step number that this launch must get to, for what is known of stalls so far."""
-        return self.stalls(self.launches).reach or 0
-
-    def stalls_in_doubt(self) -> bool:
-        """Whether our side has slow steps that more launches could prove to be its own."""
-        return self.timed and self.stalls(self.launches).is_open
-
-    def irregular_gap(self) -> int | None:
-        """The usual number of steps between our stalls, if they have no period."""
-        return None
-
-    def shares_groups(self) -> bool:
-        """A confirmation has processes of its own, so that no other test can cause a failure."""
-        return not self._on_its_own
-
-    def _await_round(self) -> None:
-        if self.options.await_round and self.shares_groups():
-            self._spinners.close()
-            self.options.await_round()
-            self._keep_cores_awake()
-        self.launching_since = time.monotonic()
-
-    def launch_again(self, *, count: bool) -> Launch:
-        self._await_round()
-        self.options.progress(f"launch {len(self.launches) + 1}")
-        self.launches.append(self.launches[0].again(timed=self.times_in_place(count=count)))
-        return self.launches[-1]
-
-    def times_in_place(self, *, count: bool) -> bool:
-        """Counting kernels attaches CUPTI, which cannot safely be detached and slows a GPU."""
-        return self.timed and not (count and self.on_accelerator)
-
-    def start(self, *launches: Launch, count: bool) -> None:
-        """Take their first steps and counters, and leave them in processes that can be timed."""
-        for launch in launches:
-            with self.blaming(launch):
-                launch.begin(count=count)
-        if self.timed and not self.times_in_place(count=count):
-            self.move_to_fresh_processes(*launches)
-
-    def move_to_fresh_processes(self, *launches: Launch) -> None:
-        # Ours leaves last and returns first, so it can go on alone if the control fails.
-        for launch in reversed(launches):
-            with self.blaming(launch):
-                launch.leave_processes(self.options.budget / 4)
-        self._await_round()
-        for launch in launches:
-            with self.blaming(launch):
-                launch.resume()
-
-    def blaming(self, launch: Launch) -> contextlib.AbstractContextManager[None]:
-        """Around work on that launch, so that a failure is put down to its side."""
-        return contextlib.nullcontext()
-
-    def compare(
-        self, baselines: Mapping[Kind, Baseline | None], alpha: float, since: int = 0
-    ) -> Comparison:
-        """Our launches from number `since` on, against these baselines."""
-        ours = combine(data_of(self.launches[since:]), self.stalls(self.launches))
-        entry = ours.entry.model_copy(update={"commit": self.options.commit})
-        platform = self.launches[0].data.platform
-        return Comparison(
-            entry,
-            platform,
-            baselines,
-            self.options.rules,
-            alpha,
-            unstable_minima=ours.unstable_minima,
-            confirming=since > 0,
-        )
-
-    def run(self) -> Evidence:
-        first, options = self.launches[0], self.options
-        if self.timed and options.wants_profile:
-            self.plan_profile()
-        if self.timed:
-            first.before_finish.append(Launch.confirm_straggler)
-        if options.profile_folder:
-            first.profilers.append(partial(save_traces, options.profile_folder))
-        if options.trace_folder:
-            first.before_finish.append(partial(record_trace, options.trace_folder))
-        with self._spinners:
-            self._keep_cores_awake()
-            return self._evidence(self.measure())
-
-    def plan_profile(self) -> None:
-        self.launches[0].profilers.append(take_profile)
-
-    def _keep_cores_awake(self) -> None:
-        first = self.launches[0]
-        # Spinning changes the step's time, and a user's own loop is to read as under torchrun.
-        if self.timed and self.options.on_this_host and not first.own_loop:
-            self._spinners.enter_context(cores_awake(first.data.platform))
-
-    def measure(self) -> Comparison:
-        """Returns the comparison of the last look."""
-        self.begin()
-        look = self._look()
-        if looks.regressed(look, exact=True) or looks.varies_unexpectedly(look):
-            # A counter may repeat within a process and still differ between processes.
-            if looks.regressed(look, exact=True):
-                self._start_confirming()
-            self.relaunch(count=True)
-            look = self._look()
-        while looks.may_be_faster(look) and self.advance(self.options.budget):
-            look = self._look()
-        confirmed: Collection[str] = ()
-        if not looks.regressed(look, exact=True):
-            look, confirmed = self._decide(look)
+    def _count(self, launch: Launch) -> None:
+        log, is_first = self.log, launch is self.first
+        launch.count()
+        log.launches.append(launch)
+        if is_first:
+            self._look_for_changes()
+        # Counting kernels attaches CUPTI, which cannot safely be detached and slows a GPU.
+        samples_later = log.timed and self._on_accelerator
+        if log.timed and not samples_later:
+            self._sample(launch)
+        if is_first:
+            captures.take_those_asked_for(launch, self.options, timed=log.timed)
+        if samples_later:
+            self.side.abandon()
         else:
-            # The test fails anyway. One more launch says whether a stall is part of the cost.
-            if self.stalls_in_doubt():
-                self.relaunch(count=False)
-                look = self._look()
-            confirmed = self._confirmed(look, since=1)
-        while looks.beyond_a_limit(look) and len(self.launches) < LAUNCHES_BEYOND_A_LIMIT:
-            self.relaunch(count=False)
-            look = self._look()
-        return self._measure_size(looks.confirming(look, confirmed))
+            self._finish(launch)
 
-    def _measure_size(self, look: Comparison) -> Comparison:
-        """Narrow a failing test's estimate of its slowdown. This never takes back the failure."""
-        if not (failing := looks.failing(look)):
-            return look
-        self.failure, since = look, len(self.launches)
-        while (
-            len(self.launches) < _LAUNCHES_FOR_A_SIZE
-            and looks.size_is_vague(look)
-            and self.advance(self.options.budget)
-        ):
-            look = self._look()
-            look = looks.confirming(look, failing | self._confirmed(look, since))
-            if failing & looks.failing(look):
-                self.failure = look
-        return self.failure
+    def _finish(self, launch: Launch) -> None:
+        launch.finish(self.first.data)
+        if any(launch.data.recorded):
+            self._look_for_changes()  # A figure may come from code that ran after the steps.
 
-    def _look(self) -> Comparison:
-        look = self.comparison(self.look_alpha(next(self._looks)))
-        if self.options.await_round and not self._on_its_own:
-            lenient = replace(look, alpha=_FRESH_ALPHA)
-            self._on_its_own = bool(looks.failing(lenient)) or looks.beyond_a_limit(look)
-        return look
+    def _look_for_changes(self) -> None:
+        log = self.log
+        if self._reference and (log.timed or self.options.rules.policy.updating):
+            inputs = inputs_of(self.side)
+            log.code_changed = log.code_changed or self._reference.differs(inputs)
 
-    def _start_confirming(self) -> None:
-        """Only a launch made from now on can fail the test, so that is the one to profile."""
-        self.options.progress("confirming")
-        if self.timed:
-            for launch in self.first_launches():
-                launch.for_next_launch = [take_profile]
-            self.launches[0].for_next_launch.insert(0, self._locate_stall)
+    def _count_reference(self, test: Test) -> None:
+        assert self._reference is not None
+        side = self._reference.side()
+        if self._why_apart:
+            self.side.stop()
+        launch = interleaving.launch(side, test)
+        launch.count()
+        self._check_reference(launch)
+        if self.log.timed and self._on_accelerator:
+            side.abandon()
+        else:
+            if self.log.timed:  # The test may look at its `Measurement`.
+                interleave([launch], 0, self._limit)
+            launch.finish(launch.data)
+        self.log.reference_counts.append(launch)
 
-    def _ask_for_kernels(self, since: int) -> None:
-        """A confirmation on a GPU needs a profile from among its own launches."""
-        if self.on_accelerator and not any(data.profile for data in data_of(self.launches[since:])):
-            for launch in self.first_launches():
-                if take_profile not in launch.for_next_launch:
-                    launch.for_next_launch.append(take_profile)
+    def _check_reference(self, launch: Launch) -> None:
+        """Make sure that the reference runs its own code, or it would pass anything."""
+        assert self._reference is not None
+        inputs = inputs_of(launch.side)
+        if inputs.misplaced:
+            raise launch.side.failure(f"it did not run its own code: {inputs.misplaced[0]}")
+        self.log.read_by_both = inputs.shared
 
-    def _locate_stall(self, launch: Launch) -> None:
-        patterns, gap = self.stalls(self.launches).patterns, self.irregular_gap()
-        if patterns or gap:
-            pattern = patterns[0] if patterns else None
-            if pattern and not gap:
-                gap = max(pattern.steps) // len(pattern.steps)
-            self._slow_line = locate_stall(launch, pattern, gap or 1)
-        if self._slow_line is None and not patterns:
-            self.launches[0].for_next_launch.append(self._locate_stall)
+    def _sample(self, launch: Launch) -> None:
+        """Time the launch alone. Where stalls could matter, go on for long enough to see them."""
+        log = self.log
+        with self._timing():
+            interleave([launch], SAMPLE_BLOCKS, self._limit)
+            launch.calibrate()
+            if log.watches_for_stalls:
+                launch.data.has_stalls = self._shows_stalls(launch)
+            if launch.ready.parts and not log.samples:
+                self.first.data.overlap = measure_overlap(launch, self._limit)
+        log.samples.append(launch)
+        if launch not in log.launches:
+            log.launches.append(launch)
 
-    def _decide(self, look: Comparison) -> tuple[Comparison, set[str]]:
-        """A regression stands only if launches begun after the suspicion show it by themselves.
+    def _shows_stalls(self, launch: Launch) -> bool:
+        """A slow step at the start, or a busy moment of the machine, does not come twice."""
+        least = self.options.rules.tolerance_of("mean_step_time")
+        interleave([launch], LONG_BLOCKS - SAMPLE_BLOCKS, self._limit)
+        if stall_share(so_far := launch.data.series()) <= least:
+            return False
+        interleave([launch], LONG_BLOCKS, self._limit)
+        return stall_share(launch.data.series()[len(so_far) :]) > least
 
-        Returns the last look, and the metrics for which they do.
-        """
-        since: int | None = None
-        budget = self.options.budget
-        until, last_look = budget, False
-        while True:
-            suspected = looks.has_suspect(look)
-            if suspected and since is None:
-                self._start_confirming()
-                since = len(self.launches)
-                until = max(until, self.spent) + _CONFIRMATION_BUDGETS * budget
-            if since is not None and any(launch.shared for launch in self.latest_launches()):
-                since = len(self.launches)
-            if since is not None and self._on_its_own:
-                self._ask_for_kernels(since)
-            confirmed = self._confirmed(look, since)
-            decided = confirmed or not (suspected or looks.is_open(look))
-            if confirmed and self.stalls(self.launches).period_untested:
-                decided = False
-            if last_look or (decided and not looks.straddles_a_bound(look)):
-                return look, confirmed
-            needs_fresh = suspected and since == len(self.launches)
-            if needs_fresh and looks.regressed(look, exact=False):
-                self.relaunch(count=False)
-            elif not self.advance(self._limit(until, suspected=suspected)):
-                if needs_fresh:
-                    self.relaunch(count=False)
-                last_look = True
-            look = self.comparison(LAST_LOOK_ALPHA) if last_look else self._look()
+    def _interleave(self, test: Test) -> None:
+        log, started = self.log, self._clock()
+        has_stalls = log.samples[0].data.has_stalls
+        blocks = LONG_BLOCKS if has_stalls else RUN_BLOCKS
 
-    def _limit(self, until: float, *, suspected: bool) -> float:
-        """A stall is rare, so showing it takes more than the budget, as a confirmation does."""
-        if suspected:
-            return until
-        if self.has_had_its_launches():
-            return 0.0
-        return self.options.budget * (1 + _CONFIRMATION_BUDGETS * self.stalls_in_doubt())
+        def measure(launches: Sequence[Launch]) -> None:
+            for launch in launches:
+                launch.data.has_stalls = has_stalls
+                if launch.side is not self.side and not (log.pairs or log.paired):
+                    self._check_reference(launch)
+            # Where launching is slow, steps are the cheaper way to a sharp answer.
+            launching = self._clock() - started if len(launches) > 1 else 0.0
+            with self._awake():
+                interleave(launches, blocks, self._limit * len(launches) / 2, launching)
 
-    def _confirmed(self, look: Comparison, since: int | None) -> set[str]:
-        regressed = looks.regressed(look, exact=False)
-        if not regressed or since is None or since == len(self.launches):
-            return set()
-        return regressed & looks.regressed(self.comparison(_FRESH_ALPHA, since), exact=False)
+        fresh = bool(log.pairs) and stopping.needs_fresh_processes(log.comparison(), log.pairs)
+        ours, theirs = self._run_both(replace(test, fresh=fresh), measure)
+        log.add_run(Pair(ours.data, theirs.data, not self._why_apart), self._clock() - started)
 
-    def _evidence(self, comparison: Comparison) -> Evidence:
-        first = self.launches[0]
-        unavailable = dict(first.data.unavailable)
-        if self._why_untimed:
-            rules, platform = self.options.rules, first.data.platform
-            measured = [metric for metric in METRICS.values() if not metric.exact]
-            gated = [metric.name for metric in measured if rules.gates(metric, platform)]
-            wanted = ["step_time", "peak_memory", *gated]
-            unavailable |= dict.fromkeys(wanted, self._why_untimed)
-        notes = [*first.ready.notes, *self.notes]
-        timing = first.data.detail(data_of(self.launches[1:]))
-        if growth := self.stalls(self.launches).growth:
-            notes.append(describe_growth(growth))
-        elif timing and not timing.settled:
-            notes.append("the step time did not settle; look for a leak, a cache or a busy machine")
-        straggler = first.straggler if self.timed else None
-        if straggler:
-            delay = quantity(straggler.delay, "s")
-            notes.append(
-                f"rank {straggler.rank} is the slowest: the others wait about {delay} for it"
-            )
-        observations = Observations(
-            unavailable=unavailable,
-            unstable=self.unstable_counters(),
-            step_ends_with=first.ready.step_ends_with,
-            notes=notes,
-            timing=timing,
-            transfer=first.data.transfer,
-            overlap=first.data.overlap,
-            setup_times=first.data.setup_times,
-            straggler=straggler.rank if straggler else None,
-            diagnosis=diagnose(comparison, self._clues()),
-            measuring_time=self.spent,
-        )
-        return Evidence(first.side.test.id, comparison, observations, self.compared_with)
+    def _explain(self, test: Test) -> None:
+        def measure(launches: Sequence[Launch]) -> None:
+            interleave(launches, 0, self._limit)
+            for launch in launches:
+                if launch.side is self.side:
+                    self.log.slow_line = captures.locate_stall(launch, self.log.samples[0].data)
+                captures.take_profile(launch)
 
-    def _clues(self) -> Clues:
-        slow = self._slow_line
-        queued = {"work that is queued on the GPU": self.launches[0].queued_setup}
-        return Clues(
-            threads_set_at=self.launches[0].ready.threads_set_at,
-            busiest_child=self.launches[0].busiest_child,
-            largest_child=self.launches[0].largest_child,
-            busiest_thread=self.launches[0].background.busiest_thread,
-            stall_line=slow.line if slow else None,
-            stall_is_collection=bool(slow and slow.collecting > slow.seconds / 2),
-            irregular_gap=self.irregular_gap(),
-            setup_times=self.launches[0].data.setup_times | queued,
-            slowest_spot=slowest_spot(segment_changes(self.launches)),
-        )
+        self.log.explained = self._run_both(test, measure)
 
+    def _run_both(self, test: Test, measure: Callable[[Sequence[Launch]], None]) -> list[Launch]:
+        assert self._reference is not None
+        log, side = self.log, self._reference.side()
+        counted = log.reference_counts[0].data if log.reference_counts else self.first.data
+        entrants = [Entrant(self.side, test, self.first.data), Entrant(side, test, counted)]
+        if not (self._why_apart or log.pairs) and self.options.on_this_host:
+            self._why_apart = interleaving.why_too_large([log.samples[0].data] * 2)
+        if not self._why_apart:
+            try:
+                return interleaving.take_run(entrants, measure, together=True)
+            except (RunEndedError, MissingTestError):
+                raise
+            except RanksError as error:
+                # The side that comes second is the one to find a port, a lock or a device taken.
+                if error.side is self.side and "out of memory" not in error.text.lower():
+                    raise
+                summary = without_asserted_values(error.summary)
+                self._why_apart = f"with both alive, {summary}"
+                for entrant in entrants:
+                    with contextlib.suppress(RanksError):
+                        entrant.side.rest()
+        launches = interleaving.take_run(entrants, measure, together=False)
+        log.note(f"the two sides were timed one at a time: {self._why_apart}")
+        return launches
 
-def data_of(launches: Sequence[Launch]) -> list[LaunchData]:
-    return [launch.data for launch in launches]
+    @contextlib.contextmanager
+    def _blaming_reference(self) -> Iterator[None]:
+        """Tear the reference down after a run. Its failures are no failures of the test."""
+        try:
+            yield
+        except RanksError as error:
+            if isinstance(error, RunEndedError) or error.side in (None, self.side):
+                raise
+            assert self._reference is not None
+            self.log.give_up_reference(self._reference.name, error)
+            if self.side.measuring:
+                self.side.abandon()
+        finally:
+            if self._reference and self.runs[-1] in (
+                "count the reference",
+                "interleave",
+                "explain",
+            ):
+                side = self._reference.side()
+                with contextlib.suppress(RanksError):
+                    side.rest() if self._why_apart else side.teardown()
 
+    def _clock(self) -> float:
+        """Read the clock of the budget, which leaves out starting groups, as tests share those."""
+        return time.monotonic() - self.side.timesheet.seconds["starting"]
 
-def segment_changes(launches: Sequence[Launch]) -> list[SegmentChange]:
-    return [data.segment_change for data in data_of(launches) if data.segment_change]
+    @contextlib.contextmanager
+    def _timing(self) -> Iterator[None]:
+        started = self._clock()
+        with self._awake():
+            yield
+        self.log.spent += self._clock() - started
+
+    def _awake(self) -> contextlib.AbstractContextManager[None]:
+        # Spinning changes the step's time, and a user's own loop is to read as under torchrun.
+        wanted = self.options.on_this_host and not self.first.own_loop
+        return cores_awake(self.first.data.platform) if wanted else contextlib.nullcontext()

@@ -91,7 +91,13 @@ class SimulatedTrial(Trial):
             "recbench.device, which is the CPU, and computing no floating-point results."
         )
 
-    def run(self) -> Evidence:
+    def begin(self) -> None:
+        self._evidence = self._predict()
+
+    def evidence(self) -> Evidence:
+        return self._evidence
+
+    def _predict(self) -> Evidence:
         graph, ready, options = self._graph(), self._ready, self.options
         readings, simulation = predict(graph)
         if options.profile_folder:

@@ -1,29 +1,27 @@
-"""What all ways of comparing have in common."""
+"""What measuring a benchmark and simulating it have in common."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal, get_args
 
 from pytest_recbench.controller.groups.allocation import Devices
-from pytest_recbench.controller.groups.side import Side
 from pytest_recbench.controller.groups.starter import Test
 from pytest_recbench.controller.trials.launch import Launch
-from pytest_recbench.gate.policy import Policy, Rules
+from pytest_recbench.controller.trials.reference import NoReference, Reference
+from pytest_recbench.gate.launches import LaunchData
+from pytest_recbench.gate.policy import Rules
 from pytest_recbench.gate.results import Evidence
 from pytest_recbench.records.baselines import Baseline, BaselineFile
 from pytest_recbench.records.metrics import KINDS, Kind
-from pytest_recbench.records.results import ComparedWith
+from pytest_recbench.records.results import BASELINES, ComparedWith
 from pytest_recbench.records.store import nearest
 from pytest_recbench.settings.vocabulary import Settings
 
-
-@dataclass(frozen=True)
-class Control:
-    """In a paired run, the code that the working tree is compared with."""
-
-    compared_with: ComparedWith
-    side: Side
+Run = Literal["count", "count the reference", "sample", "interleave", "sample again", "explain"]
+RUNS: tuple[Run, ...] = get_args(Run)
+"""The kinds of run, in the order in which a benchmark may need them."""
 
 
 @dataclass(frozen=True)
@@ -32,13 +30,16 @@ class TrialOptions:
 
     rules: Rules
     budget: float
-    """Seconds of measuring."""
+    """The seconds that timing it may take."""
     progress: Callable[[str], None]
-    await_round: Callable[[], None] | None = None
-    """Tears the test down, and returns once other tests have had their turn on the ranks."""
     commit: str | None = None
     baselines: Sequence[BaselineFile] = ()
-    control: Control | None = None
+    in_repository: bool = False
+    """Whether baselines can be committed where they are."""
+    compared_with: ComparedWith = BASELINES
+    reference: Reference | NoReference = field(default_factory=NoReference)
+    why_apart: str | None = None
+    """Why the two sides must not be alive at once."""
     disturbance: str | None = None
     """What would make timings worthless in this run."""
     on_this_host: bool = False
@@ -49,23 +50,26 @@ class TrialOptions:
 
 
 class Trial(ABC):
-    """One benchmark, measured and compared in one way. Each way of comparing is a subclass.
+    """One benchmark's way from its first launch to the evidence for its result.
 
-    The run's options choose the class. It may say how ranks are to be started for a test. Once
-    they have reached `recbench(step)` a trial is made with that first launch, and `run` drives
-    the ranks, relaunching them as it needs, until the test's body has ended.
+    It is made once the ranks have reached `recbench(step)`, and `begin` takes that launch to its
+    end. Then `take_run` is called for as long as there is a `next_run`. Other benchmarks may use
+    the ranks in between.
     """
 
     def __init__(self, first: Launch, options: TrialOptions) -> None:
+        self.first = first
         self.options = options
-        self.launches = [first]
-        """Those of the working tree, in order."""
+        self.side, self.test = first.side, first.side.test
+        self.next_run: Run | None = None
+        self.runs: list[Run] = ["count"]
+        """Those that it has taken."""
 
     @classmethod
     def prepare(
         cls, test: Test, devices: Devices, settings: Settings, fixtures: Collection[str]
     ) -> Test:
-        """The test as its ranks are to be started. RanksError if it cannot be run in this way."""
+        """Return the test as its ranks are to be started. RanksError if it cannot run this way."""
         return test
 
     @classmethod
@@ -73,15 +77,25 @@ class Trial(ABC):
         """Add to a failure on ranks what the user needs to know of how they were run."""
         return text
 
-    @classmethod
-    def usual_launches(cls, budget: float, policy: Policy) -> int:
-        """How many an unchanged benchmark takes, from which the time left is estimated."""
-        return 1
+    @abstractmethod
+    def begin(self) -> None: ...
+
+    def take_run(self, next_id: str | None) -> None:
+        """Take `next_run`. `next_id` is the test that the same ranks will run afterwards."""
+        raise NotImplementedError
 
     @abstractmethod
-    def run(self) -> Evidence:
-        """Measure, and hand over what the result is to be built from."""
+    def evidence(self) -> Evidence: ...
+
+    @property
+    def sample(self) -> LaunchData:
+        """The first launch that ran to its end."""
+        return self.first.data
+
+    @property
+    def reference_name(self) -> str:
+        return ""
 
     def stored_baselines(self) -> dict[Kind, Baseline | None]:
-        test_id, platform = self.launches[0].side.test.id, self.launches[0].data.platform
-        return {kind: nearest(self.options.baselines, kind, platform, test_id) for kind in KINDS}
+        files, platform = self.options.baselines, self.first.data.platform
+        return {kind: nearest(files, kind, platform, self.test.id) for kind in KINDS}

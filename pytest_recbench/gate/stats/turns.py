@@ -1,14 +1,12 @@
-"""From each rank's clock readings to one figure for the group."""
+"""From each rank's clock readings to the step times of the group."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
 from statistics import fmean
 
-TRIM = 0.15
-LEAST_BUSY = 0.5
-"""CPU times say little about a step whose thread works for less than this share of it."""
+TRIM = 0.2
 
 
 @dataclass(frozen=True)
@@ -23,33 +21,23 @@ class RankTurn:
 
 @dataclass(frozen=True)
 class Turn:
-    """Consecutive steps within one window, which all ranks entered together."""
+    """Consecutive steps within one timed window, which all ranks entered together."""
 
     steps: int
     ranks: Sequence[RankTurn]
-    reference: Mapping[str, float] = field(default_factory=dict)
-    """The reference workload's `step_time` and `cpu_time`, if it ran after this turn."""
-    background: float = 0.0
-    """The share of a core that other threads used while the reference ran."""
-    numbers: Sequence[int] = ()
-    """For each clock reading, the number within its launch of the first step that it covers."""
-
-    @property
-    def stride(self) -> int:
-        return self.steps // len(self.ranks[0].ends)
 
     @cached_property
     def seconds(self) -> float:
         return max(rank.ends[-1] for rank in self.ranks)
 
     def step_times(self) -> list[float]:
-        """A step ends when its last rank ends it.
+        """Return the time per step for each clock reading. A step ends when its last rank ends it.
 
         The longest of the ranks' own durations would count a delay twice: once on the rank
         that had it, and again on the rank that waited for it in the next step.
         """
         ends = [max(moments) for moments in zip(*(rank.ends for rank in self.ranks), strict=True)]
-        stride = self.stride
+        stride = self.steps // len(ends)
         return [(end - start) / stride for start, end in pairwise([0.0, *ends])]
 
     @cached_property
@@ -57,6 +45,13 @@ class Turn:
         """Per step and by metric, each on the rank with the most."""
         totals = {"step_time": self.seconds, **largest([rank.totals for rank in self.ranks])}
         return {name: total / self.steps for name, total in totals.items()}
+
+    def blocks(self, steps: int) -> list[dict[str, float]]:
+        """Return the costs of each block of so many steps. Only the step time differs by block."""
+        times = self.step_times()
+        length = len(times) * steps // self.steps
+        starts = range(0, len(times), length)
+        return [{**self.costs, "step_time": fmean(times[at : at + length])} for at in starts]
 
     def peaks(self) -> dict[str, float]:
         return largest([rank.peaks for rank in self.ranks])
@@ -72,45 +67,6 @@ def trimmed(values: Sequence[float]) -> list[float]:
     return sorted(values)[cut : len(values) - cut]
 
 
-def typical(values: Sequence[float]) -> float:
-    """Given means over several steps, this drops rare spikes and keeps work that recurs."""
+def trimmed_mean(values: Sequence[float]) -> float:
+    """SciPy has this too, in a module that takes a second to import."""
     return fmean(trimmed(values))
-
-
-def typical_costs(turns: Sequence[Turn]) -> dict[str, float]:
-    costs = [turn.costs for turn in turns]
-    names = [name for name in costs[0] if all(name in cost for cost in costs)]
-    return {name: typical([cost[name] for cost in costs]) for name in names}
-
-
-def join(turns: Sequence[Turn]) -> Turn:
-    """Short turns as one, each starting when the one before it ended."""
-    offsets = [0.0]
-    for turn in turns:
-        offsets.append(offsets[-1] + turn.seconds)
-    ranks = [
-        RankTurn(
-            ends=[at + end for at, part in zip(offsets, parts, strict=False) for end in part.ends],
-            totals={n: sum(part.totals.get(n, 0.0) for part in parts) for n in parts[-1].totals},
-            peaks=parts[-1].peaks,
-        )
-        for parts in zip(*(turn.ranks for turn in turns), strict=True)
-    ]
-    numbers = [number for turn in turns for number in turn.numbers]
-    return Turn(sum(turn.steps for turn in turns), ranks, numbers=numbers)
-
-
-def split(turn: Turn, readings: int) -> list[Turn]:
-    """A long turn as blocks of so many clock readings, which share its totals equally."""
-    ends = [0.0, *map(max, zip(*(rank.ends for rank in turn.ranks), strict=True))]
-    share = readings / (len(ends) - 1)
-    blocks = []
-    for start in range(0, len(ends) - readings, readings):
-        own = [end - ends[start] for end in ends[start + 1 : start + readings + 1]]
-        ranks = [
-            RankTurn(own, {name: share * total for name, total in rank.totals.items()}, rank.peaks)
-            for rank in turn.ranks
-        ]
-        numbers = turn.numbers[start : start + readings]
-        blocks.append(replace(turn, steps=readings * turn.stride, ranks=ranks, numbers=numbers))
-    return blocks

@@ -88,7 +88,6 @@ class _BlockingTracer(LineTracer):
 def find_slow_line(step: Step, command: FindSlowLine, world: World, places: Places) -> SlowLine:
     """For a stall, which is far longer than any line of a usual step."""
     __tracebackhide__ = True
-    run_steps(step, command.skip)
     if has_compiled():  # Dynamo would try to compile a tracing function.
         run_steps(step, command.steps)
         return SlowLine()

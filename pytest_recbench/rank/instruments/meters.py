@@ -33,13 +33,10 @@ _FETCHES: list[tuple[type, str]] = [
 
 class CpuTime(Meter):
     def start(self) -> None:
-        self._start, self._thread_start = time.process_time(), time.thread_time()
+        self._start = time.process_time()
 
     def stop(self) -> Mapping[str, float]:
-        return {
-            "cpu_time": time.process_time() - self._start,
-            "thread_time": time.thread_time() - self._thread_start,
-        }
+        return {"cpu_time": time.process_time() - self._start}
 
 
 class DataWait(Meter):
@@ -131,10 +128,8 @@ class PeakMemory(Meter):
         on_host, on_device = host.peak_memory(), self.world.device.peak_memory()
         if on_device is None:
             return {"peak_memory": on_host, "host_memory": on_host}
-        in_graph = self.world.device.graph_memory
-        on_device += in_graph
-        peaks = {"host_memory": on_host, "device_memory": on_device, "graph_memory": in_graph}
-        return {"peak_memory": on_device, **peaks}
+        on_device += self.world.device.graph_memory
+        return {"peak_memory": on_device, "host_memory": on_host, "device_memory": on_device}
 
 
 def survey(places: Places, world: World, threads_before: Mapping[int, int]) -> Surveyed:
@@ -155,7 +150,6 @@ def survey(places: Places, world: World, threads_before: Mapping[int, int]) -> S
         has_background=bool(children)
         or bool(host.thread_switches().items() - threads_before.items()),
         child_cpu_time=sum(cpu_times.values()) + ended.children_user + ended.children_system,
-        thread_cpu_time=time.process_time() - time.thread_time(),
         child_memory=sum(memory.values()),
         code_memory=world.code_since_idle(),
         busiest_child=_origin_of_greatest(cpu_times, places),

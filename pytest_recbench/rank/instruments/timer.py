@@ -5,15 +5,18 @@ import time
 from collections import defaultdict
 from functools import cache
 from itertools import repeat
+from statistics import median
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pytest_recbench.protocol.measuring import Ran, Reference, Run
+from pytest_recbench.protocol.measuring import Calibrated, Ran, Run
 from pytest_recbench.rank import host
 from pytest_recbench.rank.instruments.base import Meter, meters
 from pytest_recbench.rank.instruments.steps import Step, StepWithSetup, without_waiting
 from pytest_recbench.rank.world import World
+
+_CALIBRATIONS = 5
 
 
 def time_steps(step: Step, run: Run, world: World) -> Ran:
@@ -27,14 +30,11 @@ def time_steps(step: Step, run: Run, world: World) -> Ran:
         if run.reset_peak:
             for meter in instruments:
                 meter.reset_peaks()
-        for _ in range(run.lead_in):
-            step()
         if isinstance(step, StepWithSetup):
             ran = _time_one_by_one(step, run, world, instruments)
         else:
             ran = _time_window(step, run.steps // run.stride, run.stride, world, instruments)
         ran.peaks = {name: peak for meter in instruments for name, peak in meter.peaks().items()}
-        ran.reference = time_reference() if run.reference else None
         return ran
 
 
@@ -104,16 +104,19 @@ def _operands() -> tuple[NDArray[np.float32], NDArray[np.int64], NDArray[np.floa
     return table, generator.integers(len(table), size=(16, 256)), table[:256].T.copy()
 
 
-def time_reference() -> Reference:
+def calibrate() -> Calibrated:
+    """Time a fixed workload. Baselines store the result, so it must stay as it is."""
+    return Calibrated(seconds=median(_time_fixed_workload() for _ in range(_CALIBRATIONS)))
+
+
+def _time_fixed_workload() -> float:
     """Lookups, matrix products, interpreter work and waits, as in a recommender's step."""
     table, bags, weights = _operands()
-    process, thread, start = time.process_time(), time.thread_time(), time.perf_counter()
+    start = time.perf_counter()
     for index, ids in enumerate(bags):
         table[ids] @ weights
         sorted({str(number): number for number in range(1000)})
         if index % 4 == 3:
             # Ranks wait for each other, and on a shared machine waking up is what varies most.
             time.sleep(1e-4)
-    seconds, own = time.perf_counter() - start, time.thread_time() - thread
-    background = time.process_time() - process - own
-    return Reference(seconds=seconds, cpu_time=own, background=max(0.0, background))
+    return time.perf_counter() - start

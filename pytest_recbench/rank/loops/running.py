@@ -23,7 +23,6 @@ from pytest_recbench.units import plural
 
 _Batch = TypeVar("_Batch")
 _STEPS_TO_CHOOSE = 2
-_BUDGETS_PER_LAUNCH = 2
 """More than one launch can take, with its warm-up and its search for stalls."""
 
 
@@ -120,7 +119,7 @@ def _too_few_steps(name: str, steps: int, server: Server, budget: float) -> str:
     counted = _STEPS_TO_CHOOSE + steps_for_counters(server.cycle)
     timed = "more"
     if server.step_time < math.inf:
-        most = max(counted, steps) + _BUDGETS_PER_LAUNCH * budget / server.step_time
+        most = max(counted, steps) + budget / server.step_time
         timed = f"up to about {float(f'{most:.1g}'):,.0f}"
     return (
         f"{name} ended after {plural(steps, 'step')}, and the benchmark needed more: {counted} for "

@@ -1,0 +1,171 @@
+"""The measuring loop, for one side or for several."""
+
+import contextlib
+import math
+import random
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from pytest_recbench.controller.groups.side import Side
+from pytest_recbench.controller.groups.starter import MissingTestError, Test
+from pytest_recbench.controller.trials.launch import Launch
+from pytest_recbench.gate.launches import LaunchData
+from pytest_recbench.memory import free_memory
+from pytest_recbench.protocol.schedule import BLOCK_STEPS, round_up
+from pytest_recbench.units import quantity
+
+SAMPLE_BLOCKS = 6
+RUN_BLOCKS = 8
+LONG_BLOCKS = 25
+"""With four steps to a block, this shows a stall that comes once in 100 steps."""
+RUNS_PER_BUDGET = 4
+"""The steps of one run or sample take at most this part of the budget."""
+_FEWEST_BLOCKS = 2
+_SHORTEST_BLOCK = 0.025
+_STRETCH_BLOCKS = 4
+_DRAIN_BLOCKS = 8
+"""Enough to empty a prefetch queue that is filled more slowly than it is drawn on."""
+_TIME_BETWEEN_CLOCK_READS = 2e-4
+
+_order = random.SystemRandom()  # a test or a plugin may have seeded the shared generator
+
+
+@dataclass(frozen=True)
+class Entrant:
+    """A side, the test to launch on it, and an earlier launch that has that test's counters."""
+
+    side: Side
+    test: Test
+    counted: LaunchData
+
+
+def take_run(
+    entrants: Sequence[Entrant], measure: Callable[[Sequence[Launch]], None], *, together: bool
+) -> list[Launch]:
+    """Launch each entrant in processes that have not run its test, measure it, and let it end.
+
+    The caller tears the tests down. If the entrants do not run `together`, each is measured alone,
+    and its processes have ended before the next one starts.
+    """
+    if not together:
+        for entrant in entrants:
+            entrant.side.stop()
+        launches = {}
+        for index in _order.sample(range(len(entrants)), len(entrants)):
+            try:
+                (launches[index],) = take_run([entrants[index]], measure, together=True)
+            finally:
+                entrants[index].side.rest()
+        return [launches[index] for index in range(len(entrants))]
+    # What earlier tests have left in the processes cancels only if those were the same tests.
+    if len({entrant.side.tests_before(entrant.test) for entrant in entrants}) > 1:
+        for entrant in entrants:
+            entrant.side.dismiss()
+    alive = [launch(entrant.side, entrant.test) for entrant in entrants]
+    measure(alive)
+    for entrant, one in zip(entrants, alive, strict=True):
+        one.finish(entrant.counted)
+    return alive
+
+
+def launch(side: Side, test: Test) -> Launch:
+    """Run the test up to `recbench(step)`, and take its first steps."""
+    if not (ready := side.launch(test)):
+        error = MissingTestError("failed", "run again, the test did not call recbench(...)")
+        error.side = side
+        raise error
+    launched = Launch(side, ready)
+    launched.begin()
+    return launched
+
+
+def interleave(
+    launches: Sequence[Launch], blocks: int, limit: float, seconds: float = 0, *, alike: bool = True
+) -> None:
+    """Time `blocks` blocks of each launch, or more until `seconds` have passed, within `limit`.
+
+    The launches take turns in random order, so whatever the machine does, it does to all. A turn
+    is one block. It is several where a pause would change the next steps: on a GPU, in a pipeline,
+    in the user's own loop, and with background work. `alike` launches take the same steps.
+    """
+    surveys = [(launch.survey(), launch.steps_done) for launch in launches]
+    background = any(launch.has_background for launch in launches)
+    flowing = any(launch.ready.overlapped or launch.own_loop for launch in launches)
+    per_turn = _STRETCH_BLOCKS if background or flowing or len(launches) == 1 else 1
+    is_new = not launches[0].data.turns
+    with _taking_turns(launches, stop_others=background) as turn_of:
+        if is_new:
+            sizes = _block_sizes(launches, limit, alike=alike)
+            affordable = int(limit / 2 / _seconds_per_block(launches, sizes))
+            warm_up = max(1, min(affordable, _DRAIN_BLOCKS if background else 1))
+            for launch, (steps, stride) in zip(launches, sizes, strict=True):
+                with turn_of(launch):
+                    launch.warm_up(warm_up * steps, stride)
+        sizes = _block_sizes(launches, limit, alike=alike)
+        each, done, spent = _seconds_per_block(launches, sizes), 0, 0.0
+        blocks = max(blocks, int(seconds / each))
+        while done < (goal := max(_FEWEST_BLOCKS, min(blocks, done + int((limit - spent) / each)))):
+            taken = min(per_turn, goal - done)
+            for index in _order.sample(range(len(launches)), len(launches)):
+                with turn_of(launches[index]):
+                    spent += launches[index].time(taken, *sizes[index])
+            done += taken
+    for launch, (survey, first_step) in zip(launches, surveys, strict=True) if is_new else ():
+        launch.note_background(survey, launch.steps_done - first_step)
+
+
+def _block_sizes(launches: Sequence[Launch], limit: float, *, alike: bool) -> list[tuple[int, int]]:
+    """Return each launch's steps per block, and per clock reading."""
+    sizes = []
+    is_slow = _FEWEST_BLOCKS * BLOCK_STEPS * sum(one.step_time for one in launches) > limit
+    for launch in launches:
+        peers = launches if alike else [launch]
+        step_time = fmean(peer.step_time for peer in peers)
+        cycle = math.lcm(*(peer.ready.cycle for peer in peers))
+        stride = cycle if launch.ready.stride else math.ceil(_TIME_BETWEEN_CLOCK_READS / step_time)
+        steps = math.lcm(cycle if is_slow else round_up(BLOCK_STEPS, cycle), stride)
+        sizes.append(
+            (round_up(min(_SHORTEST_BLOCK, limit / RUN_BLOCKS) / step_time, steps), stride)
+        )
+    return sizes
+
+
+def _seconds_per_block(launches: Sequence[Launch], sizes: Sequence[tuple[int, int]]) -> float:
+    return sum(one.step_time * steps for one, (steps, _) in zip(launches, sizes, strict=True))
+
+
+@contextlib.contextmanager
+def _taking_turns(
+    launches: Sequence[Launch], *, stop_others: bool
+) -> Iterator[Callable[[Launch], contextlib.AbstractContextManager[None]]]:
+    """Keep the waiting launches stopped, or their loaders would catch up in the pause."""
+    pauses = {launch: contextlib.ExitStack() for launch in launches}
+
+    def pause(launch: Launch) -> None:
+        if stop_others and len(launches) > 1:
+            pauses[launch].enter_context(launch.side.paused())
+
+    @contextlib.contextmanager
+    def turn_of(launch: Launch) -> Iterator[None]:
+        pauses[launch].close()
+        yield
+        pause(launch)
+
+    with contextlib.ExitStack() as stack:
+        for launch in launches:
+            stack.enter_context(pauses[launch])
+            pause(launch)
+        yield turn_of
+
+
+def why_too_large(launches: Sequence[LaunchData]) -> str | None:
+    """Say if these would overfill the host together. The kernel could then kill any process."""
+    needed = sum(
+        rank.peaks["host_memory"] + launch.child_memory - launch.shared_memory
+        for launch in launches
+        for rank in launch.turns[-1].ranks
+    )
+    if needed <= (free := free_memory()):
+        return None
+    return f"together they need {quantity(needed, 'B')}, and {quantity(free, 'B')} is free"

@@ -1,0 +1,256 @@
+"""All that a benchmark's runs have shown, from which its comparison is made at any time."""
+
+from collections.abc import Mapping, Sequence
+
+from pytest_recbench.controller.groups.failures import RanksError, without_asserted_values
+from pytest_recbench.controller.groups.starter import MissingTestError
+from pytest_recbench.controller.trials import stopping
+from pytest_recbench.controller.trials.launch import Launch
+from pytest_recbench.controller.trials.reference import NoReference, Reference
+from pytest_recbench.controller.trials.trial import TrialOptions
+from pytest_recbench.diagnosis.causes import diagnose
+from pytest_recbench.diagnosis.stated import Clues
+from pytest_recbench.gate.combining import add_sample, combine
+from pytest_recbench.gate.comparison import Comparison
+from pytest_recbench.gate.differences import library_changes
+from pytest_recbench.gate.estimates import Pair
+from pytest_recbench.gate.identity import Identity
+from pytest_recbench.gate.launches import LaunchData
+from pytest_recbench.gate.results import Evidence
+from pytest_recbench.gate.stats.intervals import CHECKS
+from pytest_recbench.gate.timing import Timing
+from pytest_recbench.protocol.measuring import SlowLine
+from pytest_recbench.records.baselines import Baseline
+from pytest_recbench.records.measurement import RunTimes
+from pytest_recbench.records.metrics import KINDS, METRICS, Kind
+from pytest_recbench.records.results import Observations
+from pytest_recbench.units import quantity, rounded
+
+
+class TrialLog:
+    """The launches of one `MeasuredTrial`, by what they were for."""
+
+    def __init__(
+        self, first: Launch, options: TrialOptions, stored: Mapping[Kind, Baseline | None]
+    ) -> None:
+        self._first, self._options, self._stored = first, options, stored
+        self.paired = options.compared_with.paired
+        """Whether the reference stands in for stored baselines, and so is counted too."""
+        self.launches: list[Launch] = []
+        """The candidate's that ran alone."""
+        self.samples: list[Launch] = []
+        """Those of them that were timed."""
+        self.reference_counts: list[Launch] = []
+        self.pairs: list[Pair] = []
+        self.run_times: list[float] = []
+        self.explained: Sequence[Launch] = ()
+        """The candidate and the reference, as they were profiled."""
+        self.slow_line: SlowLine | None = None
+        self.spent = 0.0
+        """Seconds of the budget."""
+        self.final = False
+        self.read_by_both: Sequence[str] = ()
+        self.reference_failed = False
+        self._obstacle = getattr(options.reference, "obstacle", None)
+        self.code_changed = self._obstacle is not None
+        self._not_timed: str | None = None
+        self._notes: list[str] = []
+        self._why_untimed = None
+        wants_timing = options.rules.policy.mode != "counters"
+        if wants_timing and options.disturbance:
+            self._why_untimed = options.disturbance
+        elif wants_timing and first.tracer:
+            self._why_untimed = (
+                f"{first.tracer} is slowing the ranks down; run benchmarks without it"
+            )
+        self.timed = wants_timing and not self._why_untimed
+
+    @property
+    def watches_for_stalls(self) -> bool:
+        """Whether samples must be long. A bare collective has no code that could stall."""
+        options = self._options
+        if self._first.ready.transfer:
+            return False
+        if options.rules.policy.updating:
+            return not options.in_repository  # Then the stored figures are all that a check has.
+        if isinstance(options.reference, NoReference):
+            stored = self._stored["timings"]
+            mean = stored.entry.metrics.get("mean_step_time") if stored else None
+            return bool(mean and mean.stalls) or "mean_step_time" in options.rules.limits
+        return self.code_changed or "mean_step_time" in options.rules.limits
+
+    def note(self, text: str) -> None:
+        self._notes.append(text)
+
+    def add_run(self, pair: Pair, seconds: float) -> None:
+        self.spent += seconds
+        old, new = (
+            Identity.of(launch.conditions, launch.platform, "timings")
+            for launch in (pair.reference, pair.candidate)
+        )
+        if differences := old.differences(new):
+            self.reference_failed = True
+            self._obstacle = (
+                f"the baseline's commit runs another workload: {'; '.join(differences)}"
+            )
+        else:
+            self.pairs.append(pair)
+            self.run_times.append(seconds)
+
+    def give_up_reference(self, name: str, error: RanksError) -> None:
+        self.reference_failed = True
+        if len(self.pairs) >= CHECKS[0]:
+            self.final = True
+            self.note(f"a further launch of {name} gave no result")
+            return
+        self.pairs.clear()
+        self.run_times.clear()
+        if not isinstance(error, MissingTestError):
+            self._obstacle = f"{error.outcome} at {name}: {without_asserted_values(error.text)}"
+        elif not self.paired or self.reference_counts:
+            self._obstacle = f"{name} does not have this benchmark"
+
+    def needs_interleaving(self, comparison: Comparison) -> bool:
+        """Decide whether the reference must be timed, and note why if it need not be."""
+        options, known = self._options, comparison.known
+        assert isinstance(options.reference, Reference)
+        if options.rules.policy.updating or comparison.baseline_entry("counters") is None:
+            return False
+        on_accelerator = comparison.platform.device_type.accelerator
+        # On a GPU, the launch that counts does not get as far as `recbench.record`.
+        has_use = any(
+            options.rules.gates(known[name], comparison.platform)
+            and (not known[name].exact or (metric.recorded and on_accelerator and self.paired))
+            for name, metric in comparison.metrics.items()
+        )
+        if not has_use:
+            self._not_timed = "only its counters are gated"
+        elif stopping.fails_by_counter(comparison):
+            self._not_timed = "a counter has failed already"
+        elif self.code_changed:
+            return self.paired or not stopping.agrees_with_stored(comparison)
+        elif not comparison.timing.upgrades:
+            source = options.reference.name if self.paired else "its baseline's commit"
+            self._not_timed = f"nothing that it reads differs from {source}"
+        return False
+
+    def comparison(self) -> Comparison:
+        alone, samples = _data(self.launches), _data(self.samples)
+        candidates = [pair.candidate for pair in self.pairs]
+        explained = _data(self.explained)
+        ours = combine([*alone, *candidates, *explained[:1]], candidates or samples)
+        sampled = combine(alone, samples).entry if candidates else ours.entry
+        for entry in (ours.entry, sampled):
+            entry.commit = self._options.commit
+            add_sample(entry, samples, watched=self.watches_for_stalls)
+        baselines, references = self._stored, [pair.reference for pair in self.pairs]
+        theirs = [*_data(self.reference_counts), *references, *explained[1:]]
+        reference = (
+            Baseline(combine(theirs, references).entry, theirs[0].platform) if theirs else None
+        )
+        if self.paired:
+            counted = reference and Baseline(
+                reference.entry.of_kind("counters"), reference.platform
+            )
+            baselines = dict.fromkeys(KINDS, counted)
+        counters = None if self.paired else baselines["counters"]
+        has_commit = isinstance(self._options.reference, Reference) and not self.reference_failed
+        has_commit = has_commit and not self._options.rules.policy.updating
+        timing = Timing(
+            sample=sampled,
+            reference=reference if self.pairs else None,
+            pairs=self.pairs,
+            final=self.final,
+            has_commit=has_commit and not self.paired,
+            same_code=not self.code_changed,
+            upgrades=library_changes(counters.entry, ours.entry) if counters else [],
+            not_timed=self._not_timed,
+            obstacle=self._obstacle,
+        )
+        return Comparison(
+            ours.entry,
+            self._first.data.platform,
+            baselines,
+            self._options.rules,
+            timing,
+            unstable_minima=ours.unstable_minima,
+            obstacle=self._obstacle if self.paired and not self.reference_counts else None,
+        )
+
+    def evidence(self, test_id: str) -> Evidence:
+        comparison, first, options = self.comparison(), self._first, self._options
+        unavailable = dict(first.data.unavailable)
+        if self._why_untimed:
+            measured = [metric for metric in METRICS.values() if not metric.exact]
+            gated = [one.name for one in measured if options.rules.gates(one, first.data.platform)]
+            unavailable |= dict.fromkeys(["step_time", "peak_memory", *gated], self._why_untimed)
+        counted = comparison.baselines.get("counters") if self.paired else None
+        there = counted.entry.unstable.items() if counted else ()
+        timed = [pair.candidate for pair in self.pairs] or _data(self.samples)
+        timing = timed[0].detail(timed[1:]) if timed else None
+        if timing:
+            timing.runs = list(map(_run_times, self.pairs, self.run_times))
+        straggler = first.straggler if self.timed else None
+        reference = options.reference if self.pairs and not self.paired else None
+        observations = Observations(
+            unavailable=unavailable,
+            unstable={name: f"{seen} at {options.compared_with}" for name, seen in there}
+            | comparison.current.unstable,
+            step_ends_with=first.ready.step_ends_with,
+            notes=list(dict.fromkeys([*first.ready.notes, *self._notes, *self._remarks()])),
+            timing=timing,
+            not_timed=self._not_timed,
+            timed_against=reference.name if isinstance(reference, Reference) else None,
+            code_changed=self.code_changed,
+            transfer=first.data.transfer,
+            overlap=first.data.overlap,
+            setup_times=first.data.setup_times,
+            straggler=straggler.rank if straggler else None,
+            diagnosis=diagnose(comparison, self._clues()),
+            measuring_time=self.spent,
+        )
+        return Evidence(test_id, comparison, observations, options.compared_with)
+
+    def _remarks(self) -> list[str]:
+        remarks = []
+        if self.read_by_both:
+            remarks.append(
+                f"both sides read {', '.join(self.read_by_both[:3])} from the working tree, so a "
+                "change there is not compared; reach it by a path relative to the test's file"
+            )
+        stored = self._stored["timings"]
+        if self._obstacle and stored and stored.platform == self._first.data.platform:
+            remarks.append(f"stored times decided: {self._obstacle.splitlines()[0]}")
+        if self.timed and (straggler := self._first.straggler):
+            delay = quantity(straggler.delay, "s")
+            remarks.append(
+                f"rank {straggler.rank} is the slowest: the others wait about {delay} for it"
+            )
+        return remarks
+
+    def _clues(self) -> Clues:
+        first, slow = self._first, self.slow_line
+        timed = self.samples[0] if self.samples else first
+        return Clues(
+            threads_set_at=first.ready.threads_set_at,
+            busiest_child=timed.busiest_child,
+            largest_child=timed.largest_child,
+            busiest_thread=timed.busiest_thread,
+            stall_line=slow.line if slow else None,
+            stall_is_collection=bool(slow and slow.collecting > slow.seconds / 2),
+            setup_times=first.data.setup_times
+            | {"work that is queued on the GPU": first.queued_setup},
+        )
+
+
+def _data(launches: Sequence[Launch]) -> list[LaunchData]:
+    return [launch.data for launch in launches]
+
+
+def _run_times(pair: Pair, seconds: float) -> RunTimes:
+    return RunTimes(
+        candidate=list(map(rounded, pair.candidate.series())),
+        reference=list(map(rounded, pair.reference.series())),
+        together=pair.together,
+        seconds=rounded(seconds),
+    )

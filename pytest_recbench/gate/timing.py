@@ -1,0 +1,116 @@
+"""The verdict on a measured metric, from interleaved runs or else from stored figures."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from pytest_recbench.gate import estimates
+from pytest_recbench.gate.estimates import Pair
+from pytest_recbench.gate.stats.intervals import Interval
+from pytest_recbench.gate.verdicts import verdict
+from pytest_recbench.records.baselines import Baseline, Entry
+from pytest_recbench.records.metrics import Metric
+from pytest_recbench.records.results import Verdict
+from pytest_recbench.units import quantity
+
+_OUTSIDE = (
+    "the baseline's own code is as bad today, so the cause is outside the repository: "
+    "a library, a driver, a variable or the data"
+)
+_CLEARED: tuple[Verdict, ...] = ("unchanged", "improved")
+
+
+@dataclass(frozen=True)
+class Finding:
+    """The part of a `MetricResult` that comes from comparing."""
+
+    verdict: Verdict
+    detail: list[str] = field(default_factory=list)
+    baseline: float | None = None
+    change: float | None = None
+    interval: tuple[float, float] | None = None
+    judged: tuple[float, float] | None = None
+    interleaved: bool = False
+
+
+NOTHING = Finding("new")
+
+
+@dataclass(frozen=True)
+class Timing:
+    """What is known of a benchmark's time and memory, beyond its readings and stored baselines."""
+
+    sample: Entry | None = None
+    """The readings of the launches that ran alone, if others were interleaved."""
+    reference: Baseline | None = None
+    """The reference's readings in the interleaved runs."""
+    pairs: Sequence[Pair] = ()
+    final: bool = False
+    """Whether no more runs will be taken, although a verdict is not clear."""
+    has_commit: bool = False
+    """Whether the code that gave the baseline is at hand."""
+    same_code: bool = False
+    """Whether nothing that the benchmark reads differs from the reference."""
+    upgrades: Sequence[str] = ()
+    """The libraries that differ from the baseline's."""
+    not_timed: str | None = None
+    obstacle: str | None = None
+    """Why the reference could not be run."""
+
+    def judge(self, metric: Metric, tolerance: float, stored: Finding) -> Finding:
+        """Choose between the interleaved runs and `stored`, which is what stored figures say."""
+        paired = self._interleaved(metric, tolerance)
+        if paired and paired.verdict == "regressed":
+            return paired
+        if not (self.has_commit or paired):
+            lacking = self.obstacle and stored.interval is None
+            return Finding("incomparable", [self.obstacle or ""]) if lacking else stored
+        # A set-up that is slow on both sides is most often a cold disk cache.
+        if stored.verdict == "regressed" and metric.name != "setup_time":
+            is_outside = self.same_code or (paired and paired.verdict in _CLEARED)
+            return replace(stored, detail=[_OUTSIDE]) if is_outside else stored
+        if self.upgrades and stored.verdict not in _CLEARED:
+            why = (
+                f"{', '.join(self.upgrades)}: both sides would run the new version. To compare "
+                "with the old one, add --recbench-against-python and an environment that has it"
+            )
+            return Finding("incomparable", [why])
+        return paired or (stored if stored.interval and stored.verdict != "regressed" else NOTHING)
+
+    def _interleaved(self, metric: Metric, tolerance: float) -> Finding | None:
+        old = self.reference and self.reference.entry.metrics.get(metric.name)
+        if not (old and (interval := estimates.interleaved(metric, self.pairs))):
+            return None
+        found = _finding(metric, interval, old.value, tolerance, final=self.final)
+        return replace(found, interleaved=True)
+
+
+def against_stored(metric: Metric, current: Entry, stored: Entry, tolerance: float) -> Finding:
+    new, old = current.metrics[metric.name], stored.metrics[metric.name]
+    found = _finding(
+        metric, estimates.against_stored(metric, current, stored), old.value, tolerance
+    )
+    shift = estimates.memory_left_out(new, old)
+    if found.verdict == "regressed" and old.reused:
+        why = "other tests ran before the baseline's set-up, and their caches may have shortened it"
+        return replace(found, verdict="inconclusive", detail=[why])
+    if abs(shift) > 0.01 * old.value:
+        size = f"{quantity(abs(shift), 'B')} {'more' if shift > 0 else 'less'}"
+        return replace(found, detail=[f"leaving out that libraries and other tests take {size}"])
+    return found
+
+
+def _finding(
+    metric: Metric, interval: Interval, baseline: float, tolerance: float, *, final: bool = False
+) -> Finding:
+    center, low, high = interval.center, interval.low, interval.high
+    least, most = sorted(math.expm1(metric.sign * bound) for bound in (low, high))
+    is_floored = baseline < metric.floor and center > 0 and not metric.timed
+    floor = f"the change is counted from {quantity(metric.floor, metric.unit)}, its floor"
+    return Finding(
+        verdict(math.expm1(center), math.expm1(low), math.expm1(high), tolerance, final=final),
+        detail=[floor] if is_floored else [],
+        baseline=baseline,
+        change=math.expm1(metric.sign * center),
+        interval=(least, most),
+    )
