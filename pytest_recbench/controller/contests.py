@@ -1,6 +1,5 @@
 """After the last test: timing the variants of each test with `versus=` against each other."""
 
-import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -11,13 +10,12 @@ from pytest_recbench.controller.groups.failures import (
     RunEndedError,
     without_asserted_values,
 )
-from pytest_recbench.controller.groups.spinners import cores_awake
 from pytest_recbench.controller.ledger import Ledger
 from pytest_recbench.controller.proxy import Proxy, Services
 from pytest_recbench.controller.runner import ONE_AT_A_TIME
 from pytest_recbench.controller.trials.contest import Variant, hold_contest
 from pytest_recbench.controller.trials.interleaving import why_too_large
-from pytest_recbench.gate.rankings import VariantSet, VariantTimes, why_left_out
+from pytest_recbench.gate.rankings import VariantSet, why_left_out
 
 _MOST_ALIVE = 8
 _TESTS_PER_VARIANT = 3
@@ -43,7 +41,10 @@ def hold_contests(proxies: Mapping[str, Proxy], ledger: Ledger, services: Servic
         budget = max(proxies[test_id].settings.budget for test_id in variant_set.ids)
         while len(variants) > 1 and variant_set not in ledger.variant_times:
             try:
-                ledger.variant_times[variant_set] = _hold([*variants.values()], budget, services)
+                alive = list(variants.values())
+                ledger.variant_times[variant_set] = hold_contest(
+                    alive, budget, services.progress.set, _why_apart(alive, services)
+                )
             except RunEndedError as error:
                 pytest.exit(error.text, error.returncode)
             except RanksError as error:
@@ -61,17 +62,6 @@ def _leave_out(test_id: str, error: RanksError, ledger: Ledger) -> None:
             f"{test_id} failed when it was launched again to be ranked; -s shows its output\n"
             + without_asserted_values(error.text)
         )
-
-
-def _hold(variants: Sequence[Variant], budget: float, services: Services) -> VariantTimes:
-    results = [variant.result for variant in variants]
-    platform, *others = {result.platform for result in results}
-    own_loop = any(result.step_ends_with for result in results)
-    with contextlib.ExitStack() as stack:
-        # Spinners would burden a variant that leaves cores idle more than one that fills them.
-        if not (others or own_loop or services.ranks.pool.remote):
-            stack.enter_context(cores_awake(platform))
-        return hold_contest(variants, budget, services.progress.set, _why_apart(variants, services))
 
 
 def _why_apart(variants: Sequence[Variant], services: Services) -> str | None:

@@ -75,7 +75,7 @@ class Timing:
                 "with the old one, add --recbench-against-python and an environment that has it"
             )
             return Finding("incomparable", [why])
-        return paired or (stored if stored.interval and stored.verdict != "regressed" else NOTHING)
+        return paired or (stored if stored.verdict in _CLEARED else NOTHING)
 
     def _interleaved(self, metric: Metric, tolerance: float) -> Finding | None:
         old = self.reference and self.reference.entry.metrics.get(metric.name)

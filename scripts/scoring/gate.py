@@ -4,6 +4,8 @@ import json
 import re
 import subprocess
 
+from scratch import Project
+
 from scoring.project import PYTEST, RANKS, corpus_copy, environment, switch
 
 OPTIONS = {
@@ -19,17 +21,18 @@ def run(mode, cases, folder):
     with corpus_copy() as project:
         if mode != "paired":
             _pytest(project, folder / "update", "--recbench-update", *arguments)
+            Project(project).commit("Record baselines")
         switch(project, True)
         _pytest(project, folder / "check", *arguments)
 
 
 def _pytest(project, stem, *arguments):
-    options = ["-p", "recbench", f"--recbench-cpus={RANKS}", f"--recbench-json={stem}.json", "-rfE"]
+    options = [f"--recbench-cpus={RANKS}", f"--recbench-json={stem}.json", "-rfE"]
     with stem.with_suffix(".txt").open("w") as output:
         subprocess.run(
             [*PYTEST, *options, *arguments],
             cwd=project,
-            env=environment(),
+            env=environment(PYTEST_DISABLE_PLUGIN_AUTOLOAD=""),
             stdout=output,
             stderr=subprocess.STDOUT,
         )

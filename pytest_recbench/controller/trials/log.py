@@ -220,7 +220,8 @@ class TrialLog:
             )
         stored = self._stored["timings"]
         if self._obstacle and stored and stored.platform == self._first.data.platform:
-            remarks.append(f"stored times decided: {self._obstacle.splitlines()[0]}")
+            first, *rest = self._obstacle.strip().splitlines()
+            remarks.append(": ".join(["stored times decided", first, *rest[-1:]]))
         if self.timed and (straggler := self._first.straggler):
             delay = quantity(straggler.delay, "s")
             remarks.append(

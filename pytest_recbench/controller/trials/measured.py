@@ -10,7 +10,6 @@ from pytest_recbench.controller.groups.failures import (
     RunEndedError,
     without_asserted_values,
 )
-from pytest_recbench.controller.groups.spinners import cores_awake
 from pytest_recbench.controller.groups.starter import MissingTestError, Test
 from pytest_recbench.controller.trials import captures, interleaving, stopping
 from pytest_recbench.controller.trials.interleaving import (
@@ -174,14 +173,14 @@ class MeasuredTrial(Trial):
 
     def _sample(self, launch: Launch) -> None:
         """Time the launch alone. Where stalls could matter, go on for long enough to see them."""
-        log = self.log
-        with self._timing():
-            interleave([launch], SAMPLE_BLOCKS, self._limit)
-            launch.calibrate()
-            if log.watches_for_stalls:
-                launch.data.has_stalls = self._shows_stalls(launch)
-            if launch.ready.parts and not log.samples:
-                self.first.data.overlap = measure_overlap(launch, self._limit)
+        log, started = self.log, self._clock()
+        interleave([launch], SAMPLE_BLOCKS, self._limit)
+        launch.calibrate()
+        if log.watches_for_stalls:
+            launch.data.has_stalls = self._shows_stalls(launch)
+        if launch.ready.parts and not log.samples:
+            self.first.data.overlap = measure_overlap(launch, self._limit)
+        log.spent += self._clock() - started
         log.samples.append(launch)
         if launch not in log.launches:
             log.launches.append(launch)
@@ -207,8 +206,7 @@ class MeasuredTrial(Trial):
                     self._check_reference(launch)
             # Where launching is slow, steps are the cheaper way to a sharp answer.
             launching = self._clock() - started if len(launches) > 1 else 0.0
-            with self._awake():
-                interleave(launches, blocks, self._limit * len(launches) / 2, launching)
+            interleave(launches, blocks, self._limit * len(launches) / 2, launching)
 
         fresh = bool(log.pairs) and stopping.needs_fresh_processes(log.comparison(), log.pairs)
         ours, theirs = self._run_both(replace(test, fresh=fresh), measure)
@@ -274,15 +272,3 @@ class MeasuredTrial(Trial):
     def _clock(self) -> float:
         """Read the clock of the budget, which leaves out starting groups, as tests share those."""
         return time.monotonic() - self.side.timesheet.seconds["starting"]
-
-    @contextlib.contextmanager
-    def _timing(self) -> Iterator[None]:
-        started = self._clock()
-        with self._awake():
-            yield
-        self.log.spent += self._clock() - started
-
-    def _awake(self) -> contextlib.AbstractContextManager[None]:
-        # Spinning changes the step's time, and a user's own loop is to read as under torchrun.
-        wanted = self.options.on_this_host and not self.first.own_loop
-        return cores_awake(self.first.data.platform) if wanted else contextlib.nullcontext()
