@@ -28,15 +28,13 @@ def test_step(recbench, train_step, monkeypatch, launch):
     step = by_hand(name != "plain")
 
     def loop(run):
-        for _ in range(run.lead_in):
-            step()
         dist.barrier()
         start = time.perf_counter()
         for _ in range(run.steps):
             step()
         seconds = torch.tensor(time.perf_counter() - start)
         dist.all_reduce(seconds, dist.ReduceOp.MAX)
-        if run.reference:  # a measured turn, and not warm-up
+        if run.steps > 1 and not run.reset_peak:  # a measured turn, and not warm-up
             turns.append(seconds.item() / run.steps)
 
     def in_turns(built_in, run, world, order=itertools.count()):
@@ -51,12 +49,12 @@ def test_step(recbench, train_step, monkeypatch, launch):
     reported = recbench(train_step).step_time
     if recbench.rank == 0:
         with open("ratios", "a") as file:
-            print(json.dumps([name, reported / trim_mean(turns, 0.15)]), file=file)
+            print(json.dumps([name, reported / trim_mean(turns, 0.2)]), file=file)
 """
 
 
 def main():
-    with scratch_project(TESTS, launch_time=6) as project:
+    with scratch_project(TESTS, blocks=48) as project:
         shutil.copy(Path(__file__).with_name("planted") / "by_hand.py", project.path)
         project.run("--recbench-cpus=2", LAUNCHES=str(LAUNCHES))
         ratios = [json.loads(line) for line in (project.path / "ratios").read_text().splitlines()]

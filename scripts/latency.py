@@ -11,7 +11,7 @@ import time
 
 from scratch import scratch_project
 
-LAUNCHES = 10
+LAUNCHES = 100
 
 IN_TURNS = """
 import itertools, json, time
@@ -32,7 +32,7 @@ def test_latency(recbench, collective, monkeypatch, launch):
             dist.all_reduce(tensor)
         seconds = torch.tensor(time.perf_counter() - start)
         dist.all_reduce(seconds, dist.ReduceOp.MAX)
-        if run.reference:  # a measured turn, and not warm-up
+        if run.steps > 1 and not run.reset_peak:  # a measured turn, and not warm-up
             turns.append(seconds.item() / run.steps)
 
     def in_turns(step, run, world):
@@ -47,7 +47,7 @@ def test_latency(recbench, collective, monkeypatch, launch):
     reported = recbench(collective).step_time
     if recbench.rank == 0:
         with open("times", "a") as file:
-            print(json.dumps([size, reported, trim_mean(turns, 0.15)]), file=file)
+            print(json.dumps([size, reported, trim_mean(turns, 0.2)]), file=file)
 """
 
 SWEEP = """
@@ -62,12 +62,8 @@ def test_sweep(recbench, collective):
 """
 
 
-# Short turns, because gloo's latency wanders within a fraction of a second.
-CONFTEST = "from pytest_recbench.controller.trials import launch\nlaunch._TURN_TIME = 0.015\n"
-
-
 def main():
-    with scratch_project(IN_TURNS.format(launches=LAUNCHES), CONFTEST, launch_time=12) as project:
+    with scratch_project(IN_TURNS.format(launches=LAUNCHES), blocks=8) as project:
         project.run("--recbench-cpus=2")
         times = [json.loads(line) for line in (project.path / "times").read_text().splitlines()]
     for size in sorted({size for size, _, _ in times}):

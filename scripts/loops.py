@@ -54,7 +54,7 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 """
 
 CONFTEST = """
-import dataclasses, functools, socket
+import functools, socket
 from pytest_recbench.controller.trials.launch import Launch
 
 @functools.cache
@@ -64,20 +64,16 @@ def torchrun():
     link.connect("turns")
     return link.makefile("rw")
 
-def in_turns(launch, shape, run=Launch.run, **options):
-    if not options.get("reference"):  # warm-up
-        return run(launch, shape, **options)
-    print(shape.steps, file=torchrun(), flush=True)
+def in_turns(launch, blocks, steps, stride, time=Launch.time):
+    print(blocks * steps, file=torchrun(), flush=True)
     with open("own", "a") as file:
         file.write(torchrun().readline())
-    return run(launch, dataclasses.replace(shape, lead_in=max(1, shape.lead_in)), **options)
-
-def finish(launch, finish=Launch.finish):
     with open("block", "w") as file:
-        print(launch.data.turns[0].steps, file=file)
-    finish(launch)
+        print(steps, file=file)
+    launch.run(launch.ready.cycle)
+    return time(launch, blocks, steps, stride)
 
-Launch.run, Launch.finish = in_turns, finish
+Launch.time = in_turns
 """
 
 HOOKS = """
@@ -117,7 +113,7 @@ def test_it(recbench, ending):
 def one_launch(command):
     """Returns the script's own step time, as a trimmed mean of its blocks, and the reported one."""
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
-    with scratch_project(BENCHMARK.format(command), CONFTEST, launch_time=8) as project:
+    with scratch_project(BENCHMARK.format(command), CONFTEST, blocks=48) as project:
         folder = project.path
         (folder / "timed.py").write_text(UNDER_TORCHRUN)
         with (folder / "log").open("w") as log:
@@ -138,7 +134,7 @@ def one_launch(command):
         (result,) = json.loads((folder / "report.json").read_text())["benchmarks"]
     # The blocks must be as long as recbench's, since trimming shorter ones drops more spikes.
     blocks = own.reshape(-1, block).mean(axis=1)
-    return trim_mean(blocks, 0.15), result["metrics"]["step_time"]["value"]
+    return trim_mean(blocks, 0.2), result["metrics"]["step_time"]["value"]
 
 
 def compare(command, launches):

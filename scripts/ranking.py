@@ -14,7 +14,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from study import TRIALS_PER_RUN, Project, calibrate
+from study import TRIALS_PER_RUN, Project
 
 RIGHT = {"one": 1, "two": 1, "slower": 3}
 
@@ -38,12 +38,10 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--trials", type=int, default=20)
     trials, rankings = parser.parse_args().trials, []
-    amount, added = calibrate("work", 0.10)
-    print(f"the slower one's work adds {added:+.1%} in a plain loop", flush=True)
     start = time.monotonic()
     with tempfile.TemporaryDirectory() as folder:
         project = Project(Path(folder), "work")
-        project.plant(amount)
+        project.plant(0.1)
         while len(rankings) < trials:
             rankings += run_trials(project, min(TRIALS_PER_RUN, trials - len(rankings)))
     wrong = [ranking for ranking in rankings if by_variant(ranking, "place") != RIGHT]

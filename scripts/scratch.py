@@ -10,9 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 TIMEOUT = 3600
-LONG_LAUNCHES = """
-from pytest_recbench.controller.trials import stored
-stored._LAUNCH_TIME = stored._SHORTEST_LAUNCH = stored._BUDGET_PER_LAUNCH = {}
+LONG_SAMPLES = """
+from pytest_recbench.controller.trials import log, measured
+measured.SAMPLE_BLOCKS, measured.RUNS_PER_BUDGET = {}, 1
+log.TrialLog.watches_for_stalls = False
 """
 
 
@@ -40,10 +41,10 @@ class Project:
 
 
 @contextlib.contextmanager
-def scratch_project(tests, conftest="", launch_time=None):
-    """With `launch_time`, a launch lasts that many seconds, and so has many turns."""
+def scratch_project(tests, conftest="", blocks=None):
+    """With `blocks`, a sample has that many, and so has many turns."""
     with tempfile.TemporaryDirectory() as name:
-        conftest += LONG_LAUNCHES.format(launch_time) if launch_time else ""
+        conftest += LONG_SAMPLES.format(blocks) if blocks else ""
         for file, text in (("test_it.py", tests), ("conftest.py", conftest), ("pytest.ini", "")):
             Path(name, file).write_text(text)
         yield Project(Path(name))

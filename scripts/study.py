@@ -1,9 +1,10 @@
-"""Plant known slowdowns in a 2-rank DLRM step, and count the gate's verdicts.
+"""Plant known slowdowns in a 2-rank step, and count the gate's verdicts.
 
-    python scripts/study.py                  # every row; hours, on an otherwise idle machine
-    python scripts/study.py paired-10-work --scale 0.25
+    python scripts/study.py                  # every row; two hours, on an otherwise idle machine
+    python scripts/study.py paired-dlrm-work --scale 0.25
 
-Each trial is a test of its own, run through the real command line, in freshly started ranks.
+Each trial is a test of its own, run through the real command line with all installed plugins.
+Trials come five or ten to a pytest, and share their groups of ranks as a suite's benchmarks do.
 """
 
 import argparse
@@ -19,6 +20,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -26,10 +28,9 @@ import scratch
 
 TRIALS_PER_RUN = 5
 TIMEOUT = 3600
-PLUGINS = ["--disable-plugin-autoload", "-p", "recbench", "-p", "benchmark"]
 PLANTED = Path(__file__).with_name("planted")
 ENVIRONMENT = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-PLANTED_LINES = {"sleep": "time.sleep(", "work": "sum(range(", "spread": "sum(range("}
+PLANTED_LINES = {"sleep": "time.sleep(", "work": "sum(range("}
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class Row:
     kind: str = "sleep"
     size: float = 0
     """The share of the step that is added. For a counted kind, 1 turns it on."""
-    options: tuple[str, ...] = ()
+    model: str = "dlrm"
     busy: bool = False
     named: str = ""
     """What a counter's failure must mention."""
@@ -51,59 +52,45 @@ ROWS = {
     "counters-payload": Row("counters", 5, "payload", 1, named="all_reduce 2 → 2 calls, +1.0 MiB"),
     "counters-copy": Row("counters", 5, "copy", 1, named="clone"),
     "counters-read": Row("counters", 5, "read", 1, named="item"),
-    "paired-0": Row("paired", 100),
-    "paired-10-work": Row("paired", 20, "work", 0.10),
-    "paired-10-spread": Row("paired", 20, "spread", 0.10),
-    "paired-10-sleep": Row("paired", 20, "sleep", 0.10),
-    "paired-2-work": Row(
-        "paired", 20, "work", 0.02, ("--recbench-tolerance=1%", "--recbench-budget=30")
-    ),
+    **{
+        f"{mode}-{model}-{name}": Row(mode, trials, kind, size, model=model)
+        for mode in ("paired", "baselines")
+        for model in ("dlrm", "sparsenn")
+        for name, trials, kind, size in (
+            ("harmless", 50, "sleep", 0),
+            ("work", 20, "work", 0.1),
+            ("sleep", 20, "sleep", 0.1),
+        )
+    },
     "paired-busy": Row("paired", 20, busy=True),
-    "stored-0": Row("stored", 50),
-    "stored-10-work": Row("stored", 20, "work", 0.10),
-    "stored-30-sleep": Row("stored", 20, "sleep", 0.30),
-    "pytest-benchmark-0": Row("pytest-benchmark", 20),
-    "pytest-benchmark-10-work": Row("pytest-benchmark", 20, "work", 0.10),
-    "pytest-benchmark-30-sleep": Row("pytest-benchmark", 10, "sleep", 0.30),
+    "pytest-benchmark-harmless": Row("pytest-benchmark", 20),
+    "pytest-benchmark-work": Row("pytest-benchmark", 20, "work", 0.1),
+    "pytest-benchmark-sleep": Row("pytest-benchmark", 20, "sleep", 0.1),
 }
-
-
-@functools.cache
-def calibrate(kind, size):
-    """The amount to plant, and for added work the share that it cost in a plain loop."""
-    if kind not in {"work", "spread"}:
-        return size, None
-    done = subprocess.run(
-        [sys.executable, "-B", PLANTED / "plain.py", kind, str(size)],
-        env={**os.environ, **ENVIRONMENT},
-        capture_output=True,
-        text=True,
-        timeout=TIMEOUT,
-    )
-    if done.returncode:
-        sys.exit(f"the plain loop failed:\n{done.stderr}")
-    found = json.loads(done.stdout)
-    return found["amount"], found["added"]
 
 
 class Project:
     """A git copy of planted/, whose one commit has an amount of zero."""
 
-    def __init__(self, folder, kind):
-        self.folder, self.kind = folder, kind
+    def __init__(self, folder, kind, model="dlrm"):
+        self.folder, self.kind, self.model = folder, kind, model
+        self.seconds = 0.0
+        """What the checks took beyond runs of the counters alone."""
         shutil.copytree(PLANTED, folder, dirs_exist_ok=True)
         (folder / "pytest.ini").write_text("[pytest]\nfilterwarnings = ignore\n")
+        (folder / ".gitignore").write_text("__pycache__\nreport.json\n")
         self.plant(0)
         scratch.Project(folder).commit("Start")
 
-    def plant(self, amount):
-        (self.folder / "chosen.py").write_text(f"KIND = {self.kind!r}\nAMOUNT = {amount!r}\n")
+    def plant(self, amount, remark=""):
+        text = f"KIND = {self.kind!r}\nAMOUNT = {amount!r}\n{remark}"
+        (self.folder / "chosen.py").write_text(text)
         shutil.rmtree(self.folder / "__pycache__", ignore_errors=True)
 
     def pytest(self, *arguments, trials=1, counting=False):
-        environment = {"TRIALS": str(trials), "COUNTING": str(int(counting))}
+        environment = {"TRIALS": str(trials), "COUNTING": str(int(counting)), "MODEL": self.model}
         done = subprocess.run(
-            [sys.executable, "-m", "pytest", "-q", *PLUGINS, *arguments],
+            [sys.executable, "-m", "pytest", "-q", *arguments],
             cwd=self.folder,
             env={**os.environ, **ENVIRONMENT, **environment},
             capture_output=True,
@@ -132,24 +119,32 @@ class Project:
             ((test_id, entry),) = file["benchmarks"].items()
             file["benchmarks"] = {test_id.replace("[0]", f"[{n}]"): entry for n in range(trials)}
             path.write_text(json.dumps(file))
+        (self.folder / "recorded").write_text(str(time.time()))  # so that there is a change
+        scratch.Project(self.folder).commit("Record baselines")
 
 
 def run_batch(project, row, trials):
-    options, counting = list(row.options), row.mode == "counters"
+    options, counting = [], row.mode == "counters"
     if row.mode == "paired":
         options.append("--recbench-against=HEAD")
     else:
         options += ["--recbench-gate=counters"] * counting
         project.record(*options, trials=trials, counting=counting)
-    project.plant(calibrate(row.kind, row.size)[0])
-    return project.gate(*options, trials=trials, counting=counting)
+    project.plant(row.size, "# edited")
+    start = time.monotonic()
+    results = project.gate(*options, trials=trials, counting=counting)
+    checked = time.monotonic()
+    if not counting:
+        project.gate(*options, "--recbench-gate=counters", trials=trials)
+        project.seconds += (checked - start) - (time.monotonic() - checked)
+    return results
 
 
 def run_pytest_benchmark(project, row, trial):
     if trial % TRIALS_PER_RUN == 0:
         project.plant(0)
         project.pytest("rival.py", "--benchmark-autosave")
-    project.plant(calibrate(row.kind, row.size)[0])
+    project.plant(row.size)
     output = project.pytest("rival.py", "--benchmark-compare", "--benchmark-compare-fail=median:5%")
     if "Comparing against" not in output:
         sys.exit(f"pytest-benchmark compared nothing:\n{output}")
@@ -196,17 +191,17 @@ def keep_results(folder, name, results):
     return results
 
 
-def describe(name, row, results):
+def describe(name, row, results, seconds):
     verdicts = collections.Counter(result["verdict"] for result in results)
     outcome = ", ".join(f"{n} {verdict}" for verdict, n in verdicts.most_common())
     if row.size and row.mode != "pytest-benchmark":
         outcome += f"; {sum(is_named(row, result) for result in results)} name it"
-    added = calibrate(row.kind, row.size)[1]
-    cells = [name, len(results), "" if added is None else f"{added:+.1%}", outcome, "", ""]
+    cells = [name, len(results), outcome, "", ""]
     steps = [r["metrics"]["step_time"] for r in results if "step_time" in r.get("metrics", {})]
-    if steps:
+    if steps := [step for step in steps if step["change"] is not None]:
         cells[-2] = f"{statistics.median(step['change'] for step in steps):+.1%}"
-        cells[-1] = f"{statistics.median(r['measuring_time'] for r in results):.1f} s"
+        step_time = statistics.median(step["baseline"] for step in steps)
+        cells[-1] = f"{seconds / len(results) / step_time:.0f}"
     return "| " + " | ".join(map(str, cells)) + " |"
 
 
@@ -226,15 +221,16 @@ def main():
     args = parser.parse_args()
     if unknown := set(args.rows) - ROWS.keys():
         parser.error(f"unknown rows: {', '.join(unknown)}")
-    print("| row | trials | in a plain loop | verdicts | median change | median measuring time |")
-    print("|---" * 6 + "|")
+    print("| row | trials | verdicts | median change | steps' time beyond the counters |")
+    print("|---" * 5 + "|")
     for name in args.rows or ROWS:
         row = ROWS[name]
         with tempfile.TemporaryDirectory() as folder:
             trials = max(1, round(row.trials * args.scale))
             keep = functools.partial(keep_results, args.keep, name)
-            results = run_row(Project(Path(folder), row.kind), row, trials, keep)
-        print(describe(name, row, results), flush=True)
+            project = Project(Path(folder), row.kind, row.model)
+            results = run_row(project, row, trials, keep)
+        print(describe(name, row, results, project.seconds), flush=True)
 
 
 if __name__ == "__main__":

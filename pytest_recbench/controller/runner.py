@@ -127,6 +127,7 @@ class BenchmarkRunner:
             why_apart=ONE_AT_A_TIME if run.one_at_a_time else None,
             disturbance=_XDIST if run.under_xdist else other_plugins.why_untimed(self._config),
             on_this_host=not self._ranks.pool.remote,
+            is_ranked=settings.versus is not None,
             wants_profile=bool(run.profile or "html" in run.reports),
             profile_folder=run.profile,
             trace_folder=run.record,

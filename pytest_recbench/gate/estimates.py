@@ -7,12 +7,15 @@ from dataclasses import dataclass, replace
 from pytest_recbench.gate import recorded
 from pytest_recbench.gate.launches import LaunchData
 from pytest_recbench.gate.stats.intervals import Interval, Ratio, across_runs, scatter
+from pytest_recbench.gate.stats.stalls import variance_of_mean
 from pytest_recbench.records.baselines import Entry, Reading
 from pytest_recbench.records.metrics import Metric
 
-_PER_SCATTER = 10
-"""A machine's speed differs between days by up to this many times its scatter within a sample."""
-_PER_LAUNCH_SCATTER = 3
+_QUIET = 0.005
+"""The scatter between a sample's blocks, below which the device is taken to be dedicated."""
+_SHARED_CORES = math.log(1.5)
+"""Otherwise the speed of its cores may differ this much from one day to the next."""
+_SCATTERS = 3
 _WIDEST = math.log(2)
 
 
@@ -54,6 +57,12 @@ def interleaved(metric: Metric, pairs: Sequence[Pair]) -> Interval | None:
     if not metric.timed:
         pairs = [pair for pair in pairs if not pair.reused] or pairs
     ratios = [ratio for pair in pairs if (ratio := pair.ratio(metric))]
+    if metric.name == "mean_step_time" and pairs[0].candidate.has_stalls:
+        sides = zip(
+            *((one.candidate.series(), one.reference.series()) for one in pairs), strict=True
+        )
+        noise = sum(map(variance_of_mean, sides))
+        ratios = [replace(ratio, variance=max(ratio.variance, noise)) for ratio in ratios]
     return across_runs(ratios, metric.spread) if ratios else None
 
 
@@ -77,24 +86,26 @@ def against_stored(metric: Metric, current: Entry, stored: Entry) -> Interval:
     center = metric.sign * math.log(now / before)
     if not metric.timed:
         launches = [_logs(one.launches, metric.floor) for one in (new, old) if one.launches]
-        noise = _PER_LAUNCH_SCATTER * max(map(scatter, launches), default=0.0)
+        noise = _SCATTERS * max(map(scatter, launches), default=0.0)
         return Interval.around(center, min(_WIDEST, 2 * metric.spread + noise))
-    noise = _PER_SCATTER * max(map(_sample_scatter, steps))
-    interval = Interval.around(center, min(_WIDEST, metric.spread + noise))
-    return replace(interval, low=interval.low - _machine_slowdown(current, stored))
+    # A step that only waits does not care how fast the cores are.
+    cpu_time, step_time = current.metrics.get("cpu_time"), steps[0]
+    busy = min(1.0, cpu_time.value / step_time.value) if cpu_time and step_time else 1.0
+    noisier = max(map(_sample_scatter, steps))
+    noise = _SCATTERS * noisier + (busy * _SHARED_CORES if noisier > _QUIET else 0.0)
+    interval = Interval.around(center, min(_WIDEST, 2 * metric.spread + noise))
+    return replace(interval, low=interval.low - busy * _machine_slowdown(*steps))
 
 
 def _sample_scatter(step_time: Reading | None) -> float:
     return scatter(_logs(step_time.sample)) if step_time and step_time.sample[1:] else math.inf
 
 
-def _machine_slowdown(current: Entry, stored: Entry) -> float:
-    """Return how much of a slowdown a slower machine could explain, going by a fixed workload."""
-    new, old = (entry.metrics.get("step_time") for entry in (current, stored))
+def _machine_slowdown(new: Reading | None, old: Reading | None) -> float:
+    """Return by how much the fixed workload has slowed between two samples."""
     if not (new and old and new.calibration and old.calibration):
         return 0.0
-    busy = current.metrics["cpu_time"].value / new.value if "cpu_time" in current.metrics else 0.0
-    return min(1.0, busy) * max(0.0, math.log(new.calibration / old.calibration))
+    return max(0.0, math.log(new.calibration / old.calibration))
 
 
 def memory_left_out(current: Reading, baseline: Reading) -> float:

@@ -47,7 +47,8 @@ class LaunchData:
     code_memory: int = 0
     child_memory: int = 0
     child_cpu_time: float = 0.0
-    """Per timed step."""
+    thread_time: float = 0.0
+    """Of other Python threads. Both are per step."""
     counts: Sequence[RankCounts] = ()
     """By rank."""
     unavailable: dict[str, str] = field(default_factory=dict)

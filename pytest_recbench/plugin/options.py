@@ -111,7 +111,7 @@ def add_options(parser: pytest.Parser) -> None:
         "--recbench-budget",
         type=_seconds,
         metavar="SECONDS",
-        help="The most measuring time per benchmark, in tests that set none. Default: 20.",
+        help="The time that timing a benchmark may take, in tests that set none. Default: 20.",
     )
     add(
         "--recbench-against",

@@ -79,8 +79,10 @@ def _retire_fields(entry: dict[str, Any]) -> None:
         names = ["drift", "work", "in_graph", "raw_change", "stalls"]
         names += ["leftovers"] if name == "setup_time" else []
         found = {field: reading.pop(field, None) for field in names}
-        retired = reading["retired"] = {field: one for field, one in found.items() if one}
-        reading["reused"] = "leftovers" in retired
+        retired = reading["retired"] = {
+            field: one for field, one in found.items() if one is not None
+        }
+        reading["reused"] = bool(retired.get("leftovers"))
         if stalls := retired.get("stalls"):
             reading["stalls"] = {k: stalls[k] for k in Stalls.model_fields if k in stalls}
         if name == "step_time":

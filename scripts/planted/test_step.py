@@ -1,6 +1,5 @@
 """The benchmark that the study gates. The study writes `chosen.py` beside it."""
 
-import gc
 import os
 
 import pytest
@@ -11,7 +10,7 @@ from plants import Plant
 
 
 @pytest.mark.parametrize("trial", range(int(os.environ["TRIALS"])))
-@pytest.mark.recbench(model="dlrm", sharding="table_wise")
+@pytest.mark.recbench(model=os.environ["MODEL"], sharding="table_wise")
 def test_step(recbench, train_step, sharded_model, trial):
     counted = KIND if AMOUNT else None
     metrics = torch.zeros(2**18 * (2 if counted == "payload" else 1))
@@ -29,5 +28,3 @@ def test_step(recbench, train_step, sharded_model, trial):
             loss.item()
 
     recbench(Plant(KIND, AMOUNT).into(step), samples=256)
-    # This leaves the ranks unfit for the next trial, which so gets fresh ones.
-    gc.disable()

@@ -69,10 +69,9 @@ def test_a_confirmation_starts_processes_of_its_own(slowed):
     assert seen[last][1] not in {process for _, process in seen[:last]}
 
 
-@pytest.mark.parametrize("option", ["--recbench-no-rounds", "--stepwise"])
-def test_without_rounds_each_benchmark_is_finished_in_turn(project, option):
+def test_without_rounds_each_benchmark_is_finished_in_turn(project):
     project.write("test_it.py", BENCHMARKS)
-    options = ["--recbench-gate=counters", "--recbench-update", option]
+    options = ["--recbench-gate=counters", "--recbench-update", "--recbench-no-rounds"]
     run = project.run(*OPTIONS, *options, "-k", "[a] or [b]")
     assert "".join(name for name, _ in launches(run)) == "aabb"
 
@@ -119,21 +118,35 @@ def test_exitfirst_stops_a_later_round_and_keeps_what_has_ended(project):
     assert recorded(project) == {"a"}
 
 
-LATER = """
-import pytest
-SEEN = set()
+HOOKS = """
+import os, pytest
 
 def pytest_runtest_setup(item):
-    if item.name == "test_it[b]" and item in SEEN:
-        pytest.skip("too late")
-    SEEN.add(item)
+    if "RANK" not in os.environ:
+        print(item.name, file=open("hooks", "a"))
+        if item.name == "test_it[b]":
+            pytest.skip("not today")
 """
 
 
-def test_a_plugin_can_skip_a_test_that_is_waiting(project):
-    project.write("conftest.py", LATER)
+def test_other_plugins_see_each_test_once_and_can_skip_one_that_has_run_ahead(project):
+    project.write("conftest.py", HOOKS)
     run = update_where_a_second_launch(project, "pass")
-    run.assert_endings({"test_it[b]": ("skipped", "too late")})
+    run.assert_endings({"test_it[b]": ("skipped", "not today")})
+    assert project.read("hooks").split() == ["test_it[a]", "test_it[b]", "test_it[c]"]
+    assert recorded(project) == {"a", "c"}
+
+
+PREPARED = """
+def test_first(recbench): recbench(int)
+def test_prepare(): open("data", "w").close()
+def test_second(recbench): open("data").close(); recbench(int)
+"""
+
+
+def test_no_benchmark_runs_ahead_of_an_ordinary_test(project):
+    project.write("test_it.py", PREPARED)
+    project.run(*OPTIONS, "--recbench-gate=counters", "--recbench-update").assert_endings({})
 
 
 MEMORY = """
@@ -187,7 +200,8 @@ def test_a_shared_fixture_counts_alike_for_a_test_that_is_selected_alone(project
 def test_pairs_are_shared_too(project):
     project.write("test_it.py", BENCHMARKS)
     project.commit()
+    project.write("test_it.py", BENCHMARKS + "# edited")
     run = project.run(*OPTIONS, "--recbench-against=HEAD")
     assert set(run.verdicts().values()) == {"unchanged"}
     assert len(set(launches(run))) == len(launches(run)) > run.groups()
-    assert run.groups() <= 8
+    assert run.groups() <= 7

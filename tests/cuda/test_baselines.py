@@ -31,6 +31,7 @@ def update(new_cuda_project):
     project.write("test_it.py", BENCHMARKS)
     run = project.run(*OPTIONS, "--recbench-update", "--recbench-profile=profiles")
     assert run.status == 0
+    project.commit()
     return run
 
 

@@ -22,9 +22,8 @@ def update(new_stand_in_project):
     return project.run("--gpus=1", "--recbench-update")
 
 
-def test_an_update_starts_at_most_ten_groups(update):
-    assert len(update.results["test_sum"]["metrics"]["step_time"]["launches"]) >= 4
-    assert update.groups() <= 10
+def test_an_update_counts_twice_and_samples_once(update):
+    assert update.groups() == 3
 
 
 def test_an_earlier_benchmarks_workspace_is_not_the_next_ones_memory(update):
@@ -32,7 +31,7 @@ def test_an_earlier_benchmarks_workspace_is_not_the_next_ones_memory(update):
     assert launches == pytest.approx([4 * 2**20] * len(launches), rel=0.05)
 
 
-def test_a_check_starts_at_most_eight_groups(update):
+def test_a_check_counts_and_samples(update):
     run = update.project.run("--gpus=1")
     assert set(run.verdicts().values()) == {"unchanged"}
-    assert run.groups() <= 8
+    assert run.groups() == 2

@@ -16,9 +16,10 @@ def test_it(recbench):
 
 
 def test_a_stall_on_the_device_is_charged_to_the_line_that_launched_it(new_cuda_project):
-    project, options = new_cuda_project(), ["--gpus=1", "--recbench-budget=3"]
+    project, options = new_cuda_project(), ["--gpus=1", "--recbench-budget=6"]
     project.write("test_it.py", BENCHMARK.format(length=0))
     project.run(*options, "--recbench-update")
+    project.commit()
     project.write("test_it.py", BENCHMARK.format(length=12))
     cause = project.run(*options).results["test_it"]["diagnosis"][0]
     assert "every 25 steps" in cause

@@ -17,8 +17,8 @@ from pytest_recbench.gate.allowances import parse_allowance
 from pytest_recbench.gate.comparison import Comparison
 from pytest_recbench.gate.policy import Policy, Rules
 from pytest_recbench.gate.results import Ending, Evidence, build_result
-from pytest_recbench.gate.updates import accept, revised
-from pytest_recbench.records.baselines import Drift, Reading
+from pytest_recbench.gate.updates import accept
+from pytest_recbench.records.baselines import Reading
 from pytest_recbench.records.metrics import KINDS
 from pytest_recbench.records.results import ComparedWith, Observations
 from pytest_recbench.records.store import BaselineStore, nearest
@@ -189,12 +189,3 @@ def test_a_sweep_fails_only_if_no_variant_reads_it(second, failed):
         for n, unread in enumerate([["size"], second])
     ]
     assert build_report(results, STRICT).failed == failed
-
-
-def test_an_update_replaces_the_drift_reference_of_another_python():
-    def timed(python):
-        drift = Drift(workload=python, seconds=[1.0] * 30, share=0.8)
-        return entry(step_time=Reading(value=1, unit="s", launches=[1] * 30, drift=drift))
-
-    new = revised(timed("python 3.11.7"), result(timed("python 3.11.8")), "timings")
-    assert new.metrics["step_time"].drift.workload == "python 3.11.8"

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.records import PLATFORM, compare, entry, result
 
-from pytest_recbench.controller.trials import looks
+from pytest_recbench.controller.trials import stopping
 from pytest_recbench.errors import RecbenchError
 from pytest_recbench.gate.account import RunFacts, build_report
 from pytest_recbench.gate.allowances import exact_pattern, parse_allowance, read_trailers
@@ -129,13 +129,8 @@ def test_a_run_of_skips_alone_is_red_until_they_are_allowed():
 def test_an_allowed_counter_does_not_stop_the_timing():
     old, new = entry(step_time=1, ops=100), entry(step_time=1.06, ops=200)
     look = compare(old, new, allowances=allowing("test_a ops"))
-    assert (looks.regressed(look, exact=True), looks.is_open(look)) == (set(), True)
-
-
-def test_measuring_goes_on_while_the_interval_holds_the_bound():
-    old, new = entry(step_time=1), entry(step_time=1.5)
-    near, far = (compare(old, new, allowances=allowing(f"t step_time +{n}%")) for n in (50, 200))
-    assert (looks.straddles_a_bound(near), looks.straddles_a_bound(far)) == (True, False)
+    assert not (stopping.fails_by_counter(look))
+    assert not (stopping.is_settled(look, runs=2))
 
 
 def test_an_allowance_that_matches_nothing_is_named():

@@ -5,7 +5,7 @@ from support.records import PLATFORM, VERSIONS, compare, entry, plan, result
 
 from pytest_recbench.gate.updates import revised
 from pytest_recbench.gate.verdicts import verdict
-from pytest_recbench.records.baselines import Drift, Reading
+from pytest_recbench.records.baselines import Reading
 from pytest_recbench.records.platform import Platform
 
 UPGRADED = {**VERSIONS, "torch": "2.14.0"}
@@ -15,9 +15,12 @@ def verdicts(comparison):
     return {name: metric.verdict for name, metric in comparison.metrics.items()}
 
 
-def timed(value, reference, workload="w", share=1.0):
-    drift = reference and Drift(workload=workload, seconds=[reference] * 30, share=share)
-    return entry(step_time=Reading(value=value, unit="s", launches=[value] * 30, drift=drift))
+def timed(value, calibration=1.0, scatter=0.0, busy=1.0):
+    sample = [value * (1 + scatter * sign) for sign in (-1, 1) * 3]
+    step_time = Reading(
+        value=value, unit="s", launches=[value], sample=sample, calibration=calibration
+    )
+    return entry(step_time=step_time, cpu_time=busy * value)
 
 
 @pytest.mark.parametrize(
@@ -36,6 +39,14 @@ def test_the_verdict_rule(estimate, low, high, expected):
     assert verdict(estimate, low, high, 0.05) == expected
 
 
+@pytest.mark.parametrize(
+    ("estimate", "low", "expected"),
+    [(0.10, 0.01, "regressed"), (0.10, -0.01, "inconclusive"), (0.04, 0.01, "inconclusive")],
+)
+def test_at_the_end_a_step_that_is_surely_slower_fails_by_its_estimate(estimate, low, expected):
+    assert verdict(estimate, low, 0.2, 0.05, final=True) == expected
+
+
 def test_each_test_has_its_own_tolerance():
     for tolerance, expected in ((0.03, "regressed"), (0.5, "unchanged")):
         found = compare(
@@ -45,7 +56,9 @@ def test_each_test_has_its_own_tolerance():
 
 
 def test_lower_throughput_is_worse():
-    metric = compare(entry(throughput=100), entry(throughput=50)).metrics["throughput"]
+    metric = compare(*(entry(throughput=n, step_time=1 / n) for n in (100, 50))).metrics[
+        "throughput"
+    ]
     assert (metric.verdict, metric.change) == ("regressed", pytest.approx(-0.5))
     assert metric.interval[0] < -0.5 < metric.interval[1]
 
@@ -151,27 +164,34 @@ def test_a_setting_that_the_baseline_predates_applies_at_its_default(value, expe
 
 
 @pytest.mark.parametrize(
-    ("now", "expected", "remark"),
+    ("now", "expected"),
     [
-        (timed(1.5, 1.0), "regressed", ""),
-        (timed(1.05, 1.05), "unchanged", ""),
-        (timed(1.5, 1.5), "inconclusive", "the reference workload slowed too"),
-        (timed(1.0, 0.5), "inconclusive", "only after correcting"),
-        (timed(1.06, 0.8), "inconclusive", "only after correcting"),
-        (timed(1.2, 0.8), "regressed", ""),
-        (timed(1.5, None), "regressed", "other threads were busy"),
-        (timed(1.5, 1.5, workload="new numpy"), "regressed", "Python or NumPy differs"),
+        (timed(1.01), "unchanged"),
+        (timed(1.1), "regressed"),
+        (timed(1.0, scatter=0.05), "inconclusive"),
+        (timed(1.5, scatter=0.05), "inconclusive"),
+        (timed(1.2, scatter=0.01, busy=0.01), "regressed"),
+        (timed(2.0, scatter=0.05), "regressed"),
+        (timed(2.2, scatter=0.5), "regressed"),
+        (timed(1.5, calibration=1.5), "inconclusive"),
+        (timed(1.5, calibration=1.5, busy=0.01), "regressed"),
+        (timed(1.0, calibration=0.5), "unchanged"),
     ],
 )
-def test_drift_is_corrected_but_neither_makes_nor_hides_a_slowdown(now, expected, remark):
-    metric = compare(timed(1.0, 1.0), now).metrics["step_time"]
-    assert metric.verdict == expected
-    assert remark in "".join(metric.detail)
+def test_stored_times_are_as_sure_as_their_samples_are_quiet(now, expected):
+    assert compare(timed(1.0), now).metrics["step_time"].verdict == expected
 
 
-def test_a_step_that_only_waits_is_not_corrected():
-    metric = compare(timed(1.0, 1.0, share=0), timed(1.5, 1.5)).metrics["step_time"]
-    assert (metric.verdict, metric.change) == ("regressed", pytest.approx(0.5))
+@pytest.mark.parametrize(("reused", "expected"), [(False, "regressed"), (True, "inconclusive")])
+def test_a_set_up_cannot_fail_against_one_that_a_cache_may_have_shortened(reused, expected):
+    old = entry(setup_time=Reading(value=0.04, unit="s", launches=[0.04], reused=reused))
+    assert verdicts(compare(old, entry(setup_time=2.5))) == {"setup_time": expected}
+
+
+def test_an_update_of_changed_code_rewrites_counters_that_have_not_moved():
+    old, new = entry(ops=1, commit="a"), entry(ops=1, commit="b")
+    assert revised(old, result(new), "counters") == old
+    assert revised(old, result(new, code_changed=True), "counters").commit == "b"
 
 
 def test_creep_is_not_absorbed_by_updates():

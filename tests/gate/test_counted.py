@@ -3,8 +3,7 @@
 import pytest
 from support.records import VERSIONS, compare, entry, plan, result
 
-from pytest_recbench.gate.updates import revised
-from pytest_recbench.records.baselines import Reading, Stalls
+from pytest_recbench.records.baselines import Reading
 
 
 def counted(unit="calls", free=(), **parts):
@@ -59,20 +58,3 @@ def test_another_python_excuses_its_calls():
         for calls, python in ((1000, "3.11.7"), (2000, "3.12.1"))
     )
     assert result(new, old).unchecked["python_calls"].reason == "python 3.11 → 3.12"
-
-
-def stalled(value, **stalls):
-    stalls = Stalls(horizon=100, **stalls)
-    return entry(mean_step_time=Reading(value=value, unit="s", launches=[value] * 9, stalls=stalls))
-
-
-@pytest.mark.parametrize(("seconds", "verdict"), [(5, "inconclusive"), (50, "regressed")])
-def test_a_spike_in_the_baseline_casts_doubt_only_on_a_stall_of_its_size(seconds, verdict):
-    old, new = stalled(1, settled=False, unexplained=4), stalled(2, share=1, seconds=seconds)
-    assert compare(old, new).metrics["mean_step_time"].verdict == verdict
-
-
-def test_an_update_settles_the_baselines_open_question_and_keeps_its_time():
-    updated = revised(stalled(1, settled=False, unexplained=4), result(stalled(1.001)), "timings")
-    reading = updated.metrics["mean_step_time"]
-    assert (reading.value, reading.stalls.settled) == (1, True)

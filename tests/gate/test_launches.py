@@ -1,17 +1,15 @@
-from types import SimpleNamespace
-
 import pytest
+from support.records import PLATFORM
 
 from pytest_recbench.gate.launches import LaunchData
-from pytest_recbench.gate.stats.stalls import StallFindings
 from pytest_recbench.gate.stats.turns import RankTurn, Turn
+from pytest_recbench.records.baselines import METHOD, Conditions
 
 
 @pytest.mark.parametrize("metric", ["data_wait", "phase:save"])
-def test_a_cost_that_comes_at_once_counts_although_its_step_looks_like_start_up(metric):
-    on_gpu = SimpleNamespace(device_type=SimpleNamespace(accelerator=True))
-    launch = LaunchData(SimpleNamespace(samples=None), on_gpu, None)
-    for step, cost in enumerate([0, 0, 4, 0]):
-        launch.turns.append(Turn(1, [RankTurn([0.1 + cost], {metric: cost})], numbers=[step]))
-    figures = launch.figures(StallFindings(start_up=frozenset({2})))
+def test_a_cost_that_comes_at_once_counts_although_its_step_is_trimmed(metric):
+    launch = LaunchData(Conditions(method=METHOD), PLATFORM, peaks={"peak_memory": 1})
+    for cost in [0, 0, 5, 0, 0]:
+        launch.blocks += Turn(1, [RankTurn([0.1 + cost], {metric: cost})]).blocks(1)
+    figures = launch.figures()
     assert (figures[metric], figures["step_time"]) == pytest.approx((1, 0.1))

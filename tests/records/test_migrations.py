@@ -30,6 +30,7 @@ def format_1_baselines(plan):
 def holds(new, old):
     """Whether JSON data has all that other data has, and perhaps more."""
     if isinstance(old, dict):
+        new = {**new, **new.get("retired", {})}
         return all(key in new and holds(new[key], value) for key, value in old.items())
     if isinstance(old, list):
         return len(new) == len(old) and all(map(holds, new, old))
@@ -55,7 +56,8 @@ def without_renamed(data):
         return list(map(without_renamed, data))
     if not isinstance(data, dict):
         return data
-    renamed = {"format", "instruments", "against", "activities"}
+    renamed = {"format", "instruments", "against", "activities", "settled"}
+    renamed |= {key for key, value in data.items() if value is None}
     renamed |= {"tables"} if "unit" in data else set()
     renamed |= {"code"} if str(data.get("file")).endswith(".yaml") else set()
     return {key: without_renamed(value) for key, value in data.items() if key not in renamed}

@@ -14,7 +14,6 @@ TIMING = TimingDetail(
     p99=0.04,
     warmup_steps=2,
     warmup_time=0.1,
-    settled=True,
     ranks=[],
 )
 FIGURES = {"step_time": 0.03, "cpu_time": 0.026, "peak_memory": 367 * 2**20, "ops": 9}

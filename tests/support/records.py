@@ -18,7 +18,8 @@ def reading(name, value):
     if isinstance(value, Reading):
         return value
     launches = [] if METRICS[name].exact else [value] * 30
-    return Reading(value=value, unit=METRICS[name].unit, launches=launches)
+    sample = launches[:6] if name == "step_time" else []
+    return Reading(value=value, unit=METRICS[name].unit, launches=launches, sample=sample)
 
 
 def entry(

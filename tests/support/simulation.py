@@ -5,6 +5,8 @@ import math
 import random
 from types import SimpleNamespace
 
+from pytest_recbench.controller.groups.failures import RanksError
+from pytest_recbench.controller.groups.starter import Test
 from pytest_recbench.controller.timesheet import Timesheet
 from pytest_recbench.controller.trials.launch import Launch
 from pytest_recbench.controller.trials.trial import TrialOptions
@@ -26,10 +28,9 @@ class Machine:
         self.step_noise = step_noise
         self.launch_noise = launch_noise
         clock = SimpleNamespace(monotonic=lambda: self.now)
-        for module in ("launch", "live", "contest", "rotation", "stored", "measured"):
+        for module in ("contest", "measured"):
             monkeypatch.setattr(f"pytest_recbench.controller.trials.{module}.time", clock)
-        for module in ("live", "rotation"):
-            monkeypatch.setattr(f"pytest_recbench.controller.trials.{module}._order", self.random)
+        monkeypatch.setattr("pytest_recbench.controller.trials.interleaving._order", self.random)
 
     def noise(self, spread):
         return math.exp(self.random.gauss(0, spread))
@@ -39,8 +40,7 @@ class SimulatedSide:
     """`cost(step, launch)` is the time of that step on a machine at its usual speed.
 
     `helpers` is by how much its busy processes slow down every side. `loader` is how long a worker
-    takes over a batch, of which it keeps two ready. `segments(launch)` gives the CPU time of each
-    gap and operator, in turn. Without it the step has none, as if it were compiled.
+    takes over a batch, of which it keeps two ready.
     """
 
     def __init__(
@@ -50,13 +50,12 @@ class SimulatedSide:
         *,
         cycle=1,
         overlapped=False,
-        spinning=False,
         helpers=0.0,
         loader=0.0,
         ops=1,
-        segments=None,
+        memory=2**20,
     ):
-        self.segments = segments
+        self.memory = memory if callable(memory) else lambda launch: memory
         self.helpers, self.loader, self.ops = helpers, loader, ops
         self.machine = machine
         self.cost = cost if callable(cost) else lambda step, launch: cost
@@ -69,8 +68,7 @@ class SimulatedSide:
             tracer=None,
             plan={},
         )
-        self.spinning = spinning
-        self.test = SimpleNamespace(id="test_a.py::test_a")
+        self.test = Test("test_a.py::test_a", "cpu", 2, 300)
         self.timesheet = Timesheet()
         self.launches = 0
         self.commands = []
@@ -78,14 +76,20 @@ class SimulatedSide:
 
     def call(self):
         self.launches += 1
+        self.machine.now += 0.3
         self.measuring = True
         self._step, self._batch_ready = 0, 0.0
         self.machine.running.add(self)
         self._bias = self.machine.noise(self.machine.launch_noise)
         return [self.ready] * 2
 
-    def relaunch(self, *, timed=True):
-        return self.call()
+    def tests_before(self, test):
+        return ()
+
+    def failure(self, text):
+        error = RanksError("failed", text)
+        error.side = self
+        return error
 
     def launch(self, test):
         return self.call()
@@ -111,9 +115,10 @@ class SimulatedSide:
         self.machine.running.add(self)
 
     def teardown(self):
+        self.measuring = False
         self.machine.running.discard(self)
 
-    rest = teardown
+    rest = stop = dismiss = abandon = teardown
 
     def _take_step(self):
         machine = self.machine
@@ -130,25 +135,10 @@ class SimulatedSide:
         machine.now += time
         return time
 
-    def _segmented(self, steps):
-        if not self.segments:
-            self._step += steps
-            return measuring.Segmented()
-        noise, times = self.machine.noise, []
-        for _ in range(steps):
-            self._take_step()
-            pace = noise(self.machine.step_noise)
-            times += [time * pace * noise(0.05) for time in self.segments(self.launches)]
-        return measuring.Segmented(
-            operators=["add"] * (len(times) // 2),
-            nanoseconds=[round(1e9 * time) for time in times],
-            lines=[Line(file="train.py", number=number) for number in range(len(times))],
-        )
-
     def ask(self, command, expected, extra_time=0):
         self.commands.append(command)
         if isinstance(command, messages.ListImports):
-            return [messages.Imports(files={"model.py": str(id(self))}, misplaced=[])]
+            return [messages.Imports(files={"model.py": ""}, misplaced=[])]
         if isinstance(command, measuring.Count):
             self._step += command.steps * command.passes
             self._step += command.python_steps * command.python_passes
@@ -159,39 +149,30 @@ class SimulatedSide:
             surveyed = measuring.Surveyed(
                 has_background=bool(self.helpers or self.loader),
                 child_cpu_time=self.helpers * self.machine.now,
-                thread_cpu_time=0,
                 child_memory=0,
             )
             return [surveyed] * 2
         if isinstance(command, measuring.FindSlowLine):
-            times = [self._take_step() for _ in range(command.skip + command.steps)]
+            times = [self._take_step() for _ in range(command.steps)]
             line = Line(file="train.py", number=7, code="save()")
-            return [measuring.SlowLine(line=line, seconds=max(times[command.skip :]))] * 2
-        if isinstance(command, measuring.TimeSegments):
-            return [self._segmented(command.steps)] * 2
+            return [measuring.SlowLine(line=line, seconds=max(times))] * 2
+        if isinstance(command, measuring.Calibrate):
+            return [measuring.Calibrated(seconds=0.005 * self.machine.slowness)] * 2
         if isinstance(command, measuring.TakeProfile):
             self._step += command.steps
             return [measuring.Profiled(summary=None)] * 2
         self._waited = 0.0
-        for _ in range(command.lead_in):
-            self._take_step()
         ends = [0.0]
         for _ in range(command.steps // command.stride):
             ends.append(ends[-1] + sum(self._take_step() for _ in range(command.stride)))
-        seconds = 0.005 * self.machine.slowness * (2 if self.spinning else 1)
-        seconds *= 1 + sum(side.helpers for side in self.machine.running)
-        reference = measuring.Reference(
-            seconds=seconds, cpu_time=seconds, background=seconds / 2 * self.spinning
-        )
         ran = measuring.Ran(
             ends=ends[1:],
             totals={"cpu_time": ends[-1], "data_wait": self._waited},
-            peaks={"peak_memory": 2**28, "host_memory": 2**28},
-            reference=reference if command.reference else None,
+            peaks=dict.fromkeys(["peak_memory", "host_memory"], self.memory(self.launches)),
         )
         return [ran] * 2
 
 
 def trial_options(tolerance=0.05, budget=20.0, **others):
-    rules = Rules({"step_time": tolerance})
+    rules = Rules({"step_time": tolerance, "mean_step_time": max(0.05, tolerance)})
     return TrialOptions(rules, budget, progress=lambda activity: None, **others)

@@ -84,12 +84,8 @@ def edited(new_project, identical):
     return project.run(*COUNTERS, "--recbench-strict", "--recbench-cpus=2")
 
 
-def test_identical_code_is_remarked_on(identical):
-    assert identical.results["test_same"]["notes"] == ["no imported file differs from HEAD"]
-
-
-def test_edited_code_is_not_remarked_on(edited):
-    assert edited.results["test_same"]["notes"] == []
+def test_a_file_that_git_ignores_is_there_for_both_sides(identical):
+    assert identical.verdicts() == {"test_same": "unchanged"}
 
 
 def test_added_tests_are_new_and_one_that_was_broken_is_incomparable(edited):
@@ -142,12 +138,4 @@ def test_a_thread_that_does_more_is_given_as_the_cause(project):
     project.commit()
     project.write("test_it.py", THREADED.format(0.01))
     diagnosis = project.run("--recbench-against=HEAD").results["test_a"]["diagnosis"]
-    assert diagnosis[0].startswith("its other Python threads use")
-
-
-def test_a_thread_that_does_more_than_in_the_baseline_is_given_as_the_cause(project):
-    project.write("test_it.py", THREADED.format(0))
-    project.run("--recbench-update")
-    project.write("test_it.py", THREADED.format(0.01))
-    diagnosis = project.run().results["test_a"]["diagnosis"]
     assert diagnosis[0].startswith("its other Python threads use")

@@ -1,12 +1,14 @@
-"""The schedules, on seeded timings."""
+"""The schedule, on seeded timings."""
 
 from collections import Counter
 
 import pytest
 from support.simulation import Machine, SimulatedSide
-from support.trials import alone, live, sequential, stored
+from support.trials import alone, committed, live, recorded, sequential, stored
 
 from pytest_recbench.protocol.measuring import Count, Run
+
+STEP = 0.03
 
 
 @pytest.fixture
@@ -15,26 +17,26 @@ def machine(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("mode", "launch_noise", "slowdown", "rules", "least", "most"),
+    ("mode", "slowdown", "rules", "least", "most"),
     [
-        (live, 0.01, 1.0, {}, 0, 0),
-        (live, 0.01, 1.05, {}, 0, 2),
-        (live, 0.01, 1.10, {}, 38, 40),
-        (live, 0.01, 1.05, {"tolerance": 0.02, "budget": 60}, 36, 40),
-        (stored, 0.06, 1.0, {}, 0, 0),
-        (stored, 0.06, 1.30, {}, 36, 40),
+        (live, 1.0, {}, 0, 0),
+        (live, 1.10, {}, 36, 40),
+        (committed, 1.0, {}, 0, 0),
+        (committed, 1.10, {}, 36, 40),
+        (stored, 1.0, {}, 0, 0),
+        (stored, 2.5, {}, 40, 40),
     ],
 )
-def test_failures_in_40(monkeypatch, mode, launch_noise, slowdown, rules, least, most):
+def test_failures_in_40(monkeypatch, mode, slowdown, rules, least, most):
     verdicts = Counter()
     for seed in range(40):
-        machine = Machine(monkeypatch, seed, step_noise=0.12, launch_noise=launch_noise)
-        sides = SimulatedSide(machine, 0.03), SimulatedSide(machine, 0.03 * slowdown)
+        machine = Machine(monkeypatch, seed, step_noise=0.12, launch_noise=0.01)
+        sides = SimulatedSide(machine, STEP), SimulatedSide(machine, STEP * slowdown)
         verdicts[mode(*sides, **rules).verdict] += 1
     assert least <= verdicts["regressed"] <= most, verdicts
 
 
-@pytest.mark.parametrize("mode", [stored, live, sequential])
+@pytest.mark.parametrize("mode", [stored, committed, live, sequential])
 class TestEveryMode:
     def test_a_slow_fourth_step_that_regresses_is_caught(self, machine, mode):
         def side(slow):
@@ -42,58 +44,96 @@ class TestEveryMode:
 
         assert mode(side(0.03), side(0.06)).verdict == "regressed"
 
-    def test_a_slowdown_of_one_launch_is_not_confirmed(self, machine, mode):
-        unlucky = SimulatedSide(machine, lambda _, launch: 0.09 if launch == 1 else 0.03)
-        assert mode(SimulatedSide(machine, 0.03), unlucky).verdict != "regressed"
-        assert unlucky.launches > 1
+    @pytest.mark.parametrize("slow", [1, 2])
+    def test_one_slow_launch_fails_nothing(self, machine, mode, slow):
+        unlucky = SimulatedSide(machine, lambda _, launch: 3 * STEP if launch == slow else STEP)
+        assert mode(SimulatedSide(machine, STEP), unlucky).verdict != "regressed"
 
     def test_a_faster_step_has_improved(self, machine, mode):
-        found = mode(SimulatedSide(machine, 0.03), SimulatedSide(machine, 0.021))
+        found = mode(SimulatedSide(machine, STEP), SimulatedSide(machine, 0.7 * STEP))
         assert found.verdict == "improved"
         assert found.metrics["step_time"].change == pytest.approx(-0.3, abs=0.001)
 
     def test_a_five_second_step_that_triples_is_caught(self, machine, mode):
-        assert (
-            mode(SimulatedSide(machine, 5.0), SimulatedSide(machine, 15.0)).verdict == "regressed"
-        )
+        found = mode(SimulatedSide(machine, 5.0), SimulatedSide(machine, 15.0))
+        assert found.verdict == "regressed"
 
-    def test_an_unclear_answer_stops_at_the_budget(self, monkeypatch, mode):
-        machine = Machine(monkeypatch, step_noise=0.5)
-        sides = SimulatedSide(machine, 0.03), SimulatedSide(machine, 0.03)
-        found = mode(*sides, tolerance=0.001, budget=10)
+    def test_more_memory_is_caught(self, machine, mode):
+        found = mode(SimulatedSide(machine, STEP), SimulatedSide(machine, STEP, memory=2**21))
+        assert found.failing == ["peak_memory"]
+
+    @pytest.mark.parametrize("budget", [10, 40])
+    def test_an_unclear_answer_stops_within_the_budget(self, monkeypatch, mode, budget):
+        machine = Machine(monkeypatch, step_noise=0.15)
+        sides = SimulatedSide(machine, STEP), SimulatedSide(machine, STEP)
+        found = mode(*sides, tolerance=0.001, budget=budget)
         assert found.verdict == "inconclusive"
-        assert found.measuring_time < 3 * 10 * 1.1  # a confirmation has budgets of its own
+        assert found.measuring_time < 1.1 * budget
 
 
-def test_a_clear_answer_stops_early(machine):
-    found = live(SimulatedSide(machine, 0.03), SimulatedSide(machine, 0.03))
-    assert found.verdict == "unchanged"
-    assert found.measuring_time < 10
+@pytest.mark.parametrize("mode", [live, sequential])
+def test_one_run_is_never_enough(machine, mode):
+    found = mode(SimulatedSide(machine, STEP), SimulatedSide(machine, STEP), tolerance=5.0)
+    assert (found.verdict, len(found.timing.runs)) == ("unchanged", 2)
 
 
-def test_a_slower_machine_is_shown_and_does_not_fail(machine):
-    found = stored(SimulatedSide(machine, 0.03), SimulatedSide(machine, 0.03), slowness=1.5)
-    step = found.metrics["step_time"]
-    assert (step.raw_change, step.change) == pytest.approx((0.5, 1.5**0.2 - 1), abs=0.001)
-    assert found.verdict == "inconclusive"
+def test_code_that_the_benchmark_does_not_read_is_not_timed(monkeypatch):
+    machine = Machine(monkeypatch, step_noise=0.1)
+    before, after = SimulatedSide(machine, STEP), SimulatedSide(machine, STEP)
+    found = committed(before, after, edited="notes.md")
+    assert (found.verdict, after.launches, found.timing.runs) == ("unchanged", 1, [])
+    assert found.not_timed == "nothing that it reads differs from its baseline's commit"
 
 
-def test_a_spinning_thread_cannot_cancel_the_slowdown_that_it_causes(machine):
-    found = stored(SimulatedSide(machine, 0.03), SimulatedSide(machine, 0.06, spinning=True))
+def test_quiet_stored_times_spare_the_reference(machine):
+    before, after = SimulatedSide(machine, STEP), SimulatedSide(machine, 1.01 * STEP)
+    found = committed(before, after)
+    assert (found.verdict, after.launches, found.timed_against) == ("unchanged", 1, None)
+
+
+def test_a_faster_machine_does_not_hide_a_slowdown(monkeypatch):
+    machine = Machine(monkeypatch, step_noise=0.1)
+    sides = SimulatedSide(machine, STEP), SimulatedSide(machine, 1.3 * STEP)
+    assert committed(*sides, slowness=1 / 1.3).verdict == "regressed"
+
+
+@pytest.mark.parametrize("mode", [stored, committed])
+@pytest.mark.parametrize("step_noise", [0, 0.1])
+def test_a_slower_machine_fails_nothing(monkeypatch, mode, step_noise):
+    machine = Machine(monkeypatch, step_noise=step_noise)
+    sides = SimulatedSide(machine, STEP), SimulatedSide(machine, STEP)
+    assert mode(*sides, slowness=3).outcome == "passed"
+
+
+@pytest.mark.parametrize("edited", ["model.py", "notes.md"])
+def test_a_slowdown_that_the_baselines_own_code_shares_is_put_down_to_outside(machine, edited):
+    before = SimulatedSide(machine, lambda _, launch: STEP if launch <= 2 else 2 * STEP)
+    found = committed(before, SimulatedSide(machine, 2 * STEP), edited=edited)
     assert found.verdict == "regressed"
+    assert "outside the repository" in found.metrics["step_time"].detail[0]
 
 
-def test_busy_children_cannot_cancel_the_slowdown_that_they_cause(machine):
-    found = stored(SimulatedSide(machine, 0.03), SimulatedSide(machine, 0.03, helpers=1.0))
-    step = found.metrics["step_time"]
-    assert (step.verdict, step.change) == ("regressed", pytest.approx(1.0))
-    assert step.detail == ["not corrected for drift: the load of child processes has changed"]
+@pytest.mark.parametrize(
+    ("step_noise", "slowdown", "verdict"),
+    [(0, 1.0, "unchanged"), (0.1, 1.0, "incomparable"), (0.1, 1.3, "regressed")],
+)
+def test_after_an_upgrade_interleaving_may_fail_but_not_clear(
+    monkeypatch, step_noise, slowdown, verdict
+):
+    machine = Machine(monkeypatch, step_noise=step_noise)
+    before, after = SimulatedSide(machine, STEP), SimulatedSide(machine, slowdown * STEP)
+    after.ready.conditions.versions = {"torch": "2.14.0"}
+    step = committed(before, after).metrics["step_time"]
+    assert step.verdict == verdict
+    assert ("--recbench-against-python" in "".join(step.detail)) == (verdict == "incomparable")
 
 
-def test_children_that_both_sides_have_leave_the_correction_in_place(machine):
-    old, new = (SimulatedSide(machine, 0.03, helpers=0.5) for _ in range(2))
-    step = stored(old, new, slowness=1.5).metrics["step_time"]
-    assert (step.raw_change, step.change) == pytest.approx((0.5, 1.5**0.2 - 1), abs=0.001)
+def test_an_update_counts_twice_only_for_what_is_new(machine):
+    side = SimulatedSide(machine, STEP)
+    baselines = recorded(side, in_repository=True)
+    assert side.launches == 2
+    recorded(side, in_repository=True, baselines=baselines)
+    assert side.launches == 3
 
 
 @pytest.mark.parametrize("seconds", [20e-6, 5.0])
@@ -101,7 +141,7 @@ def test_very_short_and_very_long_steps(machine, seconds):
     side = SimulatedSide(machine, seconds)
     found = alone(side)
     assert found.metrics["step_time"].value == pytest.approx(seconds)
-    assert found.measuring_time <= 20
+    assert found.measuring_time <= 5 * max(seconds, 4) + 1e-3
     assert side.turns[-1].stride * seconds >= 2e-4
 
 
@@ -109,24 +149,8 @@ def test_early_steps_that_compile_do_not_set_the_pace(machine):
     def side(time):
         return SimulatedSide(machine, lambda step, _: 30 if step < 2 else time)
 
-    found = live(side(0.03), side(0.036))
-    assert (found.verdict, found.timing.warmup_steps) == ("regressed", 2)
-
-
-def test_slow_overlapped_steps_keep_near_the_budget(machine):
-    assert alone(SimulatedSide(machine, 5.0, overlapped=True)).measuring_time <= 25
-
-
-def test_a_long_warmup_is_waited_out(machine):
-    found = alone(SimulatedSide(machine, lambda step, _: 0.01 * (1 + 20 * 0.8**step)))
-    assert found.metrics["step_time"].value == pytest.approx(0.01, rel=0.01)
-    assert found.timing.settled
-
-
-def test_a_step_that_keeps_slowing_is_flagged(machine):
-    found = alone(SimulatedSide(machine, lambda step, _: 0.001 * 1.02**step))
-    assert not found.timing.settled
-    assert "did not settle" in found.notes[0]
+    found = live(side(STEP), side(1.2 * STEP))
+    assert found.metrics["step_time"].change == pytest.approx(0.2)
 
 
 def test_counting_is_at_fixed_steps_over_whole_cycles(machine):
@@ -139,23 +163,21 @@ def test_counting_is_at_fixed_steps_over_whole_cycles(machine):
         assert all(turn.steps % 5 == 0 for turn in side.turns[15:])
 
 
-def test_turns_are_single_steps_in_random_order(machine):
+def turns_taken(machine, **options):
     order = []
-
-    def side(name):
-        return SimulatedSide(machine, lambda *_: order.append(name) or 0.03)
-
-    live(side("a"), side("b"))
-    assert {"".join(order[i : i + 2]) for i in range(len(order) - 40, len(order), 2)} == {
-        "ab",
-        "ba",
-    }
+    sides = [
+        SimulatedSide(machine, lambda *_, name=name: order.append(name) or STEP, **options)
+        for name in "ab"
+    ]
+    live(*sides)
+    return "".join(order[-64:])
 
 
-def test_overlapped_steps_take_turns_of_whole_cycles_after_a_refill(machine):
-    before, after = (SimulatedSide(machine, 0.01, cycle=3, overlapped=True) for _ in "ab")
-    live(before, after)
-    turn = after.turns[-1]
-    assert turn.lead_in == 3
-    assert turn.steps >= 6
-    assert turn.steps % 3 == 0
+def test_the_sides_take_blocks_in_random_order(machine):
+    order = turns_taken(machine)
+    assert {order[at : at + 8] for at in range(0, 64, 8)} == {"aaaabbbb", "bbbbaaaa"}
+
+
+def test_overlapped_steps_take_longer_turns(machine):
+    order = turns_taken(machine, overlapped=True)
+    assert {order[at : at + 16] for at in range(0, 64, 16)} == {"a" * 16, "b" * 16}

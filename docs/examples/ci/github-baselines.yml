@@ -16,6 +16,7 @@ jobs:
       - uses: actions/checkout@v4
         with:
           token: ${{ secrets.BASELINES_TOKEN }}
+          fetch-depth: 0 # Only then can an update tell which benchmarks have changed.
       # This must install pytest-recbench, and the project too if it is a package.
       - run: python -m pip install -r requirements.txt
       - run: >

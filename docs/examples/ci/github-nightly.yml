@@ -1,4 +1,4 @@
-# Stored timings every night, kept on a branch. Make that once, with
+# A check against the baselines every night, kept on a branch. Make that once, with
 #   git switch --orphan recbench-history && git commit --allow-empty -m Start && git push origin HEAD
 name: nightly benchmarks
 
@@ -17,6 +17,8 @@ jobs:
     runs-on: [self-hosted, gpu]
     steps:
       - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0 # Benchmarks are timed beside their baselines' commits.
       - uses: actions/checkout@v4
         with:
           ref: recbench-history

@@ -92,13 +92,15 @@ def interleave(
     surveys = [(launch.survey(), launch.steps_done) for launch in launches]
     background = any(launch.has_background for launch in launches)
     flowing = any(launch.ready.overlapped or launch.own_loop for launch in launches)
-    per_turn = _STRETCH_BLOCKS if background or flowing or len(launches) == 1 else 1
+    per_turn = _STRETCH_BLOCKS if background or flowing else 1
+    # Slow steps at the start of a job are no stalls, so a run that counts stalls begins after them.
+    has_stalls = launches[0].data.has_stalls
+    warm_up = LONG_BLOCKS if has_stalls else _DRAIN_BLOCKS if background else 1
     is_new = not launches[0].data.turns
     with _taking_turns(launches, stop_others=background) as turn_of:
         if is_new:
             sizes = _block_sizes(launches, limit, alike=alike)
-            affordable = int(limit / 2 / _seconds_per_block(launches, sizes))
-            warm_up = max(1, min(affordable, _DRAIN_BLOCKS if background else 1))
+            warm_up = max(1, min(warm_up, int(limit / _seconds_per_block(launches, sizes))))
             for launch, (steps, stride) in zip(launches, sizes, strict=True):
                 with turn_of(launch):
                     launch.warm_up(warm_up * steps, stride)
@@ -106,7 +108,7 @@ def interleave(
         each, done, spent = _seconds_per_block(launches, sizes), 0, 0.0
         blocks = max(blocks, int(seconds / each))
         while done < (goal := max(_FEWEST_BLOCKS, min(blocks, done + int((limit - spent) / each)))):
-            taken = min(per_turn, goal - done)
+            taken = min(per_turn, goal - done) if len(launches) > 1 else goal - done
             for index in _order.sample(range(len(launches)), len(launches)):
                 with turn_of(launches[index]):
                     spent += launches[index].time(taken, *sizes[index])

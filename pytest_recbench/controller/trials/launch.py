@@ -80,7 +80,6 @@ class Launch:
         self.busiest_child: Line | None = None
         self.largest_child: Line | None = None
         self.busiest_thread: Line | None = None
-        self._thread_time = 0.0
         self.straggler: Straggler | None = None
         self.steps_done = 0
         self.step_time = math.inf
@@ -178,12 +177,10 @@ class Launch:
             data.child_cpu_time = max(data.child_cpu_time, children)
             earlier = {id_: thread.cpu_time for id_, thread in was.python_threads.items()}
             used = {i: one.cpu_time - earlier.get(i, 0) for i, one in now.python_threads.items()}
-            if sum(used.values()) > max(_LEAST_THREAD_TIME, steps * self._thread_time):
-                self._thread_time = sum(used.values()) / steps
+            if sum(used.values()) > max(_LEAST_THREAD_TIME, steps * data.thread_time):
+                data.thread_time = sum(used.values()) / steps
                 self.busiest_thread = now.python_threads[max(used, key=used.__getitem__)].function
 
     def finish(self, counted: LaunchData) -> None:
         """Let the test go on. Its `Measurement` has the counters of `counted`."""
-        if profile := self.data.profile:
-            profile.growth, profile.thread_time = self.data.memory_growth(), self._thread_time
         self.data.recorded = self.side.finish(self.data.measurement(counted))

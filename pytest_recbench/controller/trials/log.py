@@ -73,11 +73,10 @@ class TrialLog:
             return False
         if options.rules.policy.updating:
             return not options.in_repository  # Then the stored figures are all that a check has.
-        if isinstance(options.reference, NoReference):
-            stored = self._stored["timings"]
-            mean = stored.entry.metrics.get("mean_step_time") if stored else None
-            return bool(mean and mean.stalls) or "mean_step_time" in options.rules.limits
-        return self.code_changed or "mean_step_time" in options.rules.limits
+        # So would be those of a report that is accepted, or compared with another.
+        has_no_reference = isinstance(options.reference, NoReference)
+        is_asked_for = options.is_ranked or "mean_step_time" in options.rules.named
+        return has_no_reference or self.code_changed or is_asked_for
 
     def note(self, text: str) -> None:
         self._notes.append(text)

@@ -127,8 +127,10 @@ class MeasuredTrial(Trial):
             self._look_for_changes()
         # Counting kernels attaches CUPTI, which cannot safely be detached and slows a GPU.
         samples_later = log.timed and self._on_accelerator
-        if log.timed and not samples_later:
+        if log.timed and not samples_later and is_first:
             self._sample(launch)
+        elif log.timed and not samples_later:
+            interleave([launch], 0, self._limit)  # The test may look at its `Measurement`.
         if is_first:
             captures.take_those_asked_for(launch, self.options, timed=log.timed)
         if samples_later:
@@ -197,7 +199,8 @@ class MeasuredTrial(Trial):
     def _interleave(self, test: Test) -> None:
         log, started = self.log, self._clock()
         has_stalls = log.samples[0].data.has_stalls
-        blocks = LONG_BLOCKS if has_stalls else RUN_BLOCKS
+        # With stalls, each side must get as far as the sample did when it showed them.
+        blocks, limit = (LONG_BLOCKS, self._limit) if has_stalls else (RUN_BLOCKS, self._limit / 2)
 
         def measure(launches: Sequence[Launch]) -> None:
             for launch in launches:
@@ -206,7 +209,7 @@ class MeasuredTrial(Trial):
                     self._check_reference(launch)
             # Where launching is slow, steps are the cheaper way to a sharp answer.
             launching = self._clock() - started if len(launches) > 1 else 0.0
-            interleave(launches, blocks, self._limit * len(launches) / 2, launching)
+            interleave(launches, blocks, limit * len(launches), launching)
 
         fresh = bool(log.pairs) and stopping.needs_fresh_processes(log.comparison(), log.pairs)
         ours, theirs = self._run_both(replace(test, fresh=fresh), measure)
@@ -220,7 +223,11 @@ class MeasuredTrial(Trial):
                     self.log.slow_line = captures.locate_stall(launch, self.log.samples[0].data)
                 captures.take_profile(launch)
 
-        self.log.explained = self._run_both(test, measure)
+        self.log.explained = launches = self._run_both(test, measure)
+        pair = self.log.pairs[-1]
+        for launch, timed in zip(launches, (pair.candidate, pair.reference), strict=True):
+            if profile := launch.data.profile:
+                profile.growth, profile.thread_time = timed.memory_growth(), timed.thread_time
 
     def _run_both(self, test: Test, measure: Callable[[Sequence[Launch]], None]) -> list[Launch]:
         assert self._reference is not None

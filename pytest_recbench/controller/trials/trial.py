@@ -43,6 +43,7 @@ class TrialOptions:
     disturbance: str | None = None
     """What would make timings worthless in this run."""
     on_this_host: bool = False
+    is_ranked: bool = False
     wants_profile: bool = False
     """Even if nothing regresses."""
     profile_folder: Path | None = None

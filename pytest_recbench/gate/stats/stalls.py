@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
-from statistics import fmean, median, median_low
+from statistics import fmean, median, median_low, variance
 
 from pytest_recbench.gate.stats.turns import trimmed_mean
 
@@ -10,6 +10,19 @@ from pytest_recbench.gate.stats.turns import trimmed_mean
 def stall_share(blocks: Sequence[float]) -> float:
     """Return by how much the plain mean of the blocks exceeds their trimmed mean, as a share."""
     return max(0.0, fmean(blocks) / trimmed_mean(blocks) - 1)
+
+
+def variance_of_mean(runs: Sequence[Sequence[float]]) -> float:
+    """Return the relative variance of one run's plain mean.
+
+    The code's stalls fall into the same blocks in every run, and the machine's do not. So only
+    differences between runs at the same block count.
+    """
+    if len(runs) < 2:
+        return 0.0
+    scaled = [[block / typical for block in run] for run in runs for typical in [trimmed_mean(run)]]
+    blocks = list(zip(*scaled, strict=False))
+    return sum(map(variance, blocks)) / sum(map(fmean, blocks)) ** 2
 
 
 def describe_stalls(times: Sequence[float]) -> tuple[float, int | None]:
