@@ -2,12 +2,15 @@ PYTHON ?= python3
 BIN := .venv/bin
 COUNTERS := benchmarks/ --recbench-cpus 2 --recbench-gate counters --recbench-strict
 
-.PHONY: bench test lint gate bundle oldest newest
+.PHONY: bench test test-all lint gate bundle oldest newest
 
 bench: .venv/.installed
 	$(BIN)/pytest benchmarks/ $(ARGS)
 
 test: .venv/.installed
+	$(BIN)/pytest -n 2 --dist loadgroup -m "not slow" $(ARGS)
+
+test-all: .venv/.installed
 	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
 
 lint: .venv/.installed

@@ -4,10 +4,15 @@ import os
 import shutil
 import subprocess
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from pytest_recbench.errors import RecbenchError
 
+NOT_IN_SHALLOW_CLONE = (
+    "is not in this shallow clone. Run `git fetch --unshallow`; with actions/checkout set "
+    "`fetch-depth: 0`, on GitLab `GIT_DEPTH: 0`"
+)
 _TIMEOUT = 600.0
 _SUBMODULE, _LINK = "160000", "120000"
 
@@ -59,10 +64,7 @@ def resolve(root: Path, revision: str) -> str:
     except RecbenchError:
         pass
     if _git(root, "rev-parse", "--is-shallow-repository") == "true":
-        raise RecbenchError(
-            f"{revision!r} is not in this shallow clone. Run `git fetch --unshallow`, or fetch "
-            "it; with actions/checkout set `fetch-depth: 0`, on GitLab `GIT_DEPTH: 0`."
-        )
+        raise RecbenchError(f"{revision!r} {NOT_IN_SHALLOW_CLONE}.")
     raise RecbenchError(f"git knows no commit {revision!r} in {root}. Check the name, or fetch it.")
 
 
@@ -95,17 +97,23 @@ def read(root: Path, commit: str, path: Path) -> bytes:
     return os.fsencode(_git(root, "cat-file", "blob", f"{commit}:{path.relative_to(root)}"))
 
 
-def history(root: Path, path: Path) -> list[tuple[str, bool]]:
-    """List the first-parent commits that changed a file or a folder, newest first.
+@dataclass(frozen=True)
+class Commit:
+    id: str
+    parents: list[str]
+    is_cut_off: bool
+    """Whether a shallow clone ends here, so that what it seems to have changed may be older."""
 
-    Each comes with whether it is where a shallow clone ends, so that the change may be older.
-    """
-    if not _git(root, "rev-list", "-1", "--ignore-missing", "HEAD"):
+
+def history(root: Path, path: Path, start: str = "HEAD") -> list[Commit]:
+    """List the first-parent commits from `start` back that changed a file or a folder."""
+    if not _git(root, "rev-list", "-1", "--ignore-missing", start):
         return []
     shallow = _git(root, "rev-parse", "--is-shallow-repository") == "true"
-    options = ("--first-parent", "--no-show-signature", "--no-follow", "--format=%H %P")
+    options = ("--first-parent", "--no-show-signature", "--no-follow", "--format=%H %P", start)
     lines = _git(root, "log", *options, "--", f":(literal){path.relative_to(root)}").splitlines()
-    return [(line.split()[0], shallow and len(line.split()) == 1) for line in lines]
+    commits = map(str.split, lines)
+    return [Commit(id_, parents, shallow and not parents) for id_, *parents in commits]
 
 
 def differences(root: Path, old: str, new: str | None) -> tuple[list[str], list[str], list[str]]:

@@ -12,6 +12,43 @@ from support.warm_start import Servers
 
 from pytest_recbench.stack import visible_gpus
 
+SLOW = (
+    "cli/test_bisect.py",
+    "cli/test_selftest.py",
+    "controller/groups/test_clusters.py",
+    "controller/groups/test_fault_script.py",
+    "controller/groups/test_lost_hosts.py",
+    "controller/groups/test_monarch.py",
+    "controller/groups/test_shutdown.py",
+    "controller/test_rounds.py",
+    "controller/test_secrets.py",
+    "controller/test_versus.py",
+    "cuda/test_paired.py",
+    "loops/test_ending.py",
+    "loops/test_faults.py",
+    "loops/test_pipelines.py",
+    "rank/test_process.py",
+    "rank/test_sites.py",
+    "recipes/test_action.py",
+    "recipes/test_gitlab.py",
+    "released/test_format_1.py",
+    "sandbox/test_scripts.py",
+    "simulation/test_branches.py",
+    "simulation/test_cuda_scripts.py",
+    "simulation/test_own_sharding.py",
+    "simulation/test_parity.py",
+    "simulation/test_simulated_runs.py",
+    "trials/test_paired_imports.py",
+    "workloads/collectives/test_replay.py",
+    "workloads/test_documented_ranker.py",
+    "workloads/test_inference.py",
+    "workloads/test_managed_collisions.py",
+    "workloads/test_models.py",
+    "workloads/test_parallel.py",
+    "workloads/test_training.py",
+)
+"""`make test` leaves these out, and `make test-all` runs them too."""
+
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60)
 hypothesis.settings.load_profile("seeded")
 # A shell starts background jobs with SIGINT ignored, and the tests' processes would inherit that.
@@ -26,6 +63,9 @@ def pytest_runtest_setup(item):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     """Under `--dist loadgroup`, tests that share runs go to one worker, which makes each once."""
+    for item in items:
+        if item.nodeid.removeprefix("tests/").startswith(SLOW):
+            item.add_marker(pytest.mark.slow)
     if config.pluginmanager.hasplugin("xdist"):
         for item in items:
             if "new_project" in item.fixturenames:

@@ -22,6 +22,19 @@ jobs:
           # The CPU build of torch, which is a twentieth of the size.
           PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
 
+  slow:
+    if: github.event_name == 'push'
+    runs-on: ubuntu-latest
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: make test-all ARGS='-m slow'
+        env:
+          PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
+
   versions:
     strategy:
       fail-fast: false

@@ -262,6 +262,10 @@ class Proxy:
             self._errors[when] = self._as_outcome(error)
         except RecbenchError as error:
             self._errors[when] = pytest.fail.Exception(str(error), pytrace=False)
+        except pytest.exit.Exception:
+            raise
+        except Exception as error:  # This may be another test's turn.
+            self._errors[when] = error
         except BaseException:
             self._replay_output(when)  # as when another plugin's timeout ends the test
             raise

@@ -2,6 +2,7 @@
 
 import contextlib
 from functools import cache, cached_property, partial
+from itertools import takewhile
 from pathlib import Path, PurePath
 
 from pytest_recbench import git
@@ -15,17 +16,12 @@ from pytest_recbench.records.files import parse_file, parse_json
 from pytest_recbench.records.platform import Platform
 from pytest_recbench.records.store import BaselineStore, nearest
 
-_SHALLOW = (
-    "the baseline's commit is not in this shallow clone. Run `git fetch --unshallow`; with "
-    "actions/checkout set `fetch-depth: 0`, on GitLab `GIT_DEPTH: 0`"
-)
-
 
 class References:
     """Gives the run's `--recbench-against`, or else the commit of a benchmark's baseline.
 
-    That is the first-parent commit that last changed its counters' entry. Unlike a hash that is
-    stored in the entry, this survives dirty trees, rebases and squashes.
+    That is the commit that last changed its counters' entry. Unlike a hash that is stored in the
+    entry, this survives dirty trees, rebases and squashes.
     """
 
     def __init__(self, options: RunOptions, ranks: RankManager, store: BaselineStore) -> None:
@@ -47,14 +43,23 @@ class References:
             for path, file in self._files.items()
             if (file.kind, file.platform) == ("counters", found.platform)
         )
-        commit = None
-        for earlier, is_cut_off in self._history(path):
-            if self._entries(earlier, path).get(test_id) != found.entry:
-                break
-            if is_cut_off:
-                return NoReference(_SHALLOW)
-            commit = earlier
-        return self._reference(commit[:12], commit, None) if commit else NoReference()
+        if not path.is_relative_to(self._root):
+            return NoReference()
+        last = self._last_change(path, test_id, found.entry, "HEAD")
+        if last and last.is_cut_off:
+            return NoReference(f"the baseline's commit {git.NOT_IN_SHALLOW_CLONE}")
+        return self._reference(last.id[:12], last.id, None) if last else NoReference()
+
+    def _last_change(self, path: Path, test_id: str, entry: Entry, start: str) -> git.Commit | None:
+        def has_it(commit: str) -> bool:
+            return self._entries(commit, path).get(test_id) == entry
+
+        same = list(takewhile(lambda commit: has_it(commit.id), self._history(path, start)))
+        if not same:
+            return None
+        # A merge that only brings the entry in may bring a later slowdown with it.
+        merged = next(filter(has_it, same[-1].parents[1:]), None)
+        return self._last_change(path, test_id, entry, merged) if merged else same[-1]
 
     def _reference(self, name: str, commit: str | None, python: str | None) -> Reference:
         changes = partial(self._changes, commit) if commit and not python else None

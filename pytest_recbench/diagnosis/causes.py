@@ -42,6 +42,7 @@ def diagnose(comparison: Comparison, clues: Clues) -> list[str]:
     counters = comparison.baselines.get("counters")
     timings = comparison.timing.reference or comparison.baselines.get("timings")
     counted = counted_causes(counters.entry, metrics) if counters else []
+    counted = [_with_phase(cause, new.profile) if new.profile else cause for cause in counted]
     if not (timings and "step_time" in metrics and metrics["step_time"].baseline is not None):
         return [*lines, *map(str, counted)]
 
@@ -52,7 +53,6 @@ def diagnose(comparison: Comparison, clues: Clues) -> list[str]:
         lines += map(str, counted)
         return [*lines, *context]
 
-    counted = [_with_phase(cause, new.profile) for cause in counted]
     found = changes(old.profile, new.profile)
     # A count can end a run before its timing is sure, and small shares of that timing are noise.
     interval = metrics["step_time"].interval

@@ -69,7 +69,7 @@ def _measured(launches: Sequence[LaunchData]) -> dict[str, Reading]:
             value = rounded(math.exp(median(map(math.log, values))))
             readings[name] = Reading(value=value, unit=metric.unit, launches=values)
     if setup := readings.get("setup_time"):
-        setup.sites, setup.reused = fresh[-1].setup_sites.get("setup_time", []), fresh[0].reused
+        setup.sites, setup.reused = fresh[-1].setup_sites.get("setup_time", []), launches[0].reused
     if (peak := readings.get("peak_memory")) and not fresh[0].platform.device_type.accelerator:
         _divide_memory(peak, fresh)
     return readings

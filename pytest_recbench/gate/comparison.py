@@ -197,10 +197,3 @@ def _against_unstable(metric: Metric, new: Reading, baseline: Entry) -> Finding:
     detail = [f"the baseline did not repeat, but stayed within {baseline.unstable[metric.name]}"]
     change = new.value / most - 1
     return Finding("regressed", detail, most, change, (change, change))
-
-
-def exceeds_tolerance(name: str, metric: MetricResult) -> bool:
-    """Whether the best estimate, however unsure, is worse than the tolerance."""
-    if metric.change is None or metric.judged:
-        return metric.verdict == "regressed"
-    return metric_of(name, metric).worsening(metric.change) > metric.tolerance + 1e-9

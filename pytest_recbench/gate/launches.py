@@ -86,11 +86,10 @@ class LaunchData:
         if not self.blocks:
             return {}
         figures = {name: fmean(self.series(name)) for name in self.blocks[-1]}
-        figures["mean_step_time"] = figures["step_time"]
+        plain_mean = figures["step_time"]
         for name in ("step_time", "cpu_time", "device_time"):
             figures[name] = trimmed_mean(self.series(name))
-        if not self.has_stalls:
-            figures["mean_step_time"] = figures["step_time"]
+        figures["mean_step_time"] = plain_mean if self.has_stalls else figures["step_time"]
         figures |= {"setup_time": self.setup_time, "child_cpu_time": self.child_cpu_time}
         on_host = 0 if self.platform.device_type.accelerator else self.child_memory
         figures["peak_memory"] = self.peaks["peak_memory"] + on_host

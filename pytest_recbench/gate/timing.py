@@ -91,8 +91,11 @@ def against_stored(metric: Metric, current: Entry, stored: Entry, tolerance: flo
         metric, estimates.against_stored(metric, current, stored), old.value, tolerance
     )
     shift = estimates.memory_left_out(new, old)
-    if found.verdict == "regressed" and old.reused:
+    if found.verdict == "regressed" and old.reused and not new.reused:
         why = "other tests ran before the baseline's set-up, and their caches may have shortened it"
+        return replace(found, verdict="inconclusive", detail=[why])
+    if new.stalls and new.stalls.seconds and not old.stalls and found.verdict != "regressed":
+        why = "it has stalls, and the update did not look for any"
         return replace(found, verdict="inconclusive", detail=[why])
     if abs(shift) > 0.01 * old.value:
         size = f"{quantity(abs(shift), 'B')} {'more' if shift > 0 else 'less'}"

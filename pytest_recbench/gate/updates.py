@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
-from pytest_recbench.gate.comparison import Comparison, exceeds_tolerance
+from pytest_recbench.gate.comparison import Comparison
 from pytest_recbench.gate.differences import library_changes
 from pytest_recbench.gate.excuses import other_environment
 from pytest_recbench.gate.identity import Identity
 from pytest_recbench.gate.policy import Rules, given_tolerances
-from pytest_recbench.records.baselines import Baseline, Entry, Reading, metrics_of
+from pytest_recbench.records.baselines import Baseline, Entry, Reading, metric_of, metrics_of
 from pytest_recbench.records.metrics import KINDS, Kind
 from pytest_recbench.records.platform import Platform
 from pytest_recbench.records.results import BenchmarkResult, MetricResult
@@ -68,7 +68,7 @@ def _not_taken(old: Entry, result: BenchmarkResult) -> list[str]:
 def _has_moved(name: str, metric: MetricResult) -> bool:
     if metric.verdict != "inconclusive":
         return metric.verdict != "unchanged"
-    return exceeds_tolerance(name, metric)
+    return metric_of(name, metric).worsening(metric.change or 0.0) > metric.tolerance
 
 
 def _successor(old: Reading | None, new: Reading) -> Reading:
@@ -90,17 +90,21 @@ class Accepted:
 def accept(store: BaselineStore, results: Sequence[BenchmarkResult]) -> dict[str, Accepted]:
     """By test id. Each file is read and written once, however many results it takes."""
     outcomes = {result.id: Accepted() for result in results}
+    commits: dict[str, str | None] = {}
 
     def revise(old: Entry | None, result: BenchmarkResult, kind: Kind) -> Entry | None:
         new = revised(old, result, kind)
+        # Stored times are trusted only while they name the same commit as the counters do.
+        if new and new.commit != (commit := commits.setdefault(result.id, new.commit)):
+            new = new.model_copy(update={"commit": commit})
         if new is not None and new != old:
             outcomes[result.id].written = True
             outcomes[result.id].losses += _losses(old, new, result.platform, kind) if old else []
         return new
 
     by_file: dict[tuple[Kind, Platform], dict[str, Revision]] = defaultdict(dict)
-    for result in results:
-        for kind in KINDS:
+    for kind in KINDS:
+        for result in results:
             if not result.overflow:
                 revision = partial(revise, result=result, kind=kind)
                 by_file[kind, key_platform(kind, result.platform)][result.id] = revision

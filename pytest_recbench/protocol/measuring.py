@@ -62,6 +62,7 @@ class Run(Message):
     stride: int = 1
     """Steps per clock reading."""
     reset_peak: bool = False
+    """Count peaks anew from the end of this turn."""
     release_memory: bool = False
     """First give the heap's free pages back to the system."""
     part: str | None = None

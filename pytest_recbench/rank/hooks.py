@@ -285,7 +285,6 @@ class RankPlugin:
 
         self._tests_begun += 1
         self._test_file, self._following = item.path, following
-        self._opened.begin_test()
         self._abandoned = False
         self._threads_before = host.thread_switches()
         self._setup_cost = SetupCost(self._root, item.path, self._import_memory)

@@ -29,9 +29,6 @@ class OpenedFiles:
     def watch(self) -> None:
         sys.addaudithook(self._audit)
 
-    def begin_test(self) -> None:
-        self._has_started_a_process = False
-
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event != "open":
             self._has_started_a_process |= event in _NEW_PROCESS

@@ -73,7 +73,7 @@ class Reading(Stored):
     calibration: Positive | None = None
     """Of `step_time`: the seconds that a fixed workload took after those steps."""
     reused: bool = False
-    """Of `setup_time`: its processes had run other tests, whose caches may have shortened it."""
+    """Of `setup_time`: its first launch followed other tests, whose caches may have helped."""
     idle: Amount | None = None
     """The part of a CPU rank's peak memory that it held before any test."""
     shared: Amount | None = None

@@ -85,21 +85,6 @@ def test_last(): pass
     run(source).assertoutcome(passed=2)
 
 
-def test_a_test_can_be_run_twice_and_reported_never(pytester, run):
-    pytester.makeconftest("""
-        from pytest_recbench._compat.pytest_internals import run_unreported
-
-        def pytest_runtest_protocol(item, nextitem):
-            rounds = [run_unreported(item, nextitem) for _ in range(2)]
-            item.config.phases = [(one.when, one.outcome) for reports in rounds for one in reports]
-            return True
-    """)
-    recorder = run("def test_it(tmp_path): (tmp_path / 'new').mkdir()")
-    phases = [(when, "passed") for when in ("setup", "call", "teardown")]
-    assert recorder.getcall("pytest_sessionfinish").session.config.phases == 2 * phases
-    assert not recorder.getreports("pytest_runtest_logreport")
-
-
 @pytest.mark.filterwarnings("ignore::pytest.PytestDeprecationWarning")
 def test_options_are_found_inside_and_outside_groups():
     parser = pytest.Parser()

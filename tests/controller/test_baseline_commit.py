@@ -208,3 +208,22 @@ def test_a_script_is_timed_whichever_tracked_file_differs(project):
     assert project.run(ONE_RANK).results["script"]["not_timed"]
     project.write("notes.md", "edited")
     assert project.run(ONE_RANK).results["script"]["timed_against"]
+
+
+def test_a_merge_does_not_make_a_later_slowdown_the_reference(uncommitted):
+    uncommitted.commit()
+    write_model(uncommitted, 0.012)
+    uncommitted.commit()
+    uncommitted.git("switch", "-q", "main")
+    uncommitted.git("merge", "-q", "--no-ff", "-m", "Merge", "work")
+    move_to_another_machine(uncommitted)
+    uncommitted.run(*ONLY_A).assert_endings({"test_a": ("failure", "10.0 ms → 12.0 ms")})
+
+
+@pytest.mark.parametrize(("accepted", "then", "status"), [(0.02, 0.02, 0), (0.005, 0.01, 1)])
+def test_times_from_before_an_update_elsewhere_are_not_trusted(squashed, accepted, then, status):
+    write_model(squashed, accepted)
+    squashed.run(*ONLY_A, "--recbench-update", "--recbench-gate=counters")
+    squashed.commit()
+    write_model(squashed, then)
+    assert squashed.run(*ONLY_A).status == status

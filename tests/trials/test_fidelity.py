@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 from support.simulation import Machine, SimulatedSide
-from support.trials import alone, committed, live, sequential, stored
+from support.trials import alone, committed, live, recorded, sequential, stored
 
 STEP = 0.03
 
@@ -77,6 +77,13 @@ def test_a_stall_that_the_update_did_not_look_for_is_no_regression(monkeypatch):
     machine = Machine(monkeypatch)
     sides = [SimulatedSide(machine, stalling(50, 0.9)) for _ in "ab"]
     assert committed(*sides).verdict == "unchanged"
+
+
+def test_a_stall_is_not_called_unchanged_against_times_that_were_not_watched(monkeypatch):
+    machine = Machine(monkeypatch)
+    baselines = recorded(SimulatedSide(machine, STEP), in_repository=True)
+    found = alone(SimulatedSide(machine, stalling(50, 0.9)), baselines=baselines)
+    assert found.verdict == "inconclusive"
 
 
 def test_stalls_at_random_are_seldom_called_unchanged(monkeypatch):

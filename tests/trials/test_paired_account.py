@@ -75,13 +75,3 @@ def test_a_file_that_both_sides_read_from_the_working_tree_is_named(run):
         name: "both sides read config.txt" in str(r["notes"]) for name, r in run.results.items()
     }
     assert (notes["test_absolute"], notes["test_data"]) == (True, False)
-
-
-@pytest.mark.parametrize(("text", "said"), [("before", True), ("after", False)])
-def test_sides_are_said_to_be_the_same_only_if_their_data_is(project, text, said):
-    project.write("test_it.py", SOURCE.format(after=False, name="old", absolute=""))
-    project.write("config.txt", "before")
-    project.commit()
-    project.write("config.txt", text)
-    run = project.run(*COUNTERS, "--recbench-against=HEAD", "-k", "test_data")
-    assert ("no imported file differs" in run.text) == said

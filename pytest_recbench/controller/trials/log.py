@@ -139,7 +139,7 @@ class TrialLog:
         explained = _data(self.explained)
         ours = combine([*alone, *candidates, *explained[:1]], candidates or samples)
         sampled = combine(alone, samples).entry if candidates else ours.entry
-        for entry in (ours.entry, sampled):
+        for entry in (ours.entry, sampled) if candidates else (sampled,):
             entry.commit = self._options.commit
             add_sample(entry, samples, watched=self.watches_for_stalls)
         baselines, references = self._stored, [pair.reference for pair in self.pairs]
@@ -155,6 +155,10 @@ class TrialLog:
         counters = None if self.paired else baselines["counters"]
         has_commit = isinstance(self._options.reference, Reference) and not self.reference_failed
         has_commit = has_commit and not self._options.rules.policy.updating
+        stored = baselines["timings"]
+        if has_commit and counters and stored and stored.entry.commit != counters.entry.commit:
+            # An update elsewhere has moved the baseline since these times were taken.
+            baselines = {**baselines, "timings": None}
         timing = Timing(
             sample=sampled,
             reference=reference if self.pairs else None,

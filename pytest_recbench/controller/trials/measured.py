@@ -123,8 +123,6 @@ class MeasuredTrial(Trial):
         log, is_first = self.log, launch is self.first
         launch.count()
         log.launches.append(launch)
-        if is_first:
-            self._look_for_changes()
         # Counting kernels attaches CUPTI, which cannot safely be detached and slows a GPU.
         samples_later = log.timed and self._on_accelerator
         if log.timed and not samples_later and is_first:
@@ -140,14 +138,13 @@ class MeasuredTrial(Trial):
 
     def _finish(self, launch: Launch) -> None:
         launch.finish(self.first.data)
-        if any(launch.data.recorded):
-            self._look_for_changes()  # A figure may come from code that ran after the steps.
+        self._look_for_changes()
 
     def _look_for_changes(self) -> None:
         log = self.log
-        if self._reference and (log.timed or self.options.rules.policy.updating):
-            inputs = inputs_of(self.side)
-            log.code_changed = log.code_changed or self._reference.differs(inputs)
+        has_use = log.timed or self.options.rules.policy.updating
+        if self._reference and has_use and not log.code_changed:
+            log.code_changed = self._reference.differs(inputs_of(self.side))
 
     def _count_reference(self, test: Test) -> None:
         assert self._reference is not None
@@ -178,6 +175,7 @@ class MeasuredTrial(Trial):
         log, started = self.log, self._clock()
         interleave([launch], SAMPLE_BLOCKS, self._limit)
         launch.calibrate()
+        self._look_for_changes()
         if log.watches_for_stalls:
             launch.data.has_stalls = self._shows_stalls(launch)
         if launch.ready.parts and not log.samples:
@@ -245,7 +243,7 @@ class MeasuredTrial(Trial):
                 # The side that comes second is the one to find a port, a lock or a device taken.
                 if error.side is self.side and "out of memory" not in error.text.lower():
                     raise
-                summary = without_asserted_values(error.summary)
+                summary = without_asserted_values(error.summary).partition(". ")[0]
                 self._why_apart = f"with both alive, {summary}"
                 for entrant in entrants:
                     with contextlib.suppress(RanksError):

@@ -85,8 +85,12 @@ class _BlockingTracer(LineTracer):
         super()._move(line)
 
 
+def _length(marks: list[tuple[int, Place | None]]) -> int:
+    return marks[-1][0] - marks[0][0] if marks else -1
+
+
 def find_slow_line(step: Step, command: FindSlowLine, world: World, places: Places) -> SlowLine:
-    """For a stall, which is far longer than any line of a usual step."""
+    """Find the line on which the slowest of these steps spends the most time."""
     __tracebackhide__ = True
     if has_compiled():  # Dynamo would try to compile a tracing function.
         run_steps(step, command.steps)
@@ -96,6 +100,7 @@ def find_slow_line(step: Step, command: FindSlowLine, world: World, places: Plac
     def on_collection(_phase: str, _info: dict[str, int]) -> None:
         collections.append(time.perf_counter_ns())
 
+    slowest: list[tuple[int, Place | None]] = []
     world.device.synchronize()
     world.barrier()
     begun = time.perf_counter_ns()
@@ -106,12 +111,15 @@ def find_slow_line(step: Step, command: FindSlowLine, world: World, places: Plac
             world.device.wait_for_stream()
             with tracer:
                 work()
+            if _length(tracer.marks) > _length(slowest):
+                slowest = tracer.marks
+            tracer.marks = []
     finally:
         gc.callbacks.remove(on_collection)
     # A stall may be one long call, or a loop of many short ones.
     spent: dict[Place | None, int] = {}
     longest: dict[Place | None, tuple[int, int]] = {}
-    for (start, line), (end, _) in pairwise(tracer.marks):
+    for (start, line), (end, _) in pairwise(slowest):
         if line is None and isinstance(step, StepWithSetup):
             continue
         spent[line] = spent.get(line, 0) + end - start

@@ -28,13 +28,16 @@ def time_steps(step: Step, run: Run, world: World) -> Ran:
         if run.release_memory:
             host.release_memory()
         if run.reset_peak:
-            for meter in instruments:
-                meter.reset_peaks()
+            # NCCL holds DDP's first buckets until its watchdog wakes, and then for one more call.
+            world.device.drain()
         if isinstance(step, StepWithSetup):
             ran = _time_one_by_one(step, run, world, instruments)
         else:
             ran = _time_window(step, run.steps // run.stride, run.stride, world, instruments)
         ran.peaks = {name: peak for meter in instruments for name, peak in meter.peaks().items()}
+        if run.reset_peak:
+            for meter in instruments:
+                meter.reset_peaks()
         return ran
 
 
