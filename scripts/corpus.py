@@ -24,6 +24,7 @@ def parse_arguments():
     parser.add_argument("--rounds", type=int, default=5, help="the plain loop's launches, a side")
     parser.add_argument("--output", type=Path, metavar="DIR", help="add the raw results to DIR")
     parser.add_argument("--score", type=Path, metavar="DIR", help="only print the score of DIR")
+    parser.add_argument("--record", type=Path, metavar="FILE", help="keep the runs' step times")
     args = parser.parse_args()
     if unknown := set(args.modes) - set(runs.MODES):
         parser.error(f"unknown modes: {', '.join(sorted(unknown))}")
@@ -44,6 +45,8 @@ def main():
         if not (latest := runs.read(output)):
             sys.exit(f"{output} holds no results")
     print(score.render(latest))
+    if args.record:
+        args.record.write_text("".join(runs.step_times(latest)))
     if any(outcome is None for ran in latest.values() for _, outcome in ran.values()):
         sys.exit("Some cases broke. The terminal output that --output keeps says why.")
 

@@ -31,3 +31,19 @@ def read(output):
             found = plain.read(cases, folder) if mode == "plain" else gate.read(mode, cases, folder)
             latest.setdefault(mode, {}).update({case.id: (case, found[case.id]) for case in cases})
     return latest
+
+
+def step_times(latest):
+    """Yield a line of JSON for each case that was interleaved, for tests/gate/test_replay.py."""
+    for mode in gate.OPTIONS:
+        for case, result in latest.get(mode, {}).values():
+            if result and result["timing"] and result["timing"]["runs"]:
+                stalls = result["metrics"]["mean_step_time"]["stalls"]
+                row = {
+                    "case": f"{mode}-{case.name}",
+                    "harmless": case.harmless,
+                    "failed_on_time": "mean_step_time" in result["failing"],
+                    "has_stalls": bool(stalls and stalls["seconds"]),
+                    "runs": result["timing"]["runs"],
+                }
+                yield json.dumps(row, separators=(",", ":")) + "\n"
