@@ -227,3 +227,34 @@ def test_times_from_before_an_update_elsewhere_are_not_trusted(squashed, accepte
     squashed.commit()
     write_model(squashed, then)
     assert squashed.run(*ONLY_A).status == status
+
+
+def test_a_project_in_a_subfolder_of_its_repository_is_timed(project):
+    project.write("ranking/tox.ini", project.read("tox.ini"))
+    project.write("ranking/test_a.py", BENCHMARK.format("a"))
+    project.write("library.py", "FACTOR = 1")
+    write_model(project, 0.01)
+    options = [ONE_RANK, "ranking", "--rootdir=ranking"]
+    project.run(*options, "--recbench-update", "--recbench-gate=counters")
+    project.commit()
+    write_model(project, 0.012)
+    project.run(*options).assert_endings({"test_a": ("failure", "10.0 ms → 12.0 ms")})
+
+
+def test_a_commit_that_no_longer_runs_leaves_the_time_unchecked(uncommitted):
+    write_model(uncommitted, 0.01, "import a_library_that_is_gone")
+    move_to_another_machine(uncommitted)
+    uncommitted.commit()
+    write_model(uncommitted, 0.01)
+    run = uncommitted.run(*ONLY_A)
+    assert (run.status, run.verdicts()) == (0, {"test_a": "incomparable"})
+    assert "a_library_that_is_gone" in step_time(run)["detail"][0]
+
+
+def test_removing_a_file_that_the_benchmark_looked_for_is_a_change(elsewhere):
+    elsewhere.write("fast", "")
+    write_model(elsewhere, "0.01 if __import__('os').path.exists('fast') else 0.02")
+    elsewhere.run(*ONLY_A, "--recbench-update", "--recbench-gate=counters")
+    elsewhere.commit()
+    (elsewhere.path / "fast").unlink()
+    elsewhere.run(*ONLY_A).assert_endings({"test_a": ("failure", "10.0 ms → 20.0 ms")})
