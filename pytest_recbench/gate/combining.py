@@ -7,7 +7,6 @@ from statistics import fmean, median
 
 from pytest_recbench.gate import recorded
 from pytest_recbench.gate.launches import LaunchData
-from pytest_recbench.gate.stats.stalls import describe_stalls
 from pytest_recbench.gate.tallies import counter_readings, highest_count
 from pytest_recbench.records.baselines import Entry, Reading, Stalls, metric_of
 from pytest_recbench.records.metrics import METRICS
@@ -87,13 +86,9 @@ def add_sample(entry: Entry, samples: Sequence[LaunchData], *, watched: bool) ->
     if calibrations := [sample.calibration for sample in samples if sample.calibration]:
         step.calibration = rounded(median(calibrations))
     if watched:
-        mean, times = entry.metrics["mean_step_time"], first.step_times()
-        mean.stalls = Stalls(horizon=sum(turn.steps for turn in first.turns))
-        if first.has_stalls:
-            seconds, period = describe_stalls(times)
-            stride = mean.stalls.horizon // len(times)
-            mean.stalls.seconds = rounded(seconds * stride)
-            mean.stalls.period = period and period * stride
+        seconds, period = first.stall() if first.has_stalls else (0.0, None)
+        stalls = Stalls(horizon=first.timed_steps, seconds=rounded(seconds), period=period)
+        entry.metrics["mean_step_time"].stalls = stalls
 
 
 def _divide_memory(peak: Reading, launches: Sequence[LaunchData]) -> None:

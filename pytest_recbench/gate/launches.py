@@ -6,6 +6,7 @@ from statistics import fmean
 
 import numpy as np
 
+from pytest_recbench.gate.stats.stalls import describe_stalls
 from pytest_recbench.gate.stats.turns import Turn, trimmed_mean
 from pytest_recbench.gate.tallies import RankCounts, counter_readings
 from pytest_recbench.records.baselines import Conditions, Reading, metric_of
@@ -80,6 +81,17 @@ class LaunchData:
 
     def step_times(self) -> list[float]:
         return [time for turn in self.turns for time in turn.step_times()]
+
+    @property
+    def timed_steps(self) -> int:
+        return sum(turn.steps for turn in self.turns)
+
+    def stall(self) -> tuple[float, int | None]:
+        """Return the seconds that one stall costs, and the steps between two if that is regular."""
+        times = self.step_times()
+        seconds, period = describe_stalls(times)
+        stride = self.timed_steps // len(times)
+        return seconds * stride, period and period * stride
 
     def figures(self) -> dict[str, float]:
         """Return the measured metrics. A figure of zero is left out, unless it has a floor."""

@@ -13,7 +13,6 @@ from pytest_recbench.diagnosis.events import read_events
 from pytest_recbench.diagnosis.viewers import MERGED, as_part_of_merged, folded_stacks
 from pytest_recbench.errors import RecbenchError
 from pytest_recbench.gate.launches import LaunchData
-from pytest_recbench.gate.stats.stalls import describe_stalls
 from pytest_recbench.protocol.measuring import (
     FindSlowLine,
     Profiled,
@@ -118,10 +117,8 @@ def locate_stall(launch: Launch, sample: LaunchData) -> SlowLine | None:
     """Watch the steps for as long as it takes a stall of the sample to come, and find its line."""
     if not sample.has_stalls:
         return None
-    times, steps = sample.step_times(), sum(turn.steps for turn in sample.turns)
-    seconds, period = describe_stalls(times)
-    stride = steps // len(times)
-    steps = round_up(period * stride if period else steps / 2, launch.ready.cycle)
+    seconds, period = sample.stall()
+    steps = round_up(period or sample.timed_steps / 2, launch.ready.cycle)
     extra_time = _SLOWED_BY_PROFILING * steps * launch.step_time
     ranks = launch.side.ask(FindSlowLine(steps=steps), SlowLine, extra_time)
     launch.steps_done += steps
@@ -130,4 +127,4 @@ def locate_stall(launch: Launch, sample: LaunchData) -> SlowLine | None:
     first = min(
         (rank for rank in ranks if rank.seconds >= longest / 2), key=lambda rank: rank.start
     )
-    return first if first.line and first.seconds > seconds * stride / 3 else None
+    return first if first.line and first.seconds > seconds / 3 else None

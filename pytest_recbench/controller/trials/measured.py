@@ -25,6 +25,7 @@ from pytest_recbench.controller.trials.log import TrialLog
 from pytest_recbench.controller.trials.overlap import measure_overlap
 from pytest_recbench.controller.trials.reference import Reference, inputs_of
 from pytest_recbench.controller.trials.trial import Run, Trial, TrialOptions
+from pytest_recbench.gate.comparison import Comparison
 from pytest_recbench.gate.estimates import Pair
 from pytest_recbench.gate.launches import LaunchData
 from pytest_recbench.gate.results import Evidence
@@ -102,7 +103,7 @@ class MeasuredTrial(Trial):
             return "sample"
         if can_pair and not log.pairs and log.needs_interleaving(comparison):
             return "interleave"
-        if can_pair and log.pairs and self._needs_another_run():
+        if can_pair and log.pairs and self._needs_another_run(comparison):
             return "interleave"
         comparison = log.comparison()
         if len(log.samples) < _MOST_SAMPLES and stopping.needs_another_sample(comparison):
@@ -110,11 +111,11 @@ class MeasuredTrial(Trial):
         explainable = can_pair and log.pairs and "explain" not in self.runs
         return "explain" if explainable and stopping.regressed(comparison, exact=False) else None
 
-    def _needs_another_run(self) -> bool:
+    def _needs_another_run(self, comparison: Comparison) -> bool:
         log, runs = self.log, len(self.log.pairs)
-        if runs < CHECKS[0] or stopping.needs_fresh_processes(log.comparison(), log.pairs):
+        if runs < CHECKS[0] or stopping.needs_fresh_processes(comparison, log.pairs):
             return True
-        if log.final or stopping.is_settled(log.comparison(), runs):
+        if log.final or stopping.is_settled(comparison, runs):
             return False
         log.final = runs >= CHECKS[-1] or log.spent + log.run_times[-1] > self.options.budget
         return not log.final

@@ -11,7 +11,7 @@ _FEWEST_ROUNDS = 2
 def measure_overlap(launch: Launch, limit: float) -> OverlapDetail:
     """Time each part alone and both together, in turns, so that all three meet the same machine."""
     parts, cycle = launch.ready.parts, launch.ready.cycle
-    block = sum(turn.steps for turn in launch.data.turns) // len(launch.data.blocks)
+    block = launch.data.timed_steps // len(launch.data.blocks)
     times: dict[str | None, list[float]] = {part: [] for part in (None, *parts)}
     spent = 0.0
     for done in range(_ROUNDS):
