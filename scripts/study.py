@@ -4,7 +4,7 @@
     python scripts/study.py paired-dlrm-work --scale 0.25
 
 Each trial is a test of its own, run through the real command line with all installed plugins.
-Trials come five or ten to a pytest, and share their groups of ranks as a suite's benchmarks do.
+Trials come up to 25 to a pytest, and share their groups of ranks as a suite's benchmarks do.
 """
 
 import argparse
@@ -26,7 +26,8 @@ from pathlib import Path
 
 import scratch
 
-TRIALS_PER_RUN = 5
+TRIALS_PER_RUN = 25
+TRIALS_PER_RIVAL_BASELINE = 5
 TIMEOUT = 3600
 PLANTED = Path(__file__).with_name("planted")
 ENVIRONMENT = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
@@ -58,14 +59,14 @@ ROWS = {
         for model in ("dlrm", "sparsenn")
         for name, trials, kind, size in (
             ("harmless", 50, "sleep", 0),
-            ("work", 20, "work", 0.1),
-            ("sleep", 20, "sleep", 0.1),
+            ("work", 10, "work", 0.1),
+            ("sleep", 10, "sleep", 0.1),
         )
     },
     "paired-busy": Row("paired", 20, busy=True),
     "pytest-benchmark-harmless": Row("pytest-benchmark", 20),
-    "pytest-benchmark-work": Row("pytest-benchmark", 20, "work", 0.1),
-    "pytest-benchmark-sleep": Row("pytest-benchmark", 20, "sleep", 0.1),
+    "pytest-benchmark-work": Row("pytest-benchmark", 10, "work", 0.1),
+    "pytest-benchmark-sleep": Row("pytest-benchmark", 10, "sleep", 0.1),
 }
 
 
@@ -74,11 +75,11 @@ class Project:
 
     def __init__(self, folder, kind, model="dlrm"):
         self.folder, self.kind, self.model = folder, kind, model
-        self.seconds = 0.0
-        """What the checks took beyond runs of the counters alone."""
+        self.seconds = None
+        """What a trial of the first pytest took beyond a run of the counters alone."""
         shutil.copytree(PLANTED, folder, dirs_exist_ok=True)
         (folder / "pytest.ini").write_text("[pytest]\nfilterwarnings = ignore\n")
-        (folder / ".gitignore").write_text("__pycache__\nreport.json\n")
+        (folder / ".gitignore").write_text("__pycache__\nreport.json\ntruth\n")
         self.plant(0)
         scratch.Project(folder).commit("Start")
 
@@ -109,6 +110,11 @@ class Project:
             sys.exit(f"a run lost trials:\n{output}")
         return results
 
+    def truth(self):
+        """Return what the plant costs in a plain loop."""
+        self.pytest("test_truth.py", "--recbench-cpus=2")
+        return (self.folder / "truth").read_text()
+
     def record(self, *arguments, trials, counting=False):
         """One fresh baseline, stored under every trial's id."""
         shutil.rmtree(self.folder / "baselines", ignore_errors=True)
@@ -134,14 +140,14 @@ def run_batch(project, row, trials):
     start = time.monotonic()
     results = project.gate(*options, trials=trials, counting=counting)
     checked = time.monotonic()
-    if not counting:
+    if not counting and project.seconds is None:
         project.gate(*options, "--recbench-gate=counters", trials=trials)
-        project.seconds += (checked - start) - (time.monotonic() - checked)
+        project.seconds = ((checked - start) - (time.monotonic() - checked)) / trials
     return results
 
 
 def run_pytest_benchmark(project, row, trial):
-    if trial % TRIALS_PER_RUN == 0:
+    if trial % TRIALS_PER_RIVAL_BASELINE == 0:
         project.plant(0)
         project.pytest("rival.py", "--benchmark-autosave")
     project.plant(row.size)
@@ -174,12 +180,10 @@ def busy_neighbour():
 def run_row(project, row, trials, keep):
     if row.mode == "pytest-benchmark":
         return keep([run_pytest_benchmark(project, row, trial) for trial in range(trials)])
-    # Several runs, so that the trials do not all share one interpreter, or one stored baseline.
-    size = TRIALS_PER_RUN * (1 if trials <= 20 else 2)
     results = []
     with busy_neighbour() if row.busy else contextlib.nullcontext():
         while len(results) < trials:
-            results += run_batch(project, row, min(size, trials - len(results)))
+            results += run_batch(project, row, min(TRIALS_PER_RUN, trials - len(results)))
             keep(results)
     return results
 
@@ -191,17 +195,18 @@ def keep_results(folder, name, results):
     return results
 
 
-def describe(name, row, results, seconds):
+def describe(name, row, results, project):
     verdicts = collections.Counter(result["verdict"] for result in results)
     outcome = ", ".join(f"{n} {verdict}" for verdict, n in verdicts.most_common())
     if row.size and row.mode != "pytest-benchmark":
         outcome += f"; {sum(is_named(row, result) for result in results)} name it"
-    cells = [name, len(results), outcome, "", ""]
+    truth = project.truth() if row.size and row.mode == "paired" else ""
+    cells = [name, len(results), outcome, truth, "", ""]
     steps = [r["metrics"]["step_time"] for r in results if "step_time" in r.get("metrics", {})]
     if steps := [step for step in steps if step["change"] is not None]:
         cells[-2] = f"{statistics.median(step['change'] for step in steps):+.1%}"
         step_time = statistics.median(step["baseline"] for step in steps)
-        cells[-1] = f"{seconds / len(results) / step_time:.0f}"
+        cells[-1] = f"{project.seconds / step_time:.0f}"
     return "| " + " | ".join(map(str, cells)) + " |"
 
 
@@ -221,8 +226,10 @@ def main():
     args = parser.parse_args()
     if unknown := set(args.rows) - ROWS.keys():
         parser.error(f"unknown rows: {', '.join(unknown)}")
-    print("| row | trials | verdicts | median change | steps' time beyond the counters |")
-    print("|---" * 5 + "|")
+    print(
+        "| row | trials | verdicts | plain loop | median change | steps' time beyond the counters |"
+    )
+    print("|---" * 6 + "|")
     for name in args.rows or ROWS:
         row = ROWS[name]
         with tempfile.TemporaryDirectory() as folder:
@@ -230,7 +237,7 @@ def main():
             keep = functools.partial(keep_results, args.keep, name)
             project = Project(Path(folder), row.kind, row.model)
             results = run_row(project, row, trials, keep)
-        print(describe(name, row, results, project.seconds), flush=True)
+            print(describe(name, row, results, project), flush=True)
 
 
 if __name__ == "__main__":

@@ -4,22 +4,26 @@ The unchanged side has the same plant with a share of zero. Added work lies with
 so the counters are the same on both sides, and only timing can catch it.
 """
 
+import collections
+import statistics
 import time
 
 
 class Plant:
-    """After each step, waits or works for a share of the time that the step took."""
+    """After each step, waits or works for a share of the time that recent steps took."""
 
     def __init__(self, kind, share):
         self.kind = kind
         self.share = share
         self._additions_per_second = 5e7
+        self._recent = collections.deque(maxlen=9)
 
     def into(self, step):
         def slower():
             start = time.perf_counter()
             step()
-            seconds = self.share * (time.perf_counter() - start)
+            self._recent.append(time.perf_counter() - start)
+            seconds = self.share * statistics.median_low(self._recent)
             if self.kind == "work":
                 self._work(seconds)
             elif self.kind == "sleep" and seconds:
