@@ -116,6 +116,13 @@ def history(root: Path, path: Path, start: str = "HEAD") -> list[Commit]:
     return [Commit(id_, parents, shallow and not parents) for id_, *parents in commits]
 
 
+def moved_json_files(root: Path, old: str, new: str) -> dict[Path, Path]:
+    """Map each JSON file that was moved between two commits to where it was."""
+    options = ("--name-status", "-z", "--find-renames", "--diff-filter=R", "--no-relative")
+    fields = _git(root, "diff", *options, old, new, "--", "*.json").split("\0")
+    return {root / now: root / was for was, now in zip(fields[1::3], fields[2::3], strict=True)}
+
+
 def differences(root: Path, old: str, new: str | None) -> tuple[list[str], list[str], list[str]]:
     """List what `new`, or else the working tree, has changed or added, removed, and not tracked."""
     options = ("--name-status", "-z", "--no-renames", "--no-relative", "--ignore-submodules=none")

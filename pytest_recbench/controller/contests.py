@@ -14,7 +14,7 @@ from pytest_recbench.controller.ledger import Ledger
 from pytest_recbench.controller.proxy import Proxy, Services
 from pytest_recbench.controller.runner import ONE_AT_A_TIME
 from pytest_recbench.controller.trials.contest import Variant, hold_contest
-from pytest_recbench.controller.trials.interleaving import why_too_large
+from pytest_recbench.controller.trials.runs import why_too_large
 from pytest_recbench.gate.rankings import VariantSet, why_left_out
 
 _MOST_ALIVE = 8

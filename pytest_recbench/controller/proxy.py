@@ -1,25 +1,18 @@
 """Stands in for a distributed test: each phase runs on ranks, and its outcome is raised here."""
 
 import contextlib
-import time
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from inspect import getsource
 from pathlib import Path
 
 import pytest
 
-from pytest_recbench._compat.pytest_internals import skip_at_the_test
 from pytest_recbench.controller import other_plugins, rounds
-from pytest_recbench.controller.collection import reason_of
-from pytest_recbench.controller.groups.failures import (
-    RanksError,
-    RunEndedError,
-    without_asserted_values,
-)
+from pytest_recbench.controller.groups.failures import RanksError
 from pytest_recbench.controller.groups.starter import Test
 from pytest_recbench.controller.ledger import TestConclusion
+from pytest_recbench.controller.phases import Phases
 from pytest_recbench.controller.progress import Progress
 from pytest_recbench.controller.rank_manager import RankManager
 from pytest_recbench.controller.run_options import RunOptions
@@ -27,16 +20,12 @@ from pytest_recbench.controller.runner import BenchmarkRunner
 from pytest_recbench.controller.slips import remarks_on_settings
 from pytest_recbench.controller.trials.launch import Launch
 from pytest_recbench.controller.trials.trial import RUNS, Trial
-from pytest_recbench.errors import RecbenchError
-from pytest_recbench.gate.allowances import allowing_all
 from pytest_recbench.gate.launches import LaunchData
-from pytest_recbench.gate.results import Ending, Evidence, build_result
+from pytest_recbench.gate.results import Evidence, build_result
 from pytest_recbench.plugin.markers import configs_read, swept_settings
 from pytest_recbench.plugin.selection import our_fixtures
 from pytest_recbench.protocol.launching import SandboxSpec
 from pytest_recbench.records.device_types import DEVICE_TYPES, DeviceKind
-from pytest_recbench.records.results import TestOutcome
-from pytest_recbench.redaction import redact
 from pytest_recbench.settings.vocabulary import NOT_WORKLOAD, Settings
 
 
@@ -74,12 +63,11 @@ class Proxy:
         self._reset()
 
     def _reset(self) -> None:
-        self._is_set_up = self._is_called = self._on_ranks = False
+        services = self._services
+        self.phases = Phases(self._item, services.options, services.ranks, services.progress)
+        self._is_set_up = self._is_called = False
         self._trial: Trial | None = None
-        self._errors: dict[str, BaseException] = {}
-        self._durations: dict[str, float] = defaultdict(float)
         self._evidence: Evidence | None = None
-        self._reports: list[pytest.TestReport] = []
 
     def install(self) -> None:
         """The item stays, with its class, marks and id: other plugins know it by those."""
@@ -98,7 +86,7 @@ class Proxy:
     @property
     def place_in_line(self) -> tuple[object, ...] | None:
         """Runs of one kind come together, and among those, the ones that one group can serve."""
-        if self._errors:
+        if self.phases.errors:
             return None
         if not self._is_called:
             return 0, 0
@@ -110,11 +98,11 @@ class Proxy:
         if not self._is_set_up:
             self._services.progress.start(self._item.name)
             self._set_up()
-        self._replay("setup")
+        self.phases.replay("setup")
 
     def _set_up(self) -> None:
         self._is_set_up, settings = True, self.settings
-        with self._recording("setup"):
+        with self.phases.recording("setup"):
             if why := self._services.options.devices.shortage(settings.device, settings.world_size):
                 raise RanksError("unsupported", why)
             if settings.cuda_graph and not DEVICE_TYPES[settings.device].accelerator:
@@ -125,7 +113,7 @@ class Proxy:
             side = self._services.ranks.side
             with other_plugins.paused(self._item):
                 side.get_ready(test)
-            self._on_ranks = True
+            self.phases.on_ranks = True
             side.begin()
 
     def test(self) -> Test:
@@ -155,10 +143,10 @@ class Proxy:
             alike = others and others[0].place_in_line == first.place_in_line
             with contextlib.nullcontext() if first is self else other_plugins.paused(self._item):
                 first.take_run(others[0].id if alike else None)
-        if self._trial and "call" not in self._errors:
-            with self._recording("call"):
+        if self._trial and "call" not in self.phases.errors:
+            with self.phases.recording("call"):
                 self._judge(self._trial)
-        self._replay("call")
+        self.phases.replay("call")
 
     def take_run(self, next_id: str | None) -> None:
         """Run the test once more on ranks, to the end of its teardown."""
@@ -167,10 +155,10 @@ class Proxy:
             progress.start(self._item.name, announced=False)
         if not self._is_set_up:
             self._set_up()
-        if not self._errors:
-            with self._recording("call"):
+        if not self.phases.errors:
+            with self.phases.recording("call"):
                 if self._trial:
-                    self._on_ranks = True
+                    self.phases.on_ranks = True
                     self._trial.take_run(next_id)
                 else:
                     self._take_first_run()
@@ -202,7 +190,7 @@ class Proxy:
         other_plugins.hand_over(self._item, result, trial.sample.step_times())
         if result.outcome == "failed":
             message = self._services.runner.failure_message(self._item, result)
-            self._errors["call"] = pytest.fail.Exception(message, pytrace=False)
+            self.phases.errors["call"] = pytest.fail.Exception(message, pytrace=False)
 
     def _note_unread_sweeps(self, evidence: Evidence) -> None:
         seen, read = evidence.observations, evidence.comparison.current.settings
@@ -221,85 +209,19 @@ class Proxy:
 
     def _teardown(self) -> None:
         self._tear_down()
-        self._replay("teardown")
+        self.phases.replay("teardown")
 
     def _tear_down(self) -> None:
-        if self._on_ranks:
-            with self._recording("teardown"):
+        if self.phases.on_ranks:
+            with self.phases.recording("teardown"):
                 self._services.ranks.side.teardown()
-            self._on_ranks = False
-
-    def note_report(self, report: pytest.TestReport) -> None:
-        """Called with pytest's report of each phase, after other plugins have had their say."""
-        self._reports.append(report)
-        report.duration = self._durations.get(report.when or "", report.duration)
+            self.phases.on_ranks = False
 
     def conclude(self) -> TestConclusion:
-        """After the teardown's report. The proxy is then ready for a rerun of its test."""
-        reports, evidence, torn_down = self._reports, self._evidence, "teardown" not in self._errors
+        """Say how the test has ended. The proxy is then ready for a rerun of it."""
+        conclusion = self.phases.conclude(self._evidence)
         self._reset()
-        if evidence is None:
-            reason = next((_stored_reason(report) for report in reports if not report.passed), None)
-            return TestConclusion(id=self.id, no_result=reason)
-        # A failure that the gate gave is told by the result itself.
-        gates_own = reports[1:2] if build_result(evidence).outcome == "failed" else []
-        errors = [_stored_reason(one) for one in reports if one.failed and one not in gates_own]
-        ending = Ending(_outcome(reports), errors[0] if errors else None, complete=torn_down)
-        result = build_result(evidence, ending)
-        return TestConclusion(id=self.id, result=result)
-
-    @contextlib.contextmanager
-    def _recording(self, when: str) -> Iterator[None]:
-        """Keep the output, the time and the error of a phase."""
-        started = time.monotonic()
-        for transcript in self._services.ranks.transcripts:
-            transcript.phase = self.id, when
-        try:
-            yield
-        except RunEndedError as error:
-            raise pytest.exit.Exception(error.text, error.returncode) from None
-        except RanksError as error:
-            self._errors[when] = self._as_outcome(error)
-        except RecbenchError as error:
-            self._errors[when] = pytest.fail.Exception(str(error), pytrace=False)
-        except pytest.exit.Exception:
-            raise
-        except Exception as error:  # This may be another test's turn.
-            self._errors[when] = error
-        except BaseException:
-            self._replay_output(when)  # as when another plugin's timeout ends the test
-            raise
-        finally:
-            self._durations[when] += time.monotonic() - started
-            self._services.progress.clear()
-
-    def _replay(self, when: str) -> None:
-        self._replay_output(when)
-        if error := self._errors.get(when):
-            raise error
-
-    def _replay_output(self, when: str) -> None:
-        for transcript in self._services.ranks.transcripts:
-            transcript.replay(self._item, when)
-
-    def _as_outcome(self, error: RanksError) -> BaseException:
-        if error.outcome == "xfailed":
-            return pytest.xfail.Exception(error.text)
-        text = error.text
-        options = self._services.options
-        may_skip = not options.policy.strict or allowing_all(options.allowances, self.id)
-        if error.outcome == "unsupported" and not may_skip:
-            text += "; --recbench-strict allows no skip for that. Deselect the test if it is meant"
-        elif error.outcome != "failed":
-            return skip_at_the_test(text)
-        if self._on_ranks:
-            text = self._services.options.trial.explain_failure(
-                self._services.ranks.side.test, text
-            )
-        wants_pdb = self._item.config.getoption("usepdb", False)
-        if wants_pdb and (why := self._services.ranks.terminal.why_absent()):
-            text += f"\n\n--pdb: {why}. Here, --showlocals shows each rank's variables."
-        return pytest.fail.Exception(text, pytrace=False)
+        return conclusion
 
 
 def _calls_script(item: pytest.Item) -> bool:
@@ -308,16 +230,3 @@ def _calls_script(item: pytest.Item) -> bool:
         return isinstance(item, pytest.Function) and "recbench.script(" in getsource(item.function)
     except (OSError, TypeError):
         return False
-
-
-def _stored_reason(report: pytest.TestReport) -> str:
-    return without_asserted_values(redact(reason_of(report)))
-
-
-def _outcome(reports: list[pytest.TestReport]) -> TestOutcome:
-    if any(report.failed for report in reports):
-        return "failed"
-    for report in reports:
-        if report.skipped:
-            return "xfailed" if hasattr(report, "wasxfail") else "skipped"
-    return "passed"

@@ -1,6 +1,5 @@
 """Finding the code that each benchmark is compared with."""
 
-import contextlib
 from functools import cache, cached_property, partial
 from itertools import takewhile
 from pathlib import Path, PurePath
@@ -12,7 +11,7 @@ from pytest_recbench.controller.trials.reference import Changes, NoReference, Re
 from pytest_recbench.errors import RecbenchError
 from pytest_recbench.protocol.paths import PACKAGE_FOLDER
 from pytest_recbench.records.baselines import BaselineFile, Entry
-from pytest_recbench.records.files import parse_file, parse_json
+from pytest_recbench.records.files import parse_old_baselines
 from pytest_recbench.records.platform import Platform
 from pytest_recbench.records.store import BaselineStore, nearest
 
@@ -29,6 +28,7 @@ class References:
         self._root = options.project
         self._changes = cache(self._find_changes)
         self._history = cache(partial(git.history, self._root))
+        self._moves = cache(partial(git.moved_json_files, self._root))
         self._entries = cache(self._read_entries)
 
     def of(self, test_id: str, platform: Platform) -> Reference | NoReference:
@@ -51,15 +51,18 @@ class References:
         return self._reference(last.id[:12], last.id, None) if last else NoReference()
 
     def _last_change(self, path: Path, test_id: str, entry: Entry, start: str) -> git.Commit | None:
-        def has_it(commit: str) -> bool:
-            return self._entries(commit, path).get(test_id) == entry
+        def has_it(commit: str, file: Path) -> bool:
+            return self._entries(commit, file).get(test_id) == entry
 
-        same = list(takewhile(lambda commit: has_it(commit.id), self._history(path, start)))
+        same = list(takewhile(lambda commit: has_it(commit.id, path), self._history(path, start)))
         if not same:
             return None
-        # A merge that only brings the entry in may bring a later slowdown with it.
-        merged = next(filter(has_it, same[-1].parents[1:]), None)
-        return self._last_change(path, test_id, entry, merged) if merged else same[-1]
+        # A commit that only merges the entry in, or moves its file, may bring a slowdown with it.
+        for parent in same[-1].parents:
+            earlier = self._moves(parent, same[-1].id).get(path, path)
+            if has_it(parent, earlier):
+                return self._last_change(earlier, test_id, entry, parent)
+        return same[-1]
 
     def _reference(self, name: str, commit: str | None, python: str | None) -> Reference:
         changes = partial(self._changes, commit) if commit and not python else None
@@ -70,11 +73,11 @@ class References:
         return {path.resolve(): file for path, file in self._store.load().items()}
 
     def _read_entries(self, commit: str, path: Path) -> dict[str, Entry]:
-        # The file may have been absent then, or damaged.
-        with contextlib.suppress(RecbenchError):
-            file = parse_file(path, parse_json(path, git.read(self._root, commit, path)))
-            return file.benchmarks if isinstance(file, BaselineFile) else {}
-        return {}
+        try:
+            file = parse_old_baselines(path, git.read(self._root, commit, path))
+        except RecbenchError:  # That commit has no such file.
+            return {}
+        return file.benchmarks if file else {}
 
     def _find_changes(self, commit: str) -> Changes:
         same = [PACKAGE_FOLDER, *(self._root / name for name in self._ranks.current_tests.files)]

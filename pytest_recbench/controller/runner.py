@@ -1,6 +1,5 @@
 """Measuring one benchmark in the way that this run asks for, and gating it."""
 
-import contextlib
 import os
 import shlex
 from functools import cached_property
@@ -27,7 +26,7 @@ from pytest_recbench.gate.allowances import (
 from pytest_recbench.gate.policy import Rules
 from pytest_recbench.gate.updated_baselines import ChangedFile, updated_baselines
 from pytest_recbench.records.baselines import BaselineFile
-from pytest_recbench.records.files import parse_file, parse_json, read_file
+from pytest_recbench.records.files import parse_old_baselines, read_file
 from pytest_recbench.records.metrics import KINDS
 from pytest_recbench.records.results import BASELINES, BenchmarkResult
 from pytest_recbench.records.store import BaselineStore
@@ -73,11 +72,8 @@ class BenchmarkRunner:
             if path.suffix != ".json" or path.parent.name not in KINDS:
                 continue
             new = read_file(path) if path.exists() else None
-            # The change may be the one that mends a damaged file.
-            with contextlib.suppress(RecbenchError):
-                old = parse_file(path, parse_json(path, raw))
-                if isinstance(old, BaselineFile) and isinstance(new, BaselineFile | None):
-                    changed.append(ChangedFile(name, old, new))
+            if (old := parse_old_baselines(path, raw)) and isinstance(new, BaselineFile | None):
+                changed.append(ChangedFile(name, old, new))
         return changed
 
     def removal_of(self, test_id: str) -> Allowance | None:

@@ -229,7 +229,7 @@ class Controller:
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
         if proxy := self._proxies.get(item):
-            proxy.note_report(report)
+            proxy.phases.note_report(report)
             if call.when == "teardown":
                 conclusion = proxy.conclude()
                 # Plain data on the report is what xdist carries to the main process.

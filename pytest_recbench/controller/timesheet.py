@@ -19,6 +19,10 @@ class Timesheet:
         """How many groups of ranks have been started."""
         self._booking = False
 
+    def budget_clock(self) -> float:
+        """Read the clock of the budget, which leaves out starting groups, as tests share those."""
+        return time.monotonic() - self.seconds["starting"]
+
     @contextlib.contextmanager
     def booking(self, activity: Activity) -> Iterator[None]:
         if self._booking:

@@ -13,10 +13,7 @@ from pytest_recbench.records.metrics import Metric
 from pytest_recbench.records.results import Verdict
 from pytest_recbench.units import quantity
 
-_OUTSIDE = (
-    "the baseline's own code is as bad today, so the cause is outside the repository: "
-    "a library, a driver, a variable or the data"
-)
+_OUTSIDE = "the cause is outside the repository: a library, a driver, a variable or the data"
 _CLEARED: tuple[Verdict, ...] = ("unchanged", "improved")
 
 
@@ -67,8 +64,13 @@ class Timing:
             return Finding("incomparable", [self.obstacle or ""]) if lacking else stored
         # A set-up that is slow on both sides is most often a cold disk cache.
         if stored.verdict == "regressed" and metric.name != "setup_time":
-            is_outside = self.same_code or (paired and paired.verdict in _CLEARED)
-            return replace(stored, detail=[_OUTSIDE]) if is_outside else stored
+            if paired and paired.verdict in _CLEARED:
+                why = f"the baseline's own code is as bad today, so {_OUTSIDE}"
+            elif self.same_code:
+                why = f"no file that it was seen to read has changed, so most likely {_OUTSIDE}"
+            else:
+                return stored
+            return replace(stored, detail=[why])
         if self.upgrades and stored.verdict not in _CLEARED:
             why = (
                 f"{', '.join(self.upgrades)}: both sides would run the new version. To compare "
@@ -82,6 +84,9 @@ class Timing:
         if not (old and (interval := estimates.interleaved(metric, self.pairs))):
             return None
         found = _finding(metric, interval, old.value, tolerance, final=self.final)
+        if found.verdict == "regressed" and math.expm1(interval.low) <= tolerance:
+            why = "when the runs ended, it was surely worse, and estimated beyond the tolerance"
+            found = replace(found, detail=[*found.detail, why])
         return replace(found, interleaved=True)
 
 

@@ -115,6 +115,9 @@ class Arrivals(Message):
 class Survey(Message):
     """Asks for what goes on beside the step."""
 
+    code_memory: bool = False
+    """Also ask how much of libraries' code the rank has read in, which is slow to find."""
+
 
 class PythonThread(BaseModel):
     cpu_time: float

@@ -43,6 +43,12 @@ def translation(project: list[str], started_in: str, here: Path) -> Move:
 
 MISSING = "missing"
 PACKAGE_FOLDER = Path(__file__).resolve().parent.parent
+_INSTALLED_CODE = (f"{PACKAGE_FOLDER}/", f"{Path(os.__file__).parent}/")
+
+
+def is_library(path: str) -> bool:
+    """Tell from its name alone that a file is a package's, Python's or this plugin's."""
+    return "/site-packages/" in path or path.startswith(_INSTALLED_CODE)
 
 
 def in_project(path: Path, project: Path) -> bool:

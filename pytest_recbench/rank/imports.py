@@ -10,7 +10,7 @@ from types import ModuleType
 
 from pytest_recbench.protocol.launching import Redirect
 from pytest_recbench.protocol.messages import Imports
-from pytest_recbench.protocol.paths import digest, in_project, module_files, redirected
+from pytest_recbench.protocol.paths import digest, in_project, is_library, module_files, redirected
 from pytest_recbench.rank.installed_copies import installed_copies
 
 
@@ -66,7 +66,7 @@ def list_imports(project: Path, redirect: Redirect | None, also: Iterable[str] =
     """`also` names files that count although they were not imported, or are not there."""
     tree = Path(redirect.target) if redirect else project
     files, misplaced = {}, []
-    own = {name for name in module_files(sys.modules.values()) if "/site-packages/" not in name}
+    own = {name for name in module_files(sys.modules.values()) if not is_library(name)}
     imported = {name for name in own if Path(name).is_file()}
     for name in sorted(imported.union(also)):
         path = Path(name)

@@ -9,10 +9,9 @@ from typing import Any
 from pytest_recbench.launcher.process import has_children
 from pytest_recbench.protocol.launching import Job
 from pytest_recbench.protocol.messages import Imports
-from pytest_recbench.protocol.paths import PACKAGE_FOLDER, in_project, module_files
+from pytest_recbench.protocol.paths import in_project, is_library, module_files
 
 _MOST_FILES = 2000
-_NOT_THE_PROJECT = ("/proc/", f"{PACKAGE_FOLDER}/", f"{Path(os.__file__).parent}/")
 _NEW_PROCESS = frozenset({"os.fork", "os.posix_spawn", "os.system", "subprocess.Popen"})
 
 
@@ -36,8 +35,8 @@ class OpenedFiles:
         if isinstance(arguments[0], int) or len(self._paths) >= _MOST_FILES:
             return
         path = os.fsdecode(arguments[0])
-        is_library = "/site-packages/" in path or path.startswith(_NOT_THE_PROJECT)
-        if arguments[2] & os.O_ACCMODE != os.O_WRONLY and not is_library:
+        is_read = arguments[2] & os.O_ACCMODE != os.O_WRONLY
+        if is_read and not (is_library(path) or path.startswith("/proc/")):
             with contextlib.suppress(FileNotFoundError):  # The working folder may be gone.
                 self._paths.add(os.path.normpath(Path(path).absolute()))
 
@@ -56,7 +55,7 @@ class OpenedFiles:
             name.partition("/site-packages/")[2] for name in module_files(sys.modules.values())
         )
         imports.installed = sorted(
-            {Path(home).parts[0].removesuffix(".py") for home in homes if home}
+            {home.partition("/")[0].removesuffix(".py") for home in homes if home}
         )
         imports.incomplete = (
             self._job.sandbox.script

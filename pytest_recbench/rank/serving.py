@@ -173,7 +173,7 @@ class Server:
                 case Calibrate():
                     reply = calibrate()
                 case Survey():
-                    reply = survey(places, world, state.threads_before)
+                    reply = survey(command, places, world, state.threads_before)
                 case FindSlowLine():
                     reply = find_slow_line(timed[None], command, world, places)
                 case Abandon():

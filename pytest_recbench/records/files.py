@@ -58,6 +58,14 @@ def parse_file(path: Path, data: Any) -> BaselineFile | Report:
         raise RecbenchError(f"{path} is damaged at {where}: {problem['msg']}. {_RESTORE}") from None
 
 
+def parse_old_baselines(path: Path, raw: bytes) -> BaselineFile | None:
+    """Parse a baseline file from git's history. None if it was damaged then."""
+    with contextlib.suppress(RecbenchError):
+        file = parse_file(path, parse_json(path, raw))
+        return file if isinstance(file, BaselineFile) else None
+    return None
+
+
 def check_format(name: object, data: Any, newest: int) -> None:
     version = data.get("format") if isinstance(data, dict) else None
     if type(version) is not int or version < 1:

@@ -220,6 +220,14 @@ def test_a_merge_does_not_make_a_later_slowdown_the_reference(uncommitted):
     uncommitted.run(*ONLY_A).assert_endings({"test_a": ("failure", "10.0 ms → 12.0 ms")})
 
 
+def test_moving_the_baselines_does_not_accept_a_slowdown(elsewhere):
+    elsewhere.git("mv", "baselines", "perf")
+    write_model(elsewhere, 0.012)
+    elsewhere.commit()
+    run = elsewhere.run(*ONLY_A, "--recbench-baselines=perf")
+    run.assert_endings({"test_a": ("failure", "10.0 ms → 12.0 ms")})
+
+
 @pytest.mark.parametrize(("accepted", "then", "status"), [(0.02, 0.02, 0), (0.005, 0.01, 1)])
 def test_times_from_before_an_update_elsewhere_are_not_trusted(squashed, accepted, then, status):
     write_model(squashed, accepted)

@@ -28,8 +28,8 @@ class Machine:
         self.step_noise = step_noise
         self.launch_noise = launch_noise
         clock = SimpleNamespace(monotonic=lambda: self.now)
-        for module in ("contest", "measured"):
-            monkeypatch.setattr(f"pytest_recbench.controller.trials.{module}.time", clock)
+        for module in ("trials.contest", "timesheet"):
+            monkeypatch.setattr(f"pytest_recbench.controller.{module}.time", clock)
         monkeypatch.setattr("pytest_recbench.controller.trials.interleaving._order", self.random)
 
     def noise(self, spread):

@@ -114,4 +114,4 @@ def test_variants_that_do_not_fit_together_are_timed_one_at_a_time(machine):
 
     ranking = rank([filling(2 * STEP), filling(STEP)])
     assert places(ranking) == {"b": 1, "a": 2}
-    assert ranking.notes[0].endswith("when all were alive at once, rank 0: out of memory")
+    assert ranking.notes[0].endswith("when alive together, rank 0: out of memory")

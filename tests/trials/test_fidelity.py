@@ -7,6 +7,8 @@ import pytest
 from support.simulation import Machine, SimulatedSide
 from support.trials import alone, committed, live, recorded, sequential, stored
 
+from pytest_recbench.controller.groups.failures import RanksError
+
 STEP = 0.03
 
 
@@ -122,7 +124,29 @@ def test_sides_that_do_not_fit_together_are_timed_one_at_a_time(monkeypatch, mod
     sides += [filling(STEP), filling(1.2 * STEP)]
     result = mode(*sides)
     assert result.verdict == "regressed"
-    assert "one at a time: with both alive, rank 0: CUDA out of memory" in str(result.notes)
+    assert "one at a time: when alive together, rank 0: CUDA out of memory" in str(result.notes)
+
+
+def failing_beside_another(machine, text):
+    def cost(step, launch):
+        if len(machine.running) > 1:
+            raise side.failure(text)
+        return STEP
+
+    side = SimulatedSide(machine, cost)
+    return side
+
+
+def test_a_candidate_that_the_kernel_kills_beside_the_reference_is_timed_alone(monkeypatch):
+    machine = Machine(monkeypatch)
+    candidate = failing_beside_another(machine, "rank 0 was killed by SIGKILL")
+    assert live(SimulatedSide(machine, STEP), candidate).verdict == "unchanged"
+
+
+def test_a_candidates_other_failures_are_not_tried_again(monkeypatch):
+    machine = Machine(monkeypatch)
+    with pytest.raises(RanksError, match="IndexError"):
+        live(SimulatedSide(machine, STEP), failing_beside_another(machine, "IndexError"))
 
 
 @pytest.mark.parametrize("mode", [live, committed])

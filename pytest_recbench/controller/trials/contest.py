@@ -8,16 +8,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 
-from pytest_recbench.controller.groups.failures import RanksError, RunEndedError
 from pytest_recbench.controller.trials.interleaving import (
     LONG_BLOCKS,
     RUN_BLOCKS,
     RUNS_PER_BUDGET,
-    Entrant,
     interleave,
-    take_run,
 )
 from pytest_recbench.controller.trials.launch import Launch
+from pytest_recbench.controller.trials.runs import Entrant, Lineup
 from pytest_recbench.gate.estimates import Pair, interleaved
 from pytest_recbench.gate.launches import LaunchData
 from pytest_recbench.gate.rankings import Order, VariantTimes
@@ -40,24 +38,7 @@ def hold_contest(
     progress: Callable[[str], None],
     why_apart: str | None,
 ) -> VariantTimes:
-    """Interleave the variants until their order is settled, or each has spent the `budget`.
-
-    If they cannot all be alive at once, as when one fills the device, they run one at a time.
-    """
-    if why_apart is None:
-        try:
-            return _measure(variants, budget, progress, together=True)
-        except RunEndedError:
-            raise
-        except RanksError as error:
-            why_apart = f"when all were alive at once, {error.summary}"
-    times = _measure(variants, budget, progress, together=False)
-    return replace(times, notes=[f"the variants were timed one at a time: {why_apart}"])
-
-
-def _measure(
-    variants: Sequence[Variant], budget: float, progress: Callable[[str], None], *, together: bool
-) -> VariantTimes:
+    """Interleave the variants until their order is settled, or each has spent the `budget`."""
     has_stalls = any(variant.sample.has_stalls for variant in variants)
 
     def measure(launches: Sequence[Launch]) -> None:
@@ -67,16 +48,20 @@ def _measure(
         interleave(launches, LONG_BLOCKS if has_stalls else RUN_BLOCKS, limit, alike=False)
 
     runs: list[list[LaunchData]] = []
-    started = time.monotonic()
+    lineup, started, runs_together = Lineup(why_apart), time.monotonic(), 0
     while True:
         progress(f"run {len(runs) + 1}")
         with contextlib.ExitStack() as stack:
             for variant in variants:
                 stack.callback(variant.side.rest)
-            runs.append([one.data for one in take_run(variants, measure, together=together)])
+            runs.append([one.data for one in lineup.run(variants, measure)])
+        runs_together += not lineup.why_apart
         if len(runs) < CHECKS[0]:
             continue
-        times = _times(variants, runs, together=together)
+        times = _times(variants, runs, runs_together)
+        if lineup.why_apart:
+            note = f"the variants were timed one at a time: {lineup.why_apart}"
+            times = replace(times, notes=[note])
         with_another = (time.monotonic() - started) * (1 + 1 / len(runs))
         if len(runs) == CHECKS[-1] or with_another > budget * len(variants):
             return times
@@ -85,14 +70,15 @@ def _measure(
 
 
 def _times(
-    variants: Sequence[Variant], runs: Sequence[Sequence[LaunchData]], *, together: bool
+    variants: Sequence[Variant], runs: Sequence[Sequence[LaunchData]], runs_together: int
 ) -> VariantTimes:
     metric, ids = METRICS["mean_step_time"], [variant.test.id for variant in variants]
     usual = fmean(math.log(launch.figures()[metric.name]) for run in runs for launch in run)
     # A variant's cost is its mean difference from all, so that the differences add up.
     levels, margins = dict.fromkeys(ids, usual), {}
     for one, other in itertools.combinations(range(len(ids)), 2):
-        difference = interleaved(metric, [Pair(run[one], run[other], together) for run in runs])
+        pairs = [Pair(run[one], run[other], n < runs_together) for n, run in enumerate(runs)]
+        difference = interleaved(metric, pairs)
         assert difference is not None
         margins[frozenset({ids[one], ids[other]})] = difference.high - difference.center
         levels[ids[one]] += difference.center / len(ids)

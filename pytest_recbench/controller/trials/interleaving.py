@@ -4,16 +4,10 @@ import contextlib
 import math
 import random
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from statistics import fmean
 
-from pytest_recbench.controller.groups.side import Side
-from pytest_recbench.controller.groups.starter import MissingTestError, Test
 from pytest_recbench.controller.trials.launch import Launch
-from pytest_recbench.gate.launches import LaunchData
-from pytest_recbench.memory import free_memory
 from pytest_recbench.protocol.schedule import BLOCK_STEPS, round_up
-from pytest_recbench.units import quantity
 
 SAMPLE_BLOCKS = 6
 RUN_BLOCKS = 8
@@ -31,53 +25,8 @@ _TIME_BETWEEN_CLOCK_READS = 2e-4
 _order = random.SystemRandom()  # a test or a plugin may have seeded the shared generator
 
 
-@dataclass(frozen=True)
-class Entrant:
-    """A side, the test to launch on it, and an earlier launch that has that test's counters."""
-
-    side: Side
-    test: Test
-    counted: LaunchData
-
-
-def take_run(
-    entrants: Sequence[Entrant], measure: Callable[[Sequence[Launch]], None], *, together: bool
-) -> list[Launch]:
-    """Launch each entrant in processes that have not run its test, measure it, and let it end.
-
-    The caller tears the tests down. If the entrants do not run `together`, each is measured alone,
-    and its processes have ended before the next one starts.
-    """
-    if not together:
-        for entrant in entrants:
-            entrant.side.stop()
-        launches = {}
-        for index in _order.sample(range(len(entrants)), len(entrants)):
-            try:
-                (launches[index],) = take_run([entrants[index]], measure, together=True)
-            finally:
-                entrants[index].side.rest()
-        return [launches[index] for index in range(len(entrants))]
-    # What earlier tests have left in the processes cancels only if those were the same tests.
-    if len({entrant.side.tests_before(entrant.test) for entrant in entrants}) > 1:
-        for entrant in entrants:
-            entrant.side.dismiss()
-    alive = [launch(entrant.side, entrant.test) for entrant in entrants]
-    measure(alive)
-    for entrant, one in zip(entrants, alive, strict=True):
-        one.finish(entrant.counted)
-    return alive
-
-
-def launch(side: Side, test: Test) -> Launch:
-    """Run the test up to `recbench(step)`, and take its first steps."""
-    if not (ready := side.launch(test)):
-        error = MissingTestError("failed", "run again, the test did not call recbench(...)")
-        error.side = side
-        raise error
-    launched = Launch(side, ready)
-    launched.begin()
-    return launched
+def in_random_order(count: int) -> list[int]:
+    return _order.sample(range(count), count)
 
 
 def interleave(
@@ -89,14 +38,14 @@ def interleave(
     is one block. It is several where a pause would change the next steps: on a GPU, in a pipeline,
     in the user's own loop, and with background work. `alike` launches take the same steps.
     """
-    surveys = [(launch.survey(), launch.steps_done) for launch in launches]
+    is_new = not launches[0].data.turns
+    surveys = [(launch.survey(), launch.steps_done) for launch in launches if is_new]
     background = any(launch.has_background for launch in launches)
     flowing = any(launch.ready.overlapped or launch.own_loop for launch in launches)
     per_turn = _STRETCH_BLOCKS if background or flowing else 1
     # Slow steps at the start of a job are no stalls, so a run that counts stalls begins after them.
     has_stalls = launches[0].data.has_stalls
     warm_up = LONG_BLOCKS if has_stalls else _DRAIN_BLOCKS if background else 1
-    is_new = not launches[0].data.turns
     with _taking_turns(launches, stop_others=background) as turn_of:
         if is_new:
             sizes = _block_sizes(launches, limit, alike=alike)
@@ -109,11 +58,11 @@ def interleave(
         blocks = max(blocks, int(seconds / each))
         while done < (goal := max(_FEWEST_BLOCKS, min(blocks, done + int((limit - spent) / each)))):
             taken = min(per_turn, goal - done) if len(launches) > 1 else goal - done
-            for index in _order.sample(range(len(launches)), len(launches)):
+            for index in in_random_order(len(launches)):
                 with turn_of(launches[index]):
                     spent += launches[index].time(taken, *sizes[index])
             done += taken
-    for launch, (survey, first_step) in zip(launches, surveys, strict=True) if is_new else ():
+    for launch, (survey, first_step) in zip(launches, surveys, strict=False):
         launch.note_background(survey, launch.steps_done - first_step)
 
 
@@ -159,15 +108,3 @@ def _taking_turns(
             stack.enter_context(pauses[launch])
             pause(launch)
         yield turn_of
-
-
-def why_too_large(launches: Sequence[LaunchData]) -> str | None:
-    """Say if these would overfill the host together. The kernel could then kill any process."""
-    needed = sum(
-        rank.peaks["host_memory"] + launch.child_memory - launch.shared_memory
-        for launch in launches
-        for rank in launch.turns[-1].ranks
-    )
-    if needed <= (free := free_memory()):
-        return None
-    return f"together they need {quantity(needed, 'B')}, and {quantity(free, 'B')} is free"

@@ -158,15 +158,15 @@ class Launch:
         """Time a fixed workload, which shows how fast the machine is at the moment."""
         self.data.calibration = fmean(r.seconds for r in self.side.ask(Calibrate(), Calibrated))
 
-    def survey(self) -> list[Surveyed]:
+    def survey(self, *, code_memory: bool = False) -> list[Surveyed]:
         """Ask what the ranks' other threads and child processes have done so far."""
-        ranks = self.side.ask(Survey(), Surveyed)
+        ranks = self.side.ask(Survey(code_memory=code_memory), Surveyed)
         self.has_background = any(rank.has_background for rank in ranks)
         return ranks
 
     def note_background(self, before: list[Surveyed], steps: int) -> None:
         """Note the memory so far, and the background work in the `steps` since that survey."""
-        data, ranks = self.data, self.survey()
+        data, ranks = self.data, self.survey(code_memory=True)
         data.peaks = data.turns[-1].peaks()
         data.child_memory = max(rank.child_memory for rank in (*before, *ranks))
         data.code_memory = max(rank.code_memory for rank in ranks)

@@ -56,8 +56,8 @@ class SimulatedTrial(Trial):
 
     def __init__(self, first: Launch, options: TrialOptions) -> None:
         super().__init__(first, options)
-        self._side, self._test, self._ready = first.side, first.side.test, first.ready
-        self._first = SimulatedRank.model_validate(self._test.world.arguments)
+        self._ready = first.ready
+        self._first = SimulatedRank.model_validate(self.test.world.arguments)
         self._notes = list(first.ready.notes)
         self._setup_times: dict[str, float] = {}
 
@@ -124,8 +124,8 @@ class SimulatedTrial(Trial):
         for rank in list(chosen)[1:]:
             self.options.progress(f"simulating rank {rank}")
             played = self._first.model_copy(update={"rank": rank, "broadcasts": first.broadcasts})
-            self._side.rest()
-            if not self._side.launch(replace(self._test, world=played.as_world())):
+            self.side.rest()
+            if not self.side.launch(replace(self.test, world=played.as_world())):
                 raise RanksError("failed", f"as rank {rank}, the test did not call recbench(...)")
             ranks.append(self._capture().graph)
         for captured in ranks:
@@ -134,7 +134,7 @@ class SimulatedTrial(Trial):
         return Graph(
             format=GRAPH_FORMAT,
             kind="graph",
-            id=self._test.id,
+            id=self.test.id,
             conditions=self._ready.conditions.model_copy(update={"settings": settings}),
             platform=self._ready.platform,
             hardware=hardware,
@@ -147,10 +147,10 @@ class SimulatedTrial(Trial):
         cycle = self._ready.cycle
         # DDP rebuilds its buckets after its second reduction, at the latest in the first cycle.
         command = Capture(first=round_up(cycle + 1, self._ready.counting_cycle), steps=2 * cycle)
-        (captured,) = self._side.ask(command, Captured)
+        (captured,) = self.side.ask(command, Captured)
         self._notes += captured.notes
         values = {name: one.value for name, one in counters([captured.graph], cycle).items()}
-        self._side.finish(Measurement(counters=values))
+        self.side.finish(Measurement(counters=values))
         return captured
 
 

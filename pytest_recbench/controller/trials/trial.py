@@ -8,6 +8,7 @@ from typing import Literal, get_args
 
 from pytest_recbench.controller.groups.allocation import Devices
 from pytest_recbench.controller.groups.starter import Test
+from pytest_recbench.controller.trials.interleaving import RUNS_PER_BUDGET
 from pytest_recbench.controller.trials.launch import Launch
 from pytest_recbench.controller.trials.reference import NoReference, Reference
 from pytest_recbench.gate.launches import LaunchData
@@ -48,6 +49,11 @@ class TrialOptions:
     """Even if nothing regresses."""
     profile_folder: Path | None = None
     trace_folder: Path | None = None
+
+    @property
+    def run_limit(self) -> float:
+        """The seconds that one side's steps may take at a stretch."""
+        return self.budget / RUNS_PER_BUDGET
 
 
 class Trial(ABC):

@@ -15,7 +15,7 @@ import psutil
 from pytest_recbench._compat.interpreter import frame_of
 from pytest_recbench._compat.torch_runtime import DataLoaderIterator
 from pytest_recbench.launcher.process import has_children
-from pytest_recbench.protocol.measuring import PythonThread, Surveyed
+from pytest_recbench.protocol.measuring import PythonThread, Survey, Surveyed
 from pytest_recbench.rank import host, origins
 from pytest_recbench.rank.instruments.base import Meter
 from pytest_recbench.rank.instruments.places import Places, frames_of_step
@@ -132,7 +132,9 @@ class PeakMemory(Meter):
         return {"peak_memory": on_device, "host_memory": on_host, "device_memory": on_device}
 
 
-def survey(places: Places, world: World, threads_before: Mapping[int, int]) -> Surveyed:
+def survey(
+    command: Survey, places: Places, world: World, threads_before: Mapping[int, int]
+) -> Surveyed:
     """Find the rank's background work. Finding children is too slow to do it in every turn.
 
     A thread that has not run since the test began, as some plugins have one, is none.
@@ -151,7 +153,7 @@ def survey(places: Places, world: World, threads_before: Mapping[int, int]) -> S
         or bool(host.thread_switches().items() - threads_before.items()),
         child_cpu_time=sum(cpu_times.values()) + ended.children_user + ended.children_system,
         child_memory=sum(memory.values()),
-        code_memory=world.code_since_idle(),
+        code_memory=world.code_since_idle() if command.code_memory else 0,
         busiest_child=_origin_of_greatest(cpu_times, places),
         largest_child=_origin_of_greatest(memory, places),
         python_threads=_python_threads(places),

@@ -1,0 +1,111 @@
+"""The runs of a benchmark in which its reference takes part."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from pytest_recbench.controller.groups.failures import RanksError, RunEndedError
+from pytest_recbench.controller.groups.starter import Test
+from pytest_recbench.controller.trials import captures, runs, stopping
+from pytest_recbench.controller.trials.interleaving import (
+    LONG_BLOCKS,
+    RUN_BLOCKS,
+    interleave,
+)
+from pytest_recbench.controller.trials.launch import Launch
+from pytest_recbench.controller.trials.log import TrialLog
+from pytest_recbench.controller.trials.reference import Reference, inputs_of
+from pytest_recbench.controller.trials.runs import Entrant, Lineup, Measure
+from pytest_recbench.controller.trials.trial import TrialOptions
+from pytest_recbench.gate.estimates import Pair
+
+
+class PairedRuns:
+    """Runs the reference, alone or beside the candidate, and enters what it sees in the log."""
+
+    def __init__(
+        self, first: Launch, reference: Reference, log: TrialLog, options: TrialOptions
+    ) -> None:
+        self.reference = reference
+        self._first, self._side, self._log = first, first.side, log
+        self._limit = options.run_limit
+        self._on_this_host = options.on_this_host
+        self._lineup = Lineup(options.why_apart, first.side)
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """Surround a run, and tear the reference down. Its failures are not the test's."""
+        try:
+            yield
+        except RanksError as error:
+            if isinstance(error, RunEndedError) or error.side in (None, self._side):
+                raise
+            self._log.give_up_reference(self.reference.name, error)
+            if self._side.measuring:
+                self._side.abandon()
+        finally:
+            side = self.reference.side()
+            with contextlib.suppress(RanksError):
+                side.rest() if self._lineup.why_apart else side.teardown()
+
+    def launch_reference(self, test: Test) -> Launch:
+        if self._lineup.why_apart:
+            self._side.stop()
+        return runs.launch(self.reference.side(), test)
+
+    def check_reference(self, launch: Launch) -> None:
+        """Make sure that the reference runs its own code, or it would pass anything."""
+        inputs = inputs_of(launch.side)
+        if inputs.misplaced:
+            raise launch.side.failure(f"it did not run its own code: {inputs.misplaced[0]}")
+        self._log.read_by_both = inputs.shared
+
+    def interleave(self, test: Test) -> None:
+        """Time the two sides in turns, for one run."""
+        log, clock = self._log, self._side.timesheet.budget_clock
+        started, has_stalls = clock(), log.samples[0].data.has_stalls
+        # With stalls, each side must get as far as the sample did when it showed them.
+        blocks, limit = (LONG_BLOCKS, self._limit) if has_stalls else (RUN_BLOCKS, self._limit / 2)
+
+        def measure(launches: Sequence[Launch]) -> None:
+            for launch in launches:
+                launch.data.has_stalls = has_stalls
+                if launch.side is not self._side and not (log.pairs or log.paired):
+                    self.check_reference(launch)
+            # Where launching is slow, steps are the cheaper way to a sharp answer.
+            launching = clock() - started if len(launches) > 1 else 0.0
+            interleave(launches, blocks, limit * len(launches), launching)
+
+        fresh = bool(log.pairs) and stopping.needs_fresh_processes(log.comparison(), log.pairs)
+        ours, theirs = self._run_both(replace(test, fresh=fresh), measure)
+        if why_apart := self._lineup.why_apart:
+            log.note(f"the two sides were timed one at a time: {why_apart}")
+        log.add_run(Pair(ours.data, theirs.data, not why_apart), clock() - started)
+
+    def explain(self, test: Test) -> None:
+        """Profile the two sides."""
+        log = self._log
+
+        def measure(launches: Sequence[Launch]) -> None:
+            interleave(launches, 0, self._limit)
+            for launch in launches:
+                if launch.side is self._side:
+                    log.slow_line = captures.locate_stall(launch, log.samples[0].data)
+                captures.take_profile(launch)
+
+        log.explained = launches = self._run_both(test, measure)
+        pair = log.pairs[-1]
+        for launch, timed in zip(launches, (pair.candidate, pair.reference), strict=True):
+            if profile := launch.data.profile:
+                profile.growth, profile.thread_time = timed.memory_growth(), timed.thread_time
+
+    def _run_both(self, test: Test, measure: Measure) -> list[Launch]:
+        log, lineup = self._log, self._lineup
+        counted = log.reference_counts[0].data if log.reference_counts else self._first.data
+        entrants = [
+            Entrant(self._side, test, self._first.data),
+            Entrant(self.reference.side(), test, counted),
+        ]
+        if self._on_this_host and not (lineup.why_apart or log.pairs):
+            lineup.why_apart = runs.why_too_large([log.samples[0].data] * 2)
+        return lineup.run(entrants, measure)
