@@ -263,7 +263,7 @@ class RankPlugin:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
         items = {self._controllers_id(item): item for item in self._items}
-        self.collected = True
+        self.collected = self._opened.tests_have_begun = True
         self._import_memory.stop()
         self._files_read |= set(map(str, configs_read(session.config)))
         self._clean_states["session"] = self._leaked.global_state()

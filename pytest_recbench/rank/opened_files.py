@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+import traceback
 from pathlib import Path
 from typing import Any
 
@@ -24,21 +25,27 @@ class OpenedFiles:
         self._tree = Path(job.redirect.target) if job.redirect else self._project
         self._paths: set[str] = set()
         self._has_started_a_process = False
+        self.tests_have_begun = False
+        """Before that, pytest's plugins start processes, as to ask git for the commit."""
 
     def watch(self) -> None:
         sys.addaudithook(self._audit)
 
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if event != "open":
-            self._has_started_a_process |= event in _NEW_PROCESS
-            return
-        if isinstance(arguments[0], int) or len(self._paths) >= _MOST_FILES:
+        if event in _NEW_PROCESS and (self.tests_have_begun or self._is_in_project_code()):
+            self._has_started_a_process = True
+        if event != "open" or isinstance(arguments[0], int) or len(self._paths) >= _MOST_FILES:
             return
         path = os.fsdecode(arguments[0])
         is_read = arguments[2] & os.O_ACCMODE != os.O_WRONLY
         if is_read and not (is_library(path) or path.startswith("/proc/")):
             with contextlib.suppress(FileNotFoundError):  # The working folder may be gone.
                 self._paths.add(os.path.normpath(Path(path).absolute()))
+
+    def _is_in_project_code(self) -> bool:
+        files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(None))
+        paths = (Path(file).resolve() for file in files if file.startswith("/"))
+        return any(in_project(path, self._tree) for path in paths)
 
     def add_to(self, imports: Imports, test_file: Path) -> None:
         """Make a list of the rank's imports one of all that this file's test has read."""

@@ -17,6 +17,7 @@ def test_{}(recbench, clock):
 """
 ONE_RANK = "--recbench-cpus=1"
 ONLY_A = [ONE_RANK, "test_a.py"]
+OTHER_PLUGINS = "-p benchmark -p pytest_cov -p randomly -p rerunfailures -p timeout -p xdist"
 
 
 def write_model(project, seconds, more=""):
@@ -40,6 +41,7 @@ def move_to_another_machine(project):
 def updated(new_project):
     """The baselines are of uncommitted changes on a branch. The library is in no commit."""
     project = new_project()
+    project.write("tox.ini", f"{project.read('tox.ini').strip()} {OTHER_PLUGINS}\n")
     project.write(".gitignore", "library.py")
     project.write("library.py", "FACTOR = 1")
     project.write("notes.md", "")
@@ -116,6 +118,24 @@ def test_a_change_is_seen_in_whatever_the_benchmark_reads(elsewhere, model, file
     elsewhere.write(file, text.format(0.02))
     run = elsewhere.run(ONE_RANK)
     assert (step_time(run)["verdict"], step_time(run)["baseline"]) == ("regressed", 0.01)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        "SECONDS = read()",
+        "def __getattr__(name):\n    return read() if name == 'SECONDS' else object().nothing",
+    ],
+    ids=["at import", "in the test"],
+)
+def test_a_change_is_seen_in_a_file_that_only_a_child_process_reads(elsewhere, model):
+    read = "import subprocess\nread = lambda: float(subprocess.check_output(['cat', 'time.txt']))\n"
+    elsewhere.write("model.py", read + model)
+    elsewhere.write("time.txt", "0.01")
+    elsewhere.run(*ONLY_A, "--recbench-update", "--recbench-gate=counters")
+    elsewhere.commit()
+    elsewhere.write("time.txt", "0.02")
+    assert step_time(elsewhere.run(*ONLY_A))["verdict"] == "regressed"
 
 
 def test_small_slowdowns_add_up_against_the_baselines_commit(elsewhere):
