@@ -137,12 +137,6 @@ def failing_beside_another(machine, text):
     return side
 
 
-def test_a_candidate_that_the_kernel_kills_beside_the_reference_is_timed_alone(monkeypatch):
-    machine = Machine(monkeypatch)
-    candidate = failing_beside_another(machine, "rank 0 was killed by SIGKILL")
-    assert live(SimulatedSide(machine, STEP), candidate).verdict == "unchanged"
-
-
 def test_a_candidates_other_failures_are_not_tried_again(monkeypatch):
     machine = Machine(monkeypatch)
     with pytest.raises(RanksError, match="IndexError"):

@@ -62,7 +62,7 @@ def interleave(
                 with turn_of(launches[index]):
                     spent += launches[index].time(taken, *sizes[index])
             done += taken
-    for launch, (survey, first_step) in zip(launches, surveys, strict=False):
+    for launch, (survey, first_step) in zip(launches, surveys, strict=True) if is_new else ():
         launch.note_background(survey, launch.steps_done - first_step)
 
 

@@ -1,7 +1,6 @@
 """One run: launching its sides, together or one at a time, and letting them end."""
 
 import contextlib
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -19,7 +18,6 @@ from pytest_recbench.memory import free_memory
 from pytest_recbench.units import quantity
 
 Measure = Callable[[Sequence[Launch]], None]
-_OUT_OF_MEMORY = re.compile(r"out of memory|ALLOC_FAILED|SIGKILL", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -51,7 +49,7 @@ class Lineup:
                 raise
             except RanksError as error:
                 is_own = self.candidate is not None and error.side is self.candidate
-                if is_own and not _OUT_OF_MEMORY.search(error.text):
+                if is_own and "out of memory" not in error.text.lower():
                     raise
                 summary = without_asserted_values(error.summary).partition(". ")[0]
                 self.why_apart = f"when alive together, {summary}"
