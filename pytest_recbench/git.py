@@ -68,6 +68,24 @@ def resolve(root: Path, revision: str) -> str:
     raise RecbenchError(f"git knows no commit {revision!r} in {root}. Check the name, or fetch it.")
 
 
+def base_of(root: Path, name: str) -> str:
+    """Return the commit that a change is compared with: for a branch its merge base with HEAD."""
+    commit = resolve(root, name)
+    full_name = _git(
+        root, "rev-parse", "--symbolic-full-name", "--verify", "--end-of-options", name
+    )
+    if not full_name.startswith(("refs/heads/", "refs/remotes/")):
+        return commit
+    try:
+        return _git(root, "merge-base", "HEAD", commit)
+    except RecbenchError:
+        if _git(root, "rev-parse", "--is-shallow-repository") == "true":
+            raise RecbenchError(f"the merge base with {name} {NOT_IN_SHALLOW_CLONE}.") from None
+        raise RecbenchError(
+            f"HEAD and {name} have no commit in common. For its latest commit, write {name}~0"
+        ) from None
+
+
 def commits_between(root: Path, good: str, bad: str) -> list[tuple[str, str]]:
     """Both ends and the first-parent line between them, oldest first, with their subjects."""
     old, new = resolve(root, good), resolve(root, bad)
@@ -176,6 +194,12 @@ def ignored(root: Path) -> list[str]:
         if (root / path / ".git").exists():
             names += [f"{path}/{name}" for name in ignored(root / path)]
     return names
+
+
+def untracked(root: Path) -> list[str]:
+    """List the files and whole folders that git neither tracks nor ignores."""
+    arguments = ("ls-files", "-z", "--others", "--exclude-standard", "--directory")
+    return list(filter(None, _git(root, *arguments).split("\0")))
 
 
 def links(root: Path) -> list[Path]:

@@ -1,8 +1,9 @@
-"""`recbench init`: a first benchmark, a workflow and pytest's settings, for a user's project."""
+"""`recbench init`: a workflow and settings for a project, and a benchmark if it has none."""
 
 import json
 import os
 import re
+import shlex
 from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
@@ -10,7 +11,10 @@ from pathlib import Path
 from pytest_recbench import git
 from pytest_recbench.errors import RecbenchError
 from pytest_recbench.protocol.paths import PACKAGE_FOLDER
+from pytest_recbench.records.files import read_bytes
 from pytest_recbench.report.wording import printable
+from pytest_recbench.settings.configs import looks_like_config
+from pytest_recbench.settings.documents import read_document
 
 _BENCHMARK = '''\
 """A first benchmark. Put your own model, batch and training step in place of these."""
@@ -48,7 +52,8 @@ jobs:
       - uses: {action}
         with: {inputs}
 """
-_ARGUMENTS = "benchmarks/ --recbench-cpus 2"
+_BENCHMARK_FILES = ("bench_*.yaml", "bench_*.yml", "bench_*.json", "test_*.py", "*_test.py")
+_TAKES_THE_FIXTURE = re.compile(rb"def test\w*\([^)]*\brecbench\b")
 _LOCAL_ACTION = ".github/actions/recbench"
 # Each file that can configure pytest, and the heading with which it does.
 _CONFIGS = {
@@ -61,7 +66,10 @@ _CONFIGS = {
 
 def run(folder: Path) -> int:
     root = _project_root(folder)
-    files = {"benchmarks/test_training_step.py": _BENCHMARK, **dict(_workflow_files())}
+    targets = _benchmarks_in(root)
+    arguments = shlex.join([*(targets or ["benchmarks/"]), "--recbench-cpus", "2"])
+    files = {} if targets else {"benchmarks/test_training_step.py": _BENCHMARK}
+    files |= dict(_workflow_files(arguments))
     settings = {
         "pythonpath": ["src", "."] if (root / "src").is_dir() else ["."],
         "recbench_settings": ["tolerance=5%", "budget=20"],
@@ -79,7 +87,7 @@ def run(folder: Path) -> int:
             f"\n{config.name} configures pytest, and was left as it is. Add to it what it lacks:\n"
         )
         print(as_toml if config.suffix == ".toml" else _as_ini(settings), end="")
-    print(f"\nTry it with: pytest {_ARGUMENTS}")
+    print(printable(f"\nTry it with: pytest {arguments}"))
     return 0
 
 
@@ -91,14 +99,38 @@ def _project_root(folder: Path) -> Path:
         return folder
 
 
-def _workflow_files() -> Iterator[tuple[str, str]]:
+def _benchmarks_in(root: Path) -> list[str]:
+    """List the project's benchmarks: by their folder if that is named for them, else by file."""
+    targets = []
+    for folder, inner, names in os.walk(root):
+        here = Path(folder)
+        inner[:] = sorted(n for n in inner if n[0] != "." and not _is_installed(here / n))
+        for name in sorted(names):
+            if any(map(Path(name).match, _BENCHMARK_FILES)) and _is_benchmark(here / name):
+                path = (here / name).relative_to(root)
+                homes = [f"{one}/" for one in path.parents if one.name.startswith("bench")]
+                targets.append(homes[-1] if homes else str(path))
+    return list(dict.fromkeys(targets))
+
+
+def _is_installed(folder: Path) -> bool:
+    return folder.name in ("site-packages", "node_modules") or (folder / "pyvenv.cfg").exists()
+
+
+def _is_benchmark(path: Path) -> bool:
+    if path.suffix == ".py":
+        return path.is_file() and bool(_TAKES_THE_FIXTURE.search(read_bytes(path)))
+    return looks_like_config(read_document(path))
+
+
+def _workflow_files(arguments: str) -> Iterator[tuple[str, str]]:
     """A plugin from GitHub has its action there. Otherwise the project gets a copy of it."""
     origin = json.loads(
         metadata.distribution("pytest-recbench").read_text("direct_url.json") or "{}"
     )
     url, commit = origin.get("url", ""), origin.get("vcs_info", {}).get("commit_id")
     on_github = re.fullmatch(r".*\bgithub\.com[/:]([\w.-]+/[\w.-]+?)(\.git)?/?", url)
-    inputs = {"args": _ARGUMENTS}
+    inputs = {"args": arguments}
     if commit and on_github:
         action = f"{on_github[1]}@{commit}"
     else:

@@ -82,6 +82,8 @@ class Collection:
     def is_selected(self, test_id: str) -> bool:
         """Whether the command line asks for it. Of a test that was not collected, the id is all
         that is known, so `-m` cannot leave it out."""
+        if any(self._config.getoption(name, False) for name in ("benchmark_skip", "setuponly")):
+            return False
         if test_id in self.ids:
             return test_id not in self.deselected
         option = self._config.option

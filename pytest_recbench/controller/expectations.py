@@ -24,6 +24,8 @@ class Expected(BaseModel):
     platform: Platform
     reason: str
     """Why it was not checked, if nothing more is heard of it."""
+    optional: bool = False
+    """Whether the run lacks its devices, or was not asked to look at its file."""
 
     @property
     def is_orphan(self) -> bool:
@@ -80,7 +82,15 @@ class RunPlan:
             else:
                 is_ours = self._could_measure(file.platform)
             if is_ours and (why := self._fate(test_id)):
-                yield Expected(id=test_id, kind=file.kind, platform=file.platform, reason=why)
+                lacks_devices = self.devices.shortage(*_shape(file.platform)) is not None
+                optional = lacks_devices or not self.collection.is_selected(test_id)
+                yield Expected(
+                    id=test_id,
+                    kind=file.kind,
+                    platform=file.platform,
+                    reason=why,
+                    optional=optional,
+                )
 
     def _fate(self, test_id: str) -> str | None:
         collection = self.collection

@@ -31,6 +31,7 @@ class Outlook(BaseModel):
     """The tests that are to run on ranks."""
     deselected: list[str] = []
     expected: list[Expected] = []
+    former_names: dict[str, str] = {}
     variant_sets: list[VariantSet] = []
     notes: list[str] = []
 
@@ -94,6 +95,7 @@ class Ledger:
         facts = RunFacts(
             expected=expected,
             orphans=sorted({one.id for one in due if one.is_orphan}),
+            optional={one.id for one in due} - {one.id for one in due if not one.optional},
             failed=list(self.failed),
             no_result=no_result,
             deselected=self.outlook.deselected,

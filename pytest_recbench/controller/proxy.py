@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from inspect import getsource
 from pathlib import Path
 
@@ -15,9 +15,10 @@ from pytest_recbench.controller.ledger import TestConclusion
 from pytest_recbench.controller.phases import Phases
 from pytest_recbench.controller.progress import Progress
 from pytest_recbench.controller.rank_manager import RankManager
+from pytest_recbench.controller.renames import renamed
 from pytest_recbench.controller.run_options import RunOptions
 from pytest_recbench.controller.runner import BenchmarkRunner
-from pytest_recbench.controller.slips import remarks_on_settings
+from pytest_recbench.controller.slips import check_gate, remarks_on_settings
 from pytest_recbench.controller.trials.launch import Launch
 from pytest_recbench.controller.trials.trial import RUNS, Trial
 from pytest_recbench.gate.launches import LaunchData
@@ -179,7 +180,10 @@ class Proxy:
 
     def _judge(self, trial: Trial) -> None:
         evidence = trial.evidence()
+        if (former := renamed(self.id, self._services.runner.former_names)) != self.id:
+            evidence = replace(evidence, differences=[f"compared with its former name, {former}"])
         evidence.observations.notes += remarks_on_settings(self.settings, trial.sample)
+        check_gate(evidence)
         if self.settings.versus:
             self.launches = trial.first.data, trial.sample
         self._evidence = evidence

@@ -85,6 +85,8 @@ class RankManager:
         self.pool: HostPool = config.hook.pytest_recbench_make_hosts(config=config, options=options)
         self._files: dict[str, str] = {}
         self.current_tests = CurrentTests()
+        self.former_files: set[str] = set()
+        """Those in which references have the benchmarks that were renamed."""
         self._limits = ImportLimits({}, _LEAST_IMPORT_ALLOWANCE)
         self._modules = TORCH
         self._prepared = False
@@ -93,7 +95,7 @@ class RankManager:
         self._path = [str(config.invocation_params.dir / entry) for entry in sys.path]
         self.terminal = Terminal(config)
         self.transcripts = [Transcript(config, progress, terminal=self.terminal)]
-        self._references: dict[str, Side] = {}
+        self._references: dict[tuple[str, CurrentTests], Side] = {}
         pairing = options.pairing
         self._checks_out = bool(pairing and pairing.revision) or (
             options.baselines_in_git and not options.policy.updating
@@ -108,9 +110,7 @@ class RankManager:
             self._files[file] = str(item.path)
             by_file[file] = max(timeout, by_file.get(file, 0))
         if self._config.option.recbench_tests == "current":
-            self.current_tests = current_tests(
-                self._config, self._files.values(), self._options.project
-            )
+            self.current_tests = self.todays_tests
         # This process has just imported the same files, and ranks do it all at once.
         own_time = time.time() - psutil.Process().create_time()
         self._limits = ImportLimits(by_file, max(_LEAST_IMPORT_ALLOWANCE, 2 * own_time))
@@ -133,13 +133,22 @@ class RankManager:
         """Another side of the working tree, for launches that belong to no running test."""
         return self._new_side(None, self._job(), Transcript(self._config, self._progress))
 
-    def reference_side(self, name: str, commit: str | None, python: str | None) -> Side:
+    @cached_property
+    def todays_tests(self) -> CurrentTests:
+        return current_tests(self._config, self._files.values(), self._options.project)
+
+    def reference_side(
+        self, name: str, commit: str | None, python: str | None, tests: CurrentTests
+    ) -> Side:
         """Return the side that runs this reference. Only one reference keeps ranks at a time."""
-        if name not in self._references:
-            self._references[name] = self._reference_side(self._job(), name, commit, python)
-        for other in self._references.keys() - {name}:
+        if (key := (name, tests)) not in self._references:
+            former = {file: str(self._config.rootpath / file) for file in self.former_files}
+            job = self._job()
+            job.current_tests, job.files = tests, self._files | ({} if tests.files else former)
+            self._references[key] = self._reference_side(job, name, commit, python)
+        for other in self._references.keys() - {key}:
             self._references[other].stop()
-        return self._references[name]
+        return self._references[key]
 
     def surveyor(self, paths: list[Path]) -> Side:
         """Return a side like the reference, which collects these paths and not only our files."""

@@ -1,5 +1,6 @@
 """Finding the code that each benchmark is compared with."""
 
+from dataclasses import replace
 from functools import cache, cached_property, partial
 from itertools import takewhile
 from pathlib import Path, PurePath
@@ -9,6 +10,7 @@ from pytest_recbench.controller.rank_manager import RankManager
 from pytest_recbench.controller.run_options import RunOptions
 from pytest_recbench.controller.trials.reference import Changes, NoReference, Reference
 from pytest_recbench.errors import RecbenchError
+from pytest_recbench.protocol.launching import CurrentTests
 from pytest_recbench.protocol.paths import PACKAGE_FOLDER
 from pytest_recbench.records.baselines import BaselineFile, Entry
 from pytest_recbench.records.files import parse_old_baselines
@@ -31,10 +33,30 @@ class References:
         self._moves = cache(partial(git.moved_json_files, self._root))
         self._entries = cache(self._read_entries)
 
-    def of(self, test_id: str, platform: Platform) -> Reference | NoReference:
-        if pairing := self._options.pairing:
-            commit = pairing.revision.commit if pairing.revision else None
-            return self._reference(pairing.compared_with.name, commit, pairing.python)
+    def of(self, test_id: str, former_id: str, platform: Platform) -> Reference | NoReference:
+        found = self._paired() if self._options.pairing else self._of_baseline(former_id, platform)
+        if isinstance(found, Reference) and former_id != test_id:
+            return replace(found, former_id=former_id)
+        return found
+
+    def _paired(self) -> Reference:
+        pairing = self._options.pairing
+        assert pairing is not None
+        name, commit = (
+            pairing.compared_with.name,
+            pairing.revision.commit if pairing.revision else None,
+        )
+        reference = self._reference(name, commit, pairing.python, self._ranks.current_tests)
+        if not commit or self._ranks.current_tests.files:
+            return reference
+        return replace(
+            reference,
+            with_todays_tests=lambda: self._reference(
+                name, commit, pairing.python, self._ranks.todays_tests
+            ),
+        )
+
+    def _of_baseline(self, test_id: str, platform: Platform) -> Reference | NoReference:
         found = nearest(self._files.values(), "counters", platform, test_id)
         if not (found and self._options.baselines_in_git):
             return NoReference()
@@ -48,7 +70,9 @@ class References:
         last = self._last_change(path, test_id, found.entry, "HEAD")
         if last and last.is_cut_off:
             return NoReference(f"the baseline's commit {git.NOT_IN_SHALLOW_CLONE}")
-        return self._reference(last.id[:12], last.id, None) if last else NoReference()
+        return (
+            self._reference(last.id[:12], last.id, None, CurrentTests()) if last else NoReference()
+        )
 
     def _last_change(self, path: Path, test_id: str, entry: Entry, start: str) -> git.Commit | None:
         def has_it(commit: str, file: Path) -> bool:
@@ -64,9 +88,12 @@ class References:
                 return self._last_change(earlier, test_id, entry, parent)
         return same[-1]
 
-    def _reference(self, name: str, commit: str | None, python: str | None) -> Reference:
-        changes = partial(self._changes, commit) if commit and not python else None
-        return Reference(name, partial(self._ranks.reference_side, name, commit, python), changes)
+    def _reference(
+        self, name: str, commit: str | None, python: str | None, tests: CurrentTests
+    ) -> Reference:
+        changes = partial(self._changes, commit, tests) if commit and not python else None
+        side = partial(self._ranks.reference_side, name, commit, python, tests)
+        return Reference(name, side, changes)
 
     @cached_property
     def _files(self) -> dict[Path, BaselineFile]:
@@ -79,8 +106,8 @@ class References:
             return {}
         return file.benchmarks if file else {}
 
-    def _find_changes(self, commit: str) -> Changes:
-        same = [PACKAGE_FOLDER, *(self._root / name for name in self._ranks.current_tests.files)]
+    def _find_changes(self, commit: str, tests: CurrentTests) -> Changes:
+        same = [PACKAGE_FOLDER, *(self._root / name for name in tests.files)]
         same += [self._store.folder.resolve() / kind for kind in ("counters", "timings")]
         same.append(self._store.folder.resolve() / ".gitignore")
 

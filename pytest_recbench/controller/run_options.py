@@ -59,7 +59,7 @@ class RunOptions:
     policy: Policy
     allowances: list[Allowance]
     notes: list[str]
-    """On the trailers that were not understood."""
+    """On the merge base, and on trailers that were not understood."""
     baselines: Path
     prune: bool
     json: Path | None
@@ -89,6 +89,10 @@ def read_options(config: pytest.Config) -> RunOptions:
     pairing = _pairing(config)
     given = [parse_allowance(text, OPTION) for text in option.recbench_allow or []]
     trailers, notes = read_trailers(_commits_of_the_change(config, pairing))
+    if pairing and (revision := pairing.revision):
+        name = option.recbench_against
+        if revision.commit != git.resolve(revision.repository, name):
+            notes.append(f"{name} has moved on, so its merge base {revision.commit[:12]} was run")
     repository = None if pairing else _repository_of(config.rootpath, baselines)
     is_timed = option.recbench_gate != "counters" and not under_xdist
     has_use = (is_timed or option.recbench_update) and not option.recbench_simulate
@@ -226,7 +230,7 @@ def _pairing(config: pytest.Config) -> Pairing | None:
     revision = python = None
     if name:
         repository = git.repository_root(config.rootpath)
-        revision = Revision(repository, git.resolve(repository, name))
+        revision = Revision(repository, git.base_of(repository, name))
     if interpreter:
         path = config.invocation_params.dir / Path(interpreter).expanduser()
         # Not resolved: a virtual environment's interpreter is a link, and must be run as one.

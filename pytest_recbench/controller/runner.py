@@ -2,6 +2,7 @@
 
 import os
 import shlex
+from collections.abc import Collection
 from functools import cached_property
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from pytest_recbench.controller import other_plugins
 from pytest_recbench.controller.progress import Progress
 from pytest_recbench.controller.rank_manager import RankManager
 from pytest_recbench.controller.references import References
+from pytest_recbench.controller.renames import find_renames, renamed
 from pytest_recbench.controller.run_options import RunOptions
 from pytest_recbench.controller.trials.launch import Launch
 from pytest_recbench.controller.trials.trial import Trial, TrialOptions
@@ -25,6 +27,7 @@ from pytest_recbench.gate.allowances import (
 )
 from pytest_recbench.gate.policy import Rules
 from pytest_recbench.gate.updated_baselines import ChangedFile, updated_baselines
+from pytest_recbench.ids import file_of
 from pytest_recbench.records.baselines import BaselineFile
 from pytest_recbench.records.files import parse_old_baselines, read_file
 from pytest_recbench.records.metrics import KINDS
@@ -51,10 +54,23 @@ class BenchmarkRunner:
         self._progress = progress
         self.store = BaselineStore(options.baselines)
         self._references = References(options, ranks, self.store)
+        self.former_names: dict[str, str] = {}
+        """Of the benchmark functions that were renamed since their reference."""
 
     @cached_property
     def baselines(self) -> list[BaselineFile]:
         return [] if self._options.pairing else list(self.store.load().values())
+
+    def follow_renames(self, ids: Collection[str]) -> None:
+        """From now on, give the collected benchmarks the references of their former names."""
+        if not (self._ranks.current_tests.files or self._options.revision):
+            root = self._config.rootpath
+            self.former_names = find_renames(root, self._options, self.baselines, ids)
+        self._ranks.former_files = set(map(file_of, self.former_names.values()))
+        names = {old: new for new, old in self.former_names.items()}
+        for index, file in enumerate(self.baselines):
+            entries = {renamed(id_, names): entry for id_, entry in file.benchmarks.items()}
+            self.baselines[index] = file.model_copy(update={"benchmarks": entries})
 
     @cached_property
     def changed_baselines(self) -> list[ChangedFile]:
@@ -94,7 +110,7 @@ class BenchmarkRunner:
         return git.current_commit(self._config.rootpath)
 
     def check_needs_no_measuring(self, item: pytest.Item) -> None:
-        if not self._options.policy.strict or allowing_all(self._options.allowances, item.nodeid):
+        if not self._options.policy.enforces or allowing_all(self._options.allowances, item.nodeid):
             return
         if any(item.nodeid in file.benchmarks for file in self.baselines):
             raise RecbenchError(
@@ -104,14 +120,16 @@ class BenchmarkRunner:
 
     def trial_for(self, launch: Launch, settings: Settings) -> Trial:
         self._progress.set("measuring")
-        run = self._options
+        run, test_id = self._options, launch.side.test.id
+        former_id = renamed(test_id, self.former_names)
         options = TrialOptions(
             rules=Rules(
                 settings.tolerance,
                 settings.gate,
                 run.policy,
-                allowances=self._allowances(launch),
+                allowances=self._allowances(launch, former_id),
                 limits=settings.limits,
+                left_its_devices=self._has_left_its_devices(test_id, settings),
             ),
             budget=settings.budget,
             progress=self._progress.set,
@@ -119,7 +137,7 @@ class BenchmarkRunner:
             baselines=self.baselines,
             in_repository=run.in_repository,
             compared_with=run.pairing.compared_with if run.pairing else BASELINES,
-            reference=self._references.of(launch.side.test.id, launch.data.platform),
+            reference=self._references.of(test_id, former_id, launch.data.platform),
             why_apart=ONE_AT_A_TIME if run.one_at_a_time else None,
             disturbance=_XDIST if run.under_xdist else other_plugins.why_untimed(self._config),
             on_this_host=not self._ranks.pool.remote,
@@ -130,11 +148,22 @@ class BenchmarkRunner:
         )
         return run.trial(launch, options)
 
-    def _allowances(self, launch: Launch) -> list[Allows]:
+    def _has_left_its_devices(self, test_id: str, settings: Settings) -> bool:
+        """Tell whether the test chooses its devices, and this run has those of its baseline."""
+        devices = self._options.devices
+        return (settings.device, settings.world_size) != (devices.kind, devices.count) and any(
+            file.platform.device == devices.kind
+            and not devices.shortage(devices.kind, file.platform.world_size)
+            for file in self.baselines
+            if test_id in file.benchmarks
+        )
+
+    def _allowances(self, launch: Launch, former_id: str) -> list[Allows]:
         test_id, data = launch.side.test.id, launch.data
+        ids = former_id, test_id
         return [
             *(one for one in self._options.allowances if one.matches(test_id)),
-            *updated_baselines(self.changed_baselines, test_id, data.conditions, data.platform),
+            *updated_baselines(self.changed_baselines, ids, data.conditions, data.platform),
         ]
 
     def failure_message(self, item: pytest.Item, result: BenchmarkResult) -> str:

@@ -17,6 +17,7 @@ from pytest_recbench.controller.expectations import RunPlan
 from pytest_recbench.controller.ledger import Outlook
 from pytest_recbench.controller.progress import Progress
 from pytest_recbench.controller.proxy import Proxy, Services
+from pytest_recbench.controller.renames import renamed
 from pytest_recbench.controller.run_options import read_options
 from pytest_recbench.controller.runner import BenchmarkRunner, as_argument
 from pytest_recbench.controller.summary import Summary
@@ -119,6 +120,8 @@ class Controller:
 
     def prepare_early(self) -> None:
         with _as_usage_error():
+            if self._options.policy.updating and not hasattr(self._config, "workerinput"):
+                self.summary.remarks += self._runner.store.resolve_conflicts()
             # A damaged file stops the run before any work is done.
             _ = self._runner.baselines, self._runner.changed_baselines
             if self._will_run:
@@ -153,13 +156,15 @@ class Controller:
         items = [item for item in session.items if item in self._proxies]
         for item, following in pairwise(items):
             self._proxies[item].following = self._proxies[following]
+        if items:
+            timeouts = {item: self._proxies[item].settings.timeout for item in items}
+            self._ranks.expect(timeouts, _modules_needed(items))
         with _as_usage_error():
+            self._runner.follow_renames([item.nodeid for item in self._benchmarks])
             self.summary.ledger.outlook = outlook = self._outlook(items)
         rankings = outlook.variant_sets if self._times_variants else []
         self._services.progress.expect(len(items) + sum(map(contests.length_in_tests, rankings)))
         if items:
-            timeouts = {item: self._proxies[item].settings.timeout for item in items}
-            self._ranks.expect(timeouts, _modules_needed(items))
             if files := self._ranks.current_tests.files:
                 self.summary.remarks.append(
                     f"both sides ran today's {', '.join(files)}, so no change there was compared; "
@@ -202,6 +207,7 @@ class Controller:
             planned=[item.nodeid for item in items],
             deselected=sorted(self._collection.deselected),
             expected=expected,
+            former_names=self._runner.former_names,
             variant_sets=sets,
             notes=[*notes, *unranked],
         )
@@ -270,6 +276,8 @@ class Controller:
             return
         self.summary.remarks += self._ranks.stop_ranks()
         settled = {*ledger.failed, *(result.id for result in ledger.results)}
+        present = settled | self._collection.deselected
+        settled |= {renamed(test_id, self._runner.former_names) for test_id in present}
         side = self._ranks.surveyor(self._collection.target_paths())
         writes = {path for proxy in self._proxies.values() for path in proxy.settings.writes}
         # `writes: [/]` lets a revision run on a machine that cannot protect the files.

@@ -3,7 +3,9 @@
 from collections.abc import Iterator
 
 from pytest_recbench.errors import RecbenchError, unknown_name
+from pytest_recbench.gate.gaps import why_absent
 from pytest_recbench.gate.launches import LaunchData
+from pytest_recbench.gate.results import Evidence
 from pytest_recbench.records.metrics import METRICS, PHASE
 from pytest_recbench.settings.vocabulary import Settings
 
@@ -29,3 +31,13 @@ def remarks_on_settings(settings: Settings, launch: LaunchData) -> Iterator[str]
             if setting != "tolerance":
                 raise RecbenchError(problem)
             yield problem
+
+
+def check_gate(evidence: Evidence) -> None:
+    """Raise if `gate` names a metric that the benchmark lacks, and so would check nothing."""
+    comparison, seen = evidence.comparison, evidence.observations
+    taken = {*comparison.metrics, *seen.unavailable, *seen.unstable}
+    for name in comparison.own_rules.gate or ():
+        is_due = "step_time" in comparison.metrics or (name in METRICS and METRICS[name].exact)
+        if is_due and name not in taken and not comparison.platform.simulated:
+            raise RecbenchError(f"gate: {name} was not taken: {why_absent(name, comparison, seen)}")

@@ -18,8 +18,7 @@ from pytest_recbench.records.baselines import metric_of
 from pytest_recbench.records.files import is_stream, write_file
 from pytest_recbench.records.results import BenchmarkResult, Report
 from pytest_recbench.report import outputs, rankings, table
-from pytest_recbench.report.account import account_lines
-from pytest_recbench.report.remarks import tally
+from pytest_recbench.report.account import account_lines, headline
 from pytest_recbench.report.wording import printable
 
 _COLOURS = {
@@ -111,6 +110,7 @@ class Summary:
     def _change_baselines(self, finished: bool) -> None:
         with self._noting_errors():
             self._changes.flush()
+            self._changes.drop_former_names(self.ledger.outlook.former_names)
             if self._options.prune and finished:
                 unwanted = self.ledger.unwanted_baselines()
                 self._changes.prune(unwanted)
@@ -152,7 +152,9 @@ class Summary:
         errors = report.errors if report else []
         if not (results or remarks or errors):
             return
-        terminalreporter.write_sep("=", f"recbench: {tally(results)}" if results else "recbench")
+        terminalreporter.write_sep(
+            "=", f"recbench: {headline(report)}" if results and report else "recbench"
+        )
         if results:
             pairing = self._options.pairing
             against = pairing.compared_with if pairing else self._baselines()
@@ -209,6 +211,6 @@ def _reasons_to_update(results: list[BenchmarkResult]) -> dict[str, list[str]]:
         if new:
             what = "" if any(one.exact for one in new) else " for time and memory on this machine"
             reasons[f"To record baselines{what}"].append(result.id)
-        elif "improved" in verdicts:
+        elif result.verdict == "improved":
             reasons["To hold on to the improvement"].append(result.id)
     return reasons

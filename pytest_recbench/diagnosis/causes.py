@@ -5,11 +5,12 @@ from dataclasses import replace
 
 from pytest_recbench.diagnosis.contributors import Change, changes, is_layer, is_optimizer
 from pytest_recbench.diagnosis.labels import OTHER
-from pytest_recbench.diagnosis.sites import CountedCause, counted_causes
+from pytest_recbench.diagnosis.sites import CountedCause, counted_causes, largest_holders
 from pytest_recbench.diagnosis.stated import Clues, slowdown, stated_causes, waits_for_data
 from pytest_recbench.gate.comparison import Comparison
 from pytest_recbench.gate.differences import version_changes
 from pytest_recbench.records.baselines import Entry
+from pytest_recbench.records.metrics import PEAK
 from pytest_recbench.records.profiles import Activity, Profile
 from pytest_recbench.records.results import MetricResult
 from pytest_recbench.stack import LIBRARIES
@@ -43,12 +44,13 @@ def diagnose(comparison: Comparison, clues: Clues) -> list[str]:
     timings = comparison.timing.reference or comparison.baselines.get("timings")
     counted = counted_causes(counters.entry, metrics) if counters else []
     counted = [_with_phase(cause, new.profile) if new.profile else cause for cause in counted]
+    context = largest_holders(metrics[PEAK]) if PEAK in regressed else []
     if not (timings and "step_time" in metrics and metrics["step_time"].baseline is not None):
-        return [*lines, *map(str, counted)]
+        return [*lines, *map(str, counted), *context]
 
     old = timings.entry
     lines += stated_causes(timings, new, metrics, clues)
-    context = [f"upgraded: {one}" for one in version_changes(old, new, (*LIBRARIES, "python"))]
+    context += [f"upgraded: {one}" for one in version_changes(old, new, (*LIBRARIES, "python"))]
     if not (old.profile and new.profile):
         lines += map(str, counted)
         return [*lines, *context]

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from pytest_recbench.records.baselines import Entry, Reading
+from pytest_recbench.records.baselines import Entry, Reading, metric_of
 from pytest_recbench.records.counts import Site
 from pytest_recbench.records.results import MetricResult
 from pytest_recbench.units import quantity
@@ -21,6 +21,8 @@ _SUBJECTS = {
     "collective_bytes": "a larger {parts}",
     "gc_collections": "a full run of the garbage collector",
     "retained_bytes": "a memory leak, through {parts}",
+    "child_retained_bytes": "the memory of child processes keeps growing; they were started",
+    "peak_tensor_bytes": "more live tensors, from {parts}",
     "host_reads": "a host read: {parts}",
     "flops": "more arithmetic, in {parts}",
     "allocated_bytes": "new tensors, from {parts}",
@@ -31,6 +33,8 @@ _FIGURES = {
     "collective_bytes": "{} sent",
     "allocated_bytes": "{} allocated",
     "retained_bytes": "{} kept by every step",
+    "child_retained_bytes": "{} with every step",
+    "peak_tensor_bytes": "{} at the peak",
     "ops": "{} operators",
     "python_calls": "{} Python calls",
     "host_reads": "{} reads",
@@ -63,7 +67,9 @@ class CountedCause:
 
 
 def counted_causes(old: Entry, metrics: Mapping[str, MetricResult]) -> list[CountedCause]:
-    regressed = {name for name, m in metrics.items() if m.gated and m.verdict == "regressed"}
+    regressed = {
+        name for name, m in metrics.items() if m.verdict == "regressed" and _matters(name, m)
+    }
     causes: dict[object, CountedCause] = {}
     if (
         "pipelined_modules" in regressed
@@ -88,6 +94,17 @@ def counted_causes(old: Entry, metrics: Mapping[str, MetricResult]) -> list[Coun
             if not any(figure.split()[-1] == known.split()[-1] for known in cause.figures):
                 cause.figures.append(figure.removesuffix("s") if site.total == 1 else figure)
     return list(causes.values())[:_SHOWN]
+
+
+def largest_holders(peak: Reading) -> list[str]:
+    """Name the lines whose tensors take the most at the peak. Any of them may be kept too long."""
+    sites = sorted((site for site in peak.sites if site.line), key=lambda site: -site.total)
+    return [f"alive at the peak: {quantity(s.total, 'B')} from {s.line}" for s in sites[:_SHOWN]]
+
+
+def _matters(name: str, metric: MetricResult) -> bool:
+    """A counter that stands in for time explains a slowdown, although it does not fail."""
+    return metric.gated or metric_of(name, metric).work
 
 
 def _grown(old: Entry, name: str, new: Reading) -> list[Site]:

@@ -1,7 +1,7 @@
 """The account of a run: every expected benchmark ends as checked, as allowed, or as missing."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 
@@ -19,7 +19,8 @@ from pytest_recbench.records.results import (
 )
 from pytest_recbench.units import plural
 
-_STRICT = "--recbench-strict"
+_STRICT = "--recbench-strict: "
+_UNCHECKED = "not checked: "
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,8 @@ class RunFacts:
     """The selected benchmarks that the baselines or the paired revision have. Each has the reason
     to give if nothing more is heard of it."""
     orphans: Sequence[str] = ()
+    optional: Collection[str] = ()
+    """Those of both that only a strict run answers for, such as for want of devices."""
     deselected: Sequence[str] = ()
     failed: Sequence[str] = ()
     """Every test that failed, whether it is a benchmark or not."""
@@ -50,17 +53,23 @@ def build_report(
     missing = {}
     for test_id, reason in _missing(results, policy, facts):
         allowance = allowing_all(facts.allowances, test_id)
+        is_due = policy.strict or (policy.enforces and test_id not in facts.optional)
         missing[test_id] = Missing(
             reason=reason,
             allowed_by=allowance.permission if allowance else None,
-            fails=policy.strict and not allowance,
+            fails=is_due and not allowance,
         )
     ids = {result.id for result in results}
     used = [one for result in results for one in result.allowed.values()]
     used += [one.allowed_by for one in missing.values() if one.allowed_by]
     errors = list(facts.errors)
+    failing = [one for one in missing.values() if one.fails]
+    if any(one.reason == GONE for one in failing):
+        errors.append(f"{_UNCHECKED}there are baselines whose test is gone")
+    if count := sum(one.reason != GONE for one in failing):
+        errors.append(f"{_UNCHECKED}{plural(count, 'benchmark')}")
     if policy.strict:
-        errors += [f"{_STRICT}: {one}" for one in _breaches(results, missing, policy, facts)]
+        errors += [_STRICT + one for one in _breaches(results, missing, policy, facts)]
     return Report(
         format=REPORT_FORMAT,
         benchmarks=list(results),
@@ -82,7 +91,7 @@ def build_report(
 
 def own_errors(report: Report) -> list[str]:
     """Those of the run itself, which no other comparison of its results would find again."""
-    return [error for error in report.errors if not error.startswith(f"{_STRICT}: ")]
+    return [error for error in report.errors if not error.startswith((_STRICT, _UNCHECKED))]
 
 
 def _missing(
@@ -110,11 +119,6 @@ def _breaches(
     policy: Policy,
     facts: RunFacts,
 ) -> Iterator[str]:
-    failing = [one for one in missing.values() if one.fails]
-    if any(one.reason == GONE for one in failing):
-        yield "there are baselines whose test is gone"
-    if count := sum(one.reason != GONE for one in failing):
-        yield f"{plural(count, 'benchmark')} went unchecked"
     yield from _idle_sweeps(results, facts)
     # A paired revision cannot be asked to hold a project's first benchmark.
     accounted = any(r.was_checked or r.allowed or r.compared_with.paired for r in results)

@@ -10,7 +10,7 @@ from typing import Protocol
 from pytest_recbench.errors import RecbenchError
 from pytest_recbench.ids import function_of
 from pytest_recbench.records.account import Permission
-from pytest_recbench.records.baselines import metric_of
+from pytest_recbench.records.baselines import Criteria, metric_of
 from pytest_recbench.records.metrics import METRICS, PHASE, Metric
 from pytest_recbench.records.results import Gap, MetricResult
 from pytest_recbench.settings.values import metric_name
@@ -32,6 +32,7 @@ class Allows(Protocol):
     def permission(self) -> Permission: ...
     def covers_change(self, name: str, metric: MetricResult) -> bool: ...
     def covers_gap(self, name: str, gap: Gap) -> bool: ...
+    def sets(self, criteria: Criteria | None) -> bool: ...
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,9 @@ class Allowance:
         """A bound cannot be checked on a metric that was not compared."""
         return self.metric in (None, as_word(name)) and self.bound == math.inf
 
+    def sets(self, criteria: Criteria | None) -> bool:
+        return False
+
 
 def as_word(metric: str) -> str:
     """A phase's name may have spaces, which in an allowance would end it."""
@@ -84,11 +88,7 @@ def _leader(metric: Metric) -> str | None:
 
 def worsening(name: str, metric: MetricResult) -> float:
     """The best estimate. A rise from zero and a changed plan have no size, so exceed any bound."""
-    change = metric.change
-    if metric.judged:
-        before, now = metric.judged
-        change = now / before - 1 if before else None
-    return math.inf if change is None else metric_of(name, metric).worsening(change)
+    return math.inf if metric.change is None else metric_of(name, metric).worsening(metric.change)
 
 
 def parse_allowance(text: str, source: str) -> Allowance:

@@ -1,71 +1,52 @@
 """Several launches of one side, as one set of readings."""
 
-import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
 from statistics import fmean, median
 
 from pytest_recbench.gate import recorded
 from pytest_recbench.gate.launches import LaunchData
-from pytest_recbench.gate.tallies import counter_readings, highest_count
+from pytest_recbench.gate.tallies import counter_readings
 from pytest_recbench.records.baselines import Entry, Reading, Stalls, metric_of
 from pytest_recbench.records.metrics import METRICS
-from pytest_recbench.units import quantity, rounded
+from pytest_recbench.units import rounded
 
 
-@dataclass(frozen=True)
-class Combined:
-    """The readings of several launches."""
+def combine(
+    launches: Sequence[LaunchData], timed: Sequence[LaunchData], named: Collection[str] = ()
+) -> Entry:
+    """Take the counters from `launches`, and the time and memory from those in `timed`.
 
-    entry: Entry
-    unstable_minima: dict[str, Reading]
-    """The least that each counter came to which did not repeat."""
-
-
-def combine(launches: Sequence[LaunchData], timed: Sequence[LaunchData]) -> Combined:
-    """Take the counters from `launches`, and the time and memory from those in `timed`."""
+    A time of zero is left out, unless it is `named`.
+    """
     first = launches[0]
     counts = [launch.counts for launch in launches if launch.counts]
-    counters, unstable = counter_readings(counts)
-    readings = _measured(timed) | counters
-    most = {name: highest_count(counts, name) for name in unstable}
+    readings = _measured(timed, named) | counter_readings(counts)
     measured = recorded.by_launch(timed)
     for name, figures in recorded.by_launch(launches).items():
-        metric = metric_of(name, figures[0])
-        if not metric.exact:
-            readings[name] = recorded.over_launches(name, measured.get(name, figures))
-            continue
-        readings[name] = recorded.over_launches(name, figures)
-        values = sorted(one.value for one in figures)
-        if values[0] != values[-1]:
-            unstable[name] = " to ".join(quantity(values[end], metric.unit) for end in (0, -1))
-            most[name] = values[0] if metric.higher_is_better else values[-1]
-    if any(launch.plan != first.plan for launch in launches):
-        unstable["plan"] = "it differs between launches"
-    elif first.plan:
+        is_exact = metric_of(name, figures[0]).exact
+        readings[name] = recorded.over_launches(
+            name, figures if is_exact else measured.get(name, figures)
+        )
+    if first.plan and all(launch.plan == first.plan for launch in launches):
         readings["plan"] = Reading.of_plan(first.plan)
-    unstable_minima = {name: readings.pop(name) for name in unstable if name in readings}
-    entry = Entry(
+    return Entry(
         **first.conditions.conditions(),
         metrics=readings,
-        unstable=unstable,
-        unstable_most=most,
         profile=next((launch.profile for launch in launches[::-1] if launch.profile), None),
     )
-    return Combined(entry, unstable_minima)
 
 
-def _measured(launches: Sequence[LaunchData]) -> dict[str, Reading]:
+def _measured(launches: Sequence[LaunchData], named: Collection[str]) -> dict[str, Reading]:
     # Earlier tests can leave memory or caches behind, so fresh processes have the last word.
     fresh = [launch for launch in launches if not launch.reused] or launches
     every, own = ([launch.figures() for launch in some] for some in (launches, fresh))
+    taken = [name for figures in every for name in figures]
     readings = {}
-    for name in dict.fromkeys([*METRICS, *(name for figures in every for name in figures)]):
+    for name in dict.fromkeys([*filter(taken.count, METRICS), *taken]):
         metric = metric_of(name)
-        values = [figures.get(name, 0.0) for figures in (every if metric.timed else own)]
-        if any(values) and (metric.floor or all(values)):
-            values = [rounded(value or metric.floor) for value in values]
-            value = rounded(math.exp(median(map(math.log, values))))
+        values = [rounded(figures.get(name, 0.0)) for figures in (every if metric.timed else own)]
+        if all(values) or (metric.least_change and (any(values) or name in named)):
+            value = rounded(median(values))
             readings[name] = Reading(value=value, unit=metric.unit, launches=values)
     if setup := readings.get("setup_time"):
         setup.sites, setup.reused = fresh[-1].setup_sites.get("setup_time", []), launches[0].reused

@@ -1,14 +1,15 @@
-"""One benchmark's readings against its baselines, metric by metric."""
+"""One benchmark's readings against its reference, metric by metric."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from pytest_recbench.gate import differences, excuses
+from pytest_recbench.gate import differences
 from pytest_recbench.gate.counted import judge_count
 from pytest_recbench.gate.identity import Identity
 from pytest_recbench.gate.policy import Rules
-from pytest_recbench.gate.timing import NOTHING, Finding, Timing, against_stored
+from pytest_recbench.gate.timing import Timing, against_stored
+from pytest_recbench.gate.verdicts import NOTHING, Finding
 from pytest_recbench.records.baselines import Baseline, Entry, Reading, metric_of, metrics_of
 from pytest_recbench.records.metrics import METRICS, PHASE, Kind, Metric
 from pytest_recbench.records.platform import Platform
@@ -16,9 +17,7 @@ from pytest_recbench.records.results import MetricResult
 from pytest_recbench.stack import LIBRARIES
 from pytest_recbench.units import percent, quantity
 
-_UNSTABLE_MARGIN = 2.0
-"""A counter that varies by chance may exceed the most that its baseline saw, but not this far."""
-_OUTDATED = "an earlier release measured it in another way; --recbench-update replaces it"
+OUTDATED = "an earlier release measured it in another way; --recbench-update replaces it"
 
 
 @dataclass(frozen=True)
@@ -31,67 +30,115 @@ class Comparison:
     current: Entry
     platform: Platform
     baselines: Mapping[Kind, Baseline | None]
-    rules: Rules
+    own_rules: Rules
+    """As the test now has them."""
     timing: Timing = field(default_factory=Timing)
-    unstable_minima: Mapping[str, Reading] = field(default_factory=dict)
-    """The least that each unstable counter came to."""
     obstacle: str | None = None
     """Why nothing at all can be compared, such as a revision whose test fails."""
 
     @cached_property
     def metrics(self) -> dict[str, MetricResult]:
-        """An unstable counter is left out, unless even its least is a regression."""
-        metrics = {}
-        for name, finding in self._findings.items():
-            reading = self._readings[name]
-            if name in self.unstable_minima and finding.verdict != "regressed":
-                continue
-            gated = self.rules.gates(self.known[name], self.platform) and not self.excuse(name)
-            tolerance = self.rules.tolerance_of(name, reading)
-            metrics[name] = MetricResult(
-                **dict(reading), **vars(finding), gated=gated, tolerance=tolerance
+        return {
+            name: MetricResult(
+                **dict(reading),
+                **vars(self._findings[name]),
+                gated=self.rules.gates(self.known[name], self.platform) and not self.excuse(name),
+                tolerance=self.rules.tolerance_of(name, reading),
             )
-        return metrics
+            for name, reading in self.current.metrics.items()
+        }
 
     @cached_property
     def known(self) -> dict[str, Metric]:
         """The built-in metrics, and this test's own: its phases and what it records."""
-        known = METRICS | {n: metric_of(n) for n in self.rules.named if n.startswith(PHASE)}
+        known = METRICS | {n: metric_of(n) for n in self.own_rules.named if n.startswith(PHASE)}
         for baseline in filter(None, [*self.baselines.values(), self.timing.reference]):
             known |= metrics_of(baseline.entry.metrics)
-        return known | metrics_of(self._readings)
+        return known | metrics_of(self.current.metrics)
+
+    @property
+    def rules(self) -> Rules:
+        """Those in force: a change cannot loosen what its reference was held to."""
+        return self._held[0]
+
+    @cached_property
+    def _held(self) -> tuple[Rules, list[str]]:
+        rules, new = self.own_rules, self.current.criteria
+        old = self._reference.criteria if self._reference else None
+        is_accepted = rules.policy.updating or any(one.sets(new) for one in rules.allowances)
+        if is_accepted or not (old and new) or old == new:
+            return rules, []
+        return rules.held_to(old, new, self.known, self.platform)
 
     def excuse(self, name: str) -> str | None:
-        metric = self.known[name]
+        """Say why a gated metric cannot fail in this run, if so."""
+        metric, found = self.known[name], self._findings.get(name, NOTHING)
         if self.timing.not_timed and not metric.exact:
-            is_worse = self._findings.get(name, NOTHING).verdict == "regressed"
-            return None if is_worse else self.timing.not_timed
-        baseline = self._comparable(metric.kind)
-        if baseline is None or self.obstacle:
+            return None if found.verdict == "regressed" else self.timing.not_timed
+        if (old := self.baseline_entry(metric.kind)) is None:
             return None
-        if name in baseline.entry.unstable:
-            far_above = self._findings.get(name, NOTHING).verdict == "regressed"
-            return None if far_above else "it did not repeat when the baseline was recorded"
-        if name not in baseline.entry.metrics:
-            return None
-        if (
-            metric.work
-            and self._faster
-            and self._findings.get(name, NOTHING).verdict == "regressed"
-        ):
-            return "there is more of it, but the step is faster"
-        return excuses.other_environment(metric, baseline, self.current, self.platform)
+        if name in old.not_taken and not (name in old.metrics and name in self.current.metrics):
+            return "the latest update did not take it"
+        is_in_doubt = name not in self._findings or found.verdict in ("regressed", "inconclusive")
+        if is_in_doubt and self.is_left_to_the_clock(name) and self._clock_has_spoken:
+            return "it stands in for time, and the step was timed"
+        return self.other_environment(name) if name in old.metrics else None
+
+    def is_left_to_the_clock(self, name: str) -> bool:
+        """Tell whether a counter stands in for a time that is gated itself."""
+        rules, step_time = self.rules, METRICS["step_time"]
+        is_named = name in rules.tolerance or any(
+            name in (one.gate or ()) for one in (rules, rules.earlier) if one
+        )
+        return self.known[name].work and not is_named and rules.gates(step_time, self.platform)
 
     @cached_property
-    def _findings(self) -> dict[str, Finding]:
-        return {name: self._compare(self.known[name], one) for name, one in self._readings.items()}
+    def _clock_has_spoken(self) -> bool:
+        """It has not if nothing was timed, or if the step may well be slower and may not be."""
+        step = self._findings.get("step_time", NOTHING)
+        if step.change is None or self.timing.not_timed:
+            return False
+        return step.verdict != "inconclusive" or step.change <= self.rules.tolerance_of("step_time")
+
+    def other_environment(self, name: str) -> str | None:
+        """Say why a change of a counter is not the code's doing, if so."""
+        metric, new = self.known[name], self.current
+        if (baseline := self.baselines.get(metric.kind)) is None:
+            return None
+        old = baseline.entry
+        if metric.follows_libraries and (changes := differences.library_changes(old, new)):
+            return ", ".join(changes)
+        pythons = [".".join(one.versions.get("python", "").split(".")[:2]) for one in (old, new)]
+        if metric.follows_python and pythons[0] != pythons[1]:
+            return f"python {pythons[0]} → {pythons[1]}"
+        if metric.follows_gpu and baseline.platform.gpu != self.platform.gpu:
+            return f"the baseline is of {baseline.platform.gpu}"
+        return None
 
     @cached_property
-    def _faster(self) -> bool:
-        """Whether measured times, typical and mean alike, are surely below the baseline's."""
-        found = [self._findings.get(name, NOTHING) for name in ("step_time", "mean_step_time")]
-        highs = [finding.interval[1] for finding in found if finding.interval]
-        return bool(highs) and max(highs) < 0 and not self.platform.simulated
+    def workload_changes(self) -> list[str]:
+        """The settings, sizes and threads in which the benchmark differs from its reference."""
+        old, new = self._reference, self.current
+        if old is None:
+            return []
+        was, now = (Identity.of(one, self.platform, "counters") for one in (old, new))
+        changes = was.differences(now)
+        if old.threads and new.threads and old.threads != new.threads:
+            changes.append(f"threads {old.threads} → {new.threads}")
+        if old.batches and new.batches and old.batches.count != new.batches.count:
+            changes.append(f"batches in a step {old.batches.count} → {new.batches.count}")
+        return changes
+
+    def differences(self) -> list[str]:
+        """Say how the benchmark itself differs from its reference."""
+        found, edits = [], self._held[1]
+        if changes := self.workload_changes:
+            found.append(f"compared across {'; '.join(changes)}")
+        if self._size != 1:
+            found.append(f"judged per sample, as a step has {self._size:.3g} times as many")
+        if edits:
+            found.append(f"{'; '.join(edits)}: the reference's holds until an update")
+        return found
 
     def notes(self) -> list[str]:
         notes = []
@@ -105,26 +152,12 @@ class Comparison:
                 notes.append(f"counters were compared with those of {baseline.platform}")
             for name, old in baseline.entry.metrics.items():
                 new = self.metrics.get(name)
-                if new and new.gated and old.first and not self.is_interleaved(name):
+                if new and new.gated and old.first and not (new.interleaved or new.judged):
                     change = new.value / old.first - 1
                     if change * self.known[name].sign > new.tolerance:
                         first = quantity(old.first, old.unit)
                         notes.append(f"{name} is {percent(change)} on its first baseline, {first}")
         return list(dict.fromkeys(notes))
-
-    @cached_property
-    def _readings(self) -> dict[str, Reading]:
-        return {**self.current.metrics, **self.unstable_minima}
-
-    @cached_property
-    def _differences(self) -> dict[Kind, list[str]]:
-        found = {}
-        for kind, baseline in self.baselines.items():
-            if baseline is None:
-                continue
-            theirs = Identity.of(baseline.entry, baseline.platform, kind)
-            found[kind] = theirs.differences(Identity.of(self.current, self.platform, kind))
-        return found
 
     def baseline_entry(self, kind: Kind) -> Entry | None:
         """Return what the run is held to, if there is anything comparable."""
@@ -133,12 +166,39 @@ class Comparison:
         baseline = None if self.obstacle else self._comparable(kind)
         return baseline.entry if baseline else None
 
-    def is_interleaved(self, name: str) -> bool:
-        """Tell whether the metric's verdict rests on interleaved runs."""
-        return self._findings[name].interleaved
+    @property
+    def _reference(self) -> Entry | None:
+        return self.baseline_entry("counters") or self.baseline_entry("timings")
+
+    @cached_property
+    def _size(self) -> float:
+        return differences.size_ratio(self._reference or self.current, self.current)
+
+    def _mismatch(self, kind: Kind) -> list[str]:
+        """Say why a baseline cannot be compared with: its devices, machine or method differ."""
+        if (baseline := self.baselines.get(kind)) is None:
+            return []
+        if baseline.entry.method != self.current.method:
+            return [OUTDATED]
+        if baseline.entry.settings.get("hardware") != self.current.settings.get("hardware"):
+            return ["the hardware file has other figures"]
+        theirs, ours = (
+            Identity.of(self.current, one.model_copy(update={"threads": None}), kind).platform
+            for one in (baseline.platform, self.platform)
+        )
+        return theirs.differences(ours)
 
     def _comparable(self, kind: Kind) -> Baseline | None:
-        return None if self._differences.get(kind) else self.baselines.get(kind)
+        return None if self._mismatches.get(kind) else self.baselines.get(kind)
+
+    @cached_property
+    def _mismatches(self) -> dict[Kind, list[str]]:
+        return {kind: self._mismatch(kind) for kind in self.baselines}
+
+    @cached_property
+    def _findings(self) -> dict[str, Finding]:
+        readings = self.current.metrics
+        return {name: self._compare(self.known[name], one) for name, one in readings.items()}
 
     def _compare(self, metric: Metric, new: Reading) -> Finding:
         if self.obstacle:
@@ -146,54 +206,31 @@ class Comparison:
         stored = self._against_baseline(metric, new)
         if self.platform.repeats(metric):
             return stored
-        if stored.verdict == "incomparable" and self._differences.get("counters"):
+        if stored.verdict == "incomparable" and self._mismatches.get("counters"):
             return stored
-        return self.timing.judge(metric, self.rules.tolerance_of(metric.name, new), stored)
+        return self.timing.judge(metric, self.rules.tolerance_for(metric), stored, self._size)
 
     def _against_baseline(self, metric: Metric, new: Reading) -> Finding:
-        if different := self._differences.get(metric.kind):
-            return Finding("incomparable", different)
+        if mismatch := self._mismatches.get(metric.kind):
+            return Finding("incomparable", mismatch)
         baseline = self.baselines.get(metric.kind)
-        if baseline and metric.name in baseline.entry.unstable:
-            return _against_unstable(metric, new, baseline.entry)
         if baseline is None or metric.name not in baseline.entry.metrics:
-            return Finding("new")
-        old = baseline.entry.metrics[metric.name]
+            return NOTHING
+        entry = baseline.entry
+        old = entry.metrics[metric.name]
         if old.outdated != new.outdated:
-            return Finding("incomparable", [_OUTDATED], old.value)
+            return Finding("incomparable", [OUTDATED], old.value)
         if new.recorded and old.unit != new.unit:
             return Finding("incomparable", [f"unit of {metric.name} {old.unit!r} → {new.unit!r}"])
-        if self.platform.repeats(metric):
-            return self._compare_exact(metric, new, baseline.entry)
-        sample = self.timing.sample or self.current
-        if metric.name not in sample.metrics:
-            return NOTHING
-        tolerance = self.rules.tolerance_of(metric.name, new)
-        return against_stored(metric, sample, baseline.entry, tolerance)
-
-    def _compare_exact(self, metric: Metric, new: Reading, baseline: Entry) -> Finding:
-        old = baseline.metrics[metric.name]
         if new.shardings:
             # Neither better nor worse, but a different plan is for someone to accept.
             moved = differences.plan_differences(old, new)
             return Finding("regressed" if moved else "unchanged", moved, old.value)
-        detail = differences.part_differences(metric.name, baseline.metrics, self._readings)
-        counted = judge_count(metric, old, new, self.rules)
-        detail = [*counted.remarks, *detail]
-        if new.value and not old.value:
-            return Finding(counted.verdict, detail, 0.0)
-        change = new.value / old.value - 1 if old.value else 0.0
-        return Finding(
-            counted.verdict, detail, old.value, change, (change, change), judged=counted.judged
-        )
-
-
-def _against_unstable(metric: Metric, new: Reading, baseline: Entry) -> Finding:
-    most = baseline.unstable_most.get(metric.name)
-    if not most or metric.higher_is_better:
-        return NOTHING
-    if new.value <= _UNSTABLE_MARGIN * most + metric.least_change:
-        return NOTHING
-    detail = [f"the baseline did not repeat, but stayed within {baseline.unstable[metric.name]}"]
-    change = new.value / most - 1
-    return Finding("regressed", detail, most, change, (change, change))
+        if self.platform.repeats(metric):
+            found = judge_count(metric, old, new, self.rules, self._size)
+            parts = differences.part_differences(metric.name, entry.metrics, self.current.metrics)
+            return replace(found, detail=[*found.detail, *parts])
+        sample = self.timing.sample or self.current
+        if metric.name not in sample.metrics:
+            return NOTHING
+        return against_stored(metric, sample, entry, self.rules.tolerance_for(metric))

@@ -2,65 +2,91 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from statistics import fmean
 
+from pytest_recbench.gate.differences import explained_by_size
 from pytest_recbench.gate.policy import Rules
-from pytest_recbench.gate.verdicts import verdict
+from pytest_recbench.gate.stats.samples import margin_of_mean
+from pytest_recbench.gate.verdicts import Finding, verdict
 from pytest_recbench.records.baselines import Reading
 from pytest_recbench.records.metrics import Metric
-from pytest_recbench.records.results import Verdict
-from pytest_recbench.units import quantity
 
 
-@dataclass(frozen=True)
-class CountedChange:
-    verdict: Verdict
-    remarks: list[str]
-    judged: tuple[float, float] | None = None
-    """The figure that regressed most, before and now, if it did so by more than the value."""
-
-
-def judge_count(metric: Metric, old: Reading, new: Reading, rules: Rules) -> CountedChange:
-    """By the rank with the most, and by any other rank whose count has grown.
-
-    Parts that cost nothing are left out, unless the test gives the metric a tolerance of its own.
-    """
-    literal = metric.name in rules.tolerance
-    before, after = _figures(old, new, literal=literal)
+def judge_count(
+    metric: Metric, old: Reading, new: Reading, rules: Rules, size: float = 1.0
+) -> Finding:
+    """Compare two counts. The new one's step takes `size` times as many samples."""
     tolerance = rules.tolerance_of(metric.name, new)
+    # Parts that cost nothing are left out, unless the test gives the metric its own tolerance.
+    before, after = _by_rank(old, new, literal=metric.name in rules.tolerance)
+    margin, label = 0.0, ""
+    if old.by_pass or new.by_pass:
+        was, now, margin = _sampled(old, new)
+    else:
+        was, now = max(before), max(after)
+    scale = explained_by_size(metric, now / was if was else math.inf, size)
+    was *= scale
 
     def worsening(was: float, now: float) -> float:
         if abs(now - was) <= metric.least_change:
             return 0.0
-        return metric.worsening(now / was - 1) if was else metric.sign * math.inf
+        return (
+            metric.worsening(now / was - 1) if was else metric.sign * math.copysign(math.inf, now)
+        )
 
-    figures = {"without views": (max(before), max(after))}
     # Work that has only moved from one rank to another is no more work.
-    if metric.sign * (sum(after) - sum(before)) > 0:
-        pairs = enumerate(zip(before, after, strict=True))
-        figures |= {f"on rank {rank}": pair for rank, pair in pairs}
-    label = max(figures, key=lambda one: worsening(*figures[one]))
-    worst = worsening(*figures[label])
-    if verdict(worst, worst, worst, tolerance) != "regressed":
-        overall = worsening(max(before), max(after))
-        return CountedChange(verdict(overall, overall, overall, tolerance), [])
-    # The values alone may understate the change, and even read as one within the tolerance.
-    understated = worst > worsening(old.value, new.value)
-    remarks = [f"{label}: {_moved(*figures[label], metric)}"] if understated else []
-    if new.by_pass:
-        each = ", ".join(quantity(value, metric.unit) for value in new.by_pass)
-        remarks.append(f"it varies from step to step, alike in every launch: {each}")
-    return CountedChange("regressed", remarks, figures[label] if understated else None)
+    if not (old.by_pass or new.by_pass) and metric.sign * (sum(after) - scale * sum(before)) > 0:
+        for rank, (one, other) in enumerate(zip(before, after, strict=True)):
+            if worsening(scale * one, other) > max(tolerance, worsening(was, now)):
+                was, now, label = scale * one, other, f"on rank {rank}"
+    low, high = sorted(worsening(was, now + sign * margin) for sign in (-1, 1))
+    change = now / was - 1 if was else None if now else 0.0
+    return Finding(
+        verdict(worsening(was, now), low, high, tolerance),
+        detail=[label] if label else [],
+        baseline=old.value,
+        change=change,
+        interval=None if change is None else _around(change, margin / (was or 1)),
+        judged=None if (was, now) == (old.value, new.value) else (was, now),
+    )
 
 
-def _moved(was: float, now: float, metric: Metric) -> str:
-    return f"{quantity(was, metric.unit)} → {quantity(now, metric.unit)}"
+def _around(change: float, margin: float) -> tuple[float, float]:
+    return max(-1.0, change - margin), change + margin
 
 
-def _figures(
+def _sampled(old: Reading, new: Reading) -> tuple[float, float, float]:
+    """Return the two means over the passes that both have, and the margin of their difference.
+
+    A pass is compared with that of the same steps, so equal batches cancel.
+    """
+    before, after = (
+        one.by_pass or [max(one.costly_by_rank or [one.value])] * max(2, one.passes)
+        for one in (old, new)
+    )
+    common = min(len(before), len(after))
+    periods = sorted((one.period or math.inf) if one.by_pass else 1 for one in (old, new))
+    if periods[0] == 1 and periods[1] <= common:
+        # Work at a fixed period is known exactly.
+        return fmean(before[-int(periods[1]) :]), fmean(after[-int(periods[1]) :]), 0.0
+    if periods[0] == 1 and len({a - b for a, b in zip(after, before, strict=False)}) > 1:
+        # One side may only have looked constant, so it is taken to scatter as the other does.
+        varying, constant = (before, after) if old.by_pass else (after, before)
+        margin = margin_of_mean(varying) * math.sqrt(1 + len(varying) / len(constant))
+        return fmean(before), fmean(after), margin
+    before, after = before[:common], after[:common]
+    if old.period and new.period:
+        # Batches that come round again are no further evidence.
+        distinct = math.lcm(old.period, new.period)
+        before, after = before[-distinct:], after[-distinct:]
+    differences = [now - was for was, now in zip(before, after, strict=True)]
+    return fmean(before), fmean(after), margin_of_mean(differences)
+
+
+def _by_rank(
     old: Reading, new: Reading, *, literal: bool
 ) -> tuple[Sequence[float], Sequence[float]]:
-    """What to compare, for as many ranks on one side as on the other."""
+    """Return the counts of as many ranks on one side as on the other."""
     before, after = (
         (None if literal else one.costly_by_rank) or one.by_rank or [one.value]
         for one in (old, new)

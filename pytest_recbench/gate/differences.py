@@ -1,13 +1,35 @@
-"""What differs between two runs of a benchmark, in words."""
+"""What differs between two runs of a benchmark."""
 
 from collections import defaultdict
 from collections.abc import Mapping
+from statistics import median
 
 from pytest_recbench.records.baselines import Conditions, Reading
+from pytest_recbench.records.metrics import Metric
 from pytest_recbench.stack import LIBRARIES
 from pytest_recbench.units import quantity
 
 _SHOWN = 4
+
+
+def size_ratio(old: Conditions, new: Conditions) -> float:
+    """Return how many times as many samples a step takes now, as far as that is known."""
+    if old.samples and new.samples and old.samples != new.samples:
+        return new.samples / old.samples
+    if old.batches and new.batches and old.batches.count != new.batches.count:
+        return new.batches.rows / old.batches.rows
+    return 1.0
+
+
+def explained_by_size(metric: Metric, ratio: float, size: float) -> float:
+    """Return the part of a metric's `ratio` that is due to a step of `size` times the samples.
+
+    Time goes by the sample. Any other cost has changed only as far as it has both per step and
+    per sample, since some grow with the batch and some do not.
+    """
+    if not metric.per_step:
+        return 1.0
+    return size if metric.timed else median([1.0, size, ratio])
 
 
 def library_changes(old: Conditions, new: Conditions) -> list[str]:

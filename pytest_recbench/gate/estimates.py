@@ -6,7 +6,13 @@ from dataclasses import dataclass, replace
 
 from pytest_recbench.gate import recorded
 from pytest_recbench.gate.launches import LaunchData
-from pytest_recbench.gate.stats.intervals import Interval, Ratio, across_runs, scatter
+from pytest_recbench.gate.stats.intervals import (
+    Interval,
+    Ratio,
+    across_runs,
+    scatter,
+    shared_variance,
+)
 from pytest_recbench.gate.stats.stalls import variance_of_mean
 from pytest_recbench.records.baselines import Entry, Reading
 from pytest_recbench.records.metrics import Metric
@@ -35,21 +41,30 @@ class Pair:
     def ratio(self, metric: Metric) -> Ratio | None:
         """Compare the two launches. None if either lacks the metric."""
         new, old = (_figure(metric, launch) for launch in (self.candidate, self.reference))
-        if not (new and old):
+        if new is None or old is None:
             return None
         if metric.name == "peak_memory":
             new -= self.candidate.shared_memory - self.reference.shared_memory
-        whole = Ratio(metric.sign * math.log(max(new, metric.floor) / old))
-        if not metric.timed:
+        whole = Ratio(_log_ratio(metric, new, old))
+        if not metric.timed or (metric.least_change and not whole.center):
             return whole
-        ours, theirs = (_logs(launch.series()) for launch in (self.candidate, self.reference))
-        steps = Ratio.of_blocks([a - b for a, b in zip(ours, theirs, strict=False)])
+        steps = Ratio.of_blocks(self.log_ratios())
         if not self.together:
             # The machine may have changed its speed in between, as it does from block to block.
-            steps = replace(steps, variance=steps.variance + scatter(theirs) ** 2)
+            drift = scatter(_logs(self.reference.series()))
+            steps = replace(steps, variance=steps.variance + drift**2)
         is_plain_mean = metric.name == "mean_step_time" and self.candidate.has_stalls
-        is_step_time = metric.name in ("step_time", "mean_step_time") or metric.rate_of
-        return steps if is_step_time and not is_plain_mean else Ratio(whole.center, steps.variance)
+        if metric.name in ("step_time", "mean_step_time") and not is_plain_mean:
+            return steps
+        if metric.rate_of:
+            ours, theirs = (one.work()[metric.rate_of] for one in (self.candidate, self.reference))
+            return replace(steps, center=steps.center - math.log(ours / theirs))
+        return Ratio(whole.center, steps.variance)
+
+    def log_ratios(self) -> list[float]:
+        """Return the logarithm of the ratio of the step times in each block."""
+        ours, theirs = (_logs(launch.series()) for launch in (self.candidate, self.reference))
+        return [a - b for a, b in zip(ours, theirs, strict=False)]
 
 
 def interleaved(metric: Metric, pairs: Sequence[Pair]) -> Interval | None:
@@ -63,13 +78,26 @@ def interleaved(metric: Metric, pairs: Sequence[Pair]) -> Interval | None:
         )
         noise = sum(map(variance_of_mean, sides))
         ratios = [replace(ratio, variance=max(ratio.variance, noise)) for ratio in ratios]
-    return across_runs(ratios, metric.spread) if ratios else None
+    if not ratios:
+        return None
+    # Every run draws the same batches, so by how much those favour one side does not average out.
+    is_shared = metric.timed and pairs[0].candidate.other_batches
+    shared = shared_variance([pair.log_ratios() for pair in pairs]) if is_shared else 0.0
+    return across_runs(ratios, metric.spread, shared)
 
 
-def _figure(metric: Metric, launch: LaunchData) -> float:
+def _figure(metric: Metric, launch: LaunchData) -> float | None:
     if readings := recorded.by_launch([launch]).get(metric.name):
-        return max(readings[0].value, metric.floor)
-    return max(launch.figures().get(metric.name, 0.0), metric.floor)
+        return readings[0].value
+    return launch.figures().get(metric.name) or (0.0 if metric.least_change else None)
+
+
+def _log_ratio(metric: Metric, new: float, old: float) -> float:
+    """Return the change in cost. A zero is taken to be the least change."""
+    if abs(new - old) <= metric.least_change:
+        return 0.0
+    new, old = (value if value > 0 else metric.least_change or 1e-12 for value in (new, old))
+    return metric.sign * math.log(new / old)
 
 
 def against_stored(metric: Metric, current: Entry, stored: Entry) -> Interval:
@@ -79,13 +107,11 @@ def against_stored(metric: Metric, current: Entry, stored: Entry) -> Interval:
     if metric.name == "mean_step_time" and not (new.stalls and old.stalls):
         # Only one side, if any, has run long enough to show its stalls.
         new, old = steps[0] or new, steps[1] or old
-    now, before = (
-        max(value, metric.floor, 1e-12)
-        for value in (new.value - memory_left_out(new, old), old.value)
-    )
-    center = metric.sign * math.log(now / before)
+    center = _log_ratio(metric, new.value - memory_left_out(new, old), old.value)
+    if metric.least_change and not center and not new.recorded:
+        return Interval.around(0.0, 0.0)
     if not metric.timed:
-        launches = [_logs(one.launches, metric.floor) for one in (new, old) if one.launches]
+        launches = [_logs(one.launches, metric.least_change) for one in (new, old) if one.launches]
         noise = _SCATTERS * max(map(scatter, launches), default=0.0)
         return Interval.around(center, min(_WIDEST, 2 * metric.spread + noise))
     # A step that only waits does not care how fast the cores are.

@@ -1,56 +1,61 @@
 """Which of a benchmark's gated metrics went unchecked, and why."""
 
-from pytest_recbench.gate.comparison import Comparison
+from pytest_recbench.gate.comparison import OUTDATED, Comparison
 from pytest_recbench.records.baselines import Entry
 from pytest_recbench.records.metrics import PHASE
 from pytest_recbench.records.results import Observations, Unchecked
 
 
 def find_gaps(comparison: Comparison, seen: Observations) -> dict[str, Unchecked]:
-    """It goes by what the gate and the baseline expect, and not by what the run happens to have."""
+    """Find them by what the gate and the reference expect, and not by what the run has."""
     counted = comparison.baseline_entry("counters")
-    vanished = counted and _vanished_work(counted, comparison.current)
+    vanished = counted and vanished_work(counted, comparison.current)
     gaps = {}
     for name, definition in comparison.known.items():
         if comparison.rules.gates(definition, comparison.platform):
-            found = _when_taken if name in comparison.metrics else _when_absent
-            if gap := found(name, comparison, seen):
+            metric = comparison.metrics.get(name)
+            if vanished and metric and metric.verdict == "improved":
+                gaps[name] = Unchecked(gap="missing", reason=vanished)
+            elif gap := (_when_taken if metric else _when_absent)(name, comparison, seen):
                 gaps[name] = gap
-            elif vanished and (one := comparison.metrics.get(name)) and one.verdict == "improved":
-                gaps[name] = Unchecked(gap="vanished", reason=vanished)
     return gaps
 
 
-def _when_taken(name: str, comparison: Comparison, seen: Observations) -> Unchecked | None:
+def _when_taken(name: str, comparison: Comparison, _: Observations) -> Unchecked | None:
     metric = comparison.metrics[name]
     if excuse := comparison.excuse(name):
         return Unchecked(gap="excused", reason=excuse)
     if metric.verdict == "new" and name not in comparison.rules.limits:
         return Unchecked(gap="new", reason="there is nothing to compare it with")
-    if metric.verdict == "incomparable":
-        return Unchecked(gap="incomparable", reason="; ".join(metric.detail))
-    return None
+    if metric.verdict != "incomparable":
+        return None
+    # Figures of other devices or of another method are no reference, unless the test has left them.
+    is_due = comparison.baseline_entry("counters") or comparison.baseline_entry("timings")
+    is_due_too = comparison.obstacle or comparison.rules.left_its_devices
+    has_reference = (is_due or is_due_too) and metric.detail != [OUTDATED]
+    return Unchecked(gap="missing" if has_reference else "new", reason="; ".join(metric.detail))
 
 
 def _when_absent(name: str, comparison: Comparison, seen: Observations) -> Unchecked | None:
-    baseline = comparison.baseline_entry(comparison.known[name].kind)
-    expected = bool(baseline and name in baseline.metrics and name not in baseline.unstable)
-    if name in seen.unavailable and (excuse := comparison.excuse(name)):
+    metric, counted = comparison.known[name], comparison.baseline_entry("counters")
+    old = comparison.baseline_entry(metric.kind)
+    # Time has a reference wherever counters do: the code that gave those.
+    has_reference = (old and name in old.metrics) or (
+        counted and name in seen.unavailable and not metric.exact
+    )
+    if not (has_reference or name in seen.unavailable or name in (comparison.rules.gate or ())):
+        return None
+    if excuse := comparison.excuse(name):
         return Unchecked(gap="excused", reason=excuse)
-    if name in seen.unstable:
-        return Unchecked(gap="unstable", reason=seen.unstable[name], expected=expected)
-    named = comparison.rules.named if name.startswith(PHASE) else comparison.rules.gate or ()
-    if name in seen.unavailable or name in named:
-        return Unchecked(gap="unavailable", reason=why_absent(name, comparison, seen))
-    if baseline and name in baseline.not_taken:
-        return Unchecked(gap="excused", reason="the latest update did not take it either")
-    if expected:
-        return Unchecked(gap="missing", reason="the baseline has it, and this run did not take it")
-    return None
+    lacking_too = old and name in seen.unavailable
+    return Unchecked(
+        gap="missing" if has_reference else "excused" if lacking_too else "new",
+        reason=why_absent(name, comparison, seen),
+    )
 
 
 def why_absent(name: str, comparison: Comparison, seen: Observations) -> str:
-    """Of a metric that the test names, and that the run did not take."""
+    """Say why the run did not take a metric."""
     if name in seen.unavailable:
         return seen.unavailable[name]
     if name.startswith(PHASE):
@@ -58,11 +63,11 @@ def why_absent(name: str, comparison: Comparison, seen: Observations) -> str:
         return f"the timed steps ran {', '.join(phases) or 'no phase'}, and not this one"
     if name == "throughput" and not comparison.current.samples:
         return "it needs `samples`, the number that each rank takes in a step"
-    return "this benchmark or device does not have it"
+    return "this step does not have it on these devices"
 
 
-def _vanished_work(old: Entry, new: Entry) -> str | None:
-    """A step that no longer trains is faster by every measure, and is no improvement."""
+def vanished_work(old: Entry, new: Entry) -> str | None:
+    """Say what a step has stopped doing. It is then faster by every measure, and no better."""
     was, now = old.metrics.get("ops"), new.metrics.get("ops")
     flops = [entry.metrics["flops"].value for entry in (old, new) if "flops" in entry.metrics]
     share = flops[1] / flops[0] if len(flops) == 2 and flops[0] else 1.0

@@ -1,4 +1,4 @@
-"""When two runs are of the same benchmark. The gate and the history both go by this."""
+"""When two runs are of the same workload on the same platform."""
 
 import json
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ from pytest_recbench.settings.vocabulary import complete
 
 @dataclass(frozen=True)
 class Identity:
-    """What must be equal for two readings of one test to be comparable."""
+    """What is equal throughout a series of the history, and throughout a baseline's entry."""
 
     platform: Platform
     workload: str

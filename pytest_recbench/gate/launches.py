@@ -9,7 +9,7 @@ import numpy as np
 from pytest_recbench.gate.stats.stalls import describe_stalls
 from pytest_recbench.gate.stats.turns import Turn, trimmed_mean
 from pytest_recbench.gate.tallies import RankCounts, counter_readings
-from pytest_recbench.records.baselines import Conditions, Reading, metric_of
+from pytest_recbench.records.baselines import Conditions, Reading
 from pytest_recbench.records.counts import Site
 from pytest_recbench.records.measurement import (
     Histogram,
@@ -61,6 +61,8 @@ class LaunchData:
     peaks: dict[str, float] = field(default_factory=dict)
     has_stalls: bool = False
     """Whether its slow steps are taken to be the code's own, so that they count in the mean."""
+    other_batches: bool = False
+    """Whether the side beside it draws batches of other sizes, as with another seed."""
     calibration: float | None = None
     """The seconds that a fixed workload took after its steps."""
     overlap: OverlapDetail | None = None
@@ -94,7 +96,7 @@ class LaunchData:
         return seconds * stride, period and period * stride
 
     def figures(self) -> dict[str, float]:
-        """Return the measured metrics. A figure of zero is left out, unless it has a floor."""
+        """Return the measured metrics."""
         if not self.blocks:
             return {}
         figures = {name: fmean(self.series(name)) for name in self.blocks[-1]}
@@ -105,17 +107,14 @@ class LaunchData:
         figures |= {"setup_time": self.setup_time, "child_cpu_time": self.child_cpu_time}
         on_host = 0 if self.platform.device_type.accelerator else self.child_memory
         figures["peak_memory"] = self.peaks["peak_memory"] + on_host
-        work = self._work()
+        work = self.work()
         for name, metric in METRICS.items():
             if metric.rate_of and work.get(metric.rate_of):
                 figures[name] = work[metric.rate_of] / figures["step_time"]
-        return {
-            name: value
-            for name, value in figures.items()
-            if (name in METRICS or name.startswith(PHASE)) and (value or metric_of(name).floor)
-        }
+        return {n: value for n, value in figures.items() if n in METRICS or n.startswith(PHASE)}
 
-    def _work(self) -> dict[Work, float]:
+    def work(self) -> dict[Work, float]:
+        """Return what one step gets done, over all ranks."""
         work: dict[Work, float] = {}
         if self.conditions.samples:
             work["samples"] = self.conditions.samples * self.platform.world_size
@@ -169,7 +168,7 @@ class LaunchData:
 
     def measurement(self, counted: "LaunchData") -> Measurement:
         """Return what `recbench(step)` does: these figures, with the counters of `counted`."""
-        counters, _ = counter_readings([counted.counts] if counted.counts else [])
+        counters = counter_readings([counted.counts] if counted.counts else [])
         values = {name: value for name, value in self.figures().items() if value}
         values |= {name: reading.value for name, reading in counters.items()}
         return Measurement.of(values, self.detail(), counted.setup_times, counted.overlap)

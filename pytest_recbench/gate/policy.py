@@ -1,12 +1,12 @@
-"""What is gated, and what fails a test. `excuses` lists when a metric is let off."""
+"""What is gated, and what fails a test."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from pytest_recbench.gate.allowances import Allows
 from pytest_recbench.records.account import Permission
-from pytest_recbench.records.baselines import Reading, metric_of, metrics_of
+from pytest_recbench.records.baselines import Criteria, Reading, metric_of, metrics_of
 from pytest_recbench.records.metrics import PHASE, Metric
 from pytest_recbench.records.platform import Platform
 from pytest_recbench.records.results import (
@@ -14,7 +14,6 @@ from pytest_recbench.records.results import (
     ComparedWith,
     Gap,
     MetricResult,
-    Unchecked,
     Verdict,
 )
 
@@ -31,14 +30,14 @@ class Policy:
     updating: bool = False
 
     @property
-    def _enforces(self) -> bool:
+    def enforces(self) -> bool:
         return self.mode != "none" and not self.updating
 
     def fails_verdict(self, verdict: Verdict) -> bool:
         """Whether a gated metric with this verdict fails its test."""
         if verdict == "inconclusive":
-            return self._enforces and self.fail_inconclusive
-        return self._enforces and verdict == "regressed"
+            return self.enforces and self.fail_inconclusive
+        return self.enforces and verdict == "regressed"
 
     def fails_overflow(self, overflow: str | None) -> bool:
         """A model that does not fit has no figures to trust or to store, whatever the options."""
@@ -48,18 +47,11 @@ class Policy:
         """An update cannot move a limit, so it does not excuse one."""
         return self.mode != "none"
 
-    def fails_gap(self, unchecked: Unchecked, compared_with: ComparedWith) -> bool:
-        gap = unchecked.gap
-        if not self.strict:
-            return False
+    def fails_gap(self, gap: Gap, compared_with: ComparedWith) -> bool:
         if gap == "new":
             # A paired revision cannot be asked to hold what was added after it.
-            return self._enforces and not compared_with.paired
-        if gap in ("incomparable", "missing", "vanished"):
-            return self._enforces
-        if gap == "unstable":
-            return self._enforces and unchecked.expected
-        return gap == "unavailable"
+            return self.enforces and self.strict and not compared_with.paired
+        return self.enforces and gap == "missing"
 
 
 @dataclass(frozen=True)
@@ -74,11 +66,41 @@ class Rules:
     allowances: Sequence[Allows] = ()
     """Those that apply to this test."""
     limits: Mapping[str, float] = field(default_factory=dict)
+    left_its_devices: bool = False
+    """Whether the test asks for other devices than those of its baseline, which the run has."""
+    earlier: "Rules | None" = None
+    """The reference's, if its gate has metrics that this one has dropped."""
+
+    def held_to(
+        self, old: Criteria, new: Criteria, known: Mapping[str, Metric], platform: Platform
+    ) -> tuple["Rules", list[str]]:
+        """Return these rules with all undone that `new` has loosened, and those edits in words."""
+        was, now = (Rules(one.tolerance, one.gate, self.policy) for one in (old, new))
+        tolerance, limits, earlier, edits = dict(self.tolerance), dict(self.limits), None, []
+        for name, metric in known.items():
+            before, after = was.tolerance_for(metric), now.tolerance_for(metric)
+            if was.gates(metric, platform) and not now.gates(metric, platform):
+                earlier = was
+            if after > before and name in {*old.tolerance, *new.tolerance}:
+                tolerance.pop(name, None)
+                tolerance |= {name: before} if name in old.tolerance else {}
+                if was.gates(metric, platform) and not metric.tolerance_from:
+                    edits.append(f"tolerance of {name} {before * 100:g}% → {after * 100:g}%")
+            if name in old.limits:
+                limit = new.limits.get(name)
+                if limit is None or metric.sign * (limit - old.limits[name]) > 0:
+                    limits[name] = old.limits[name]
+                    edits.append(f"limit of {name} {'removed' if limit is None else 'eased'}")
+        if earlier:
+            gates = ("the default" if one.gate is None else list(one.gate) for one in (was, now))
+            edits.append("gate {} → {}".format(*gates))
+        return replace(self, tolerance=tolerance, limits=limits, earlier=earlier), edits
 
     @property
     def named(self) -> list[str]:
         """The metrics that the test's settings mention."""
-        return list(dict.fromkeys([*(self.gate or ()), *self.tolerance, *self.limits]))
+        earlier = self.earlier.named if self.earlier else ()
+        return list(dict.fromkeys([*(self.gate or ()), *self.tolerance, *self.limits, *earlier]))
 
     def allowing_change(self, name: str, metric: MetricResult) -> Permission | None:
         return next((a.permission for a in self.allowances if a.covers_change(name, metric)), None)
@@ -88,19 +110,23 @@ class Rules:
 
     def allowing_limit(self, name: str) -> Permission | None:
         """A bound is on a change, so only an allowance without one covers a limit."""
-        return self.allowing_gap(name, "unavailable")
+        return self.allowing_gap(name, "excused")
 
     def tolerance_of(self, name: str, reading: Reading | None = None) -> float:
-        metric = metric_of(name, reading)
-        leader = "step_time" if name.startswith(PHASE) else metric.tolerance_from
-        if name not in self.tolerance and leader:
+        return self.tolerance_for(metric_of(name, reading))
+
+    def tolerance_for(self, metric: Metric) -> float:
+        leader = "step_time" if metric.name.startswith(PHASE) else metric.tolerance_from
+        if metric.name not in self.tolerance and leader:
             return self.tolerance_of(leader)
-        return self.tolerance.get(name, metric.default_tolerance)
+        return self.tolerance.get(metric.name, metric.default_tolerance)
 
     def gates(self, metric: Metric, platform: Platform) -> bool:
         """Whether the metric is meant to be checked. It may still be excused."""
         if self.policy.mode == "counters" and not metric.exact:
             return False
+        if self.earlier and self.earlier.gates(metric, platform):
+            return True
         if self.gate is not None:
             return metric.name in self.gate
         if not platform.simulated:

@@ -1,6 +1,5 @@
 """The figures that a test records itself, over its ranks and launches, as readings."""
 
-import math
 from collections import defaultdict
 from collections.abc import Sequence
 from statistics import median
@@ -24,11 +23,11 @@ def by_launch(launches: Sequence[LaunchData]) -> dict[str, list[Reading]]:
 
 
 def over_launches(name: str, launches: Sequence[Reading]) -> Reading:
-    """An exact figure that does not repeat is taken at its best, as an unstable counter is."""
-    metric = metric_of(name, launches[0])
-    if metric.exact:
-        return min(launches, key=lambda reading: metric.sign * reading.value)
-    values = [max(reading.value, metric.floor) for reading in launches]
-    value = float(f"{math.exp(median(map(math.log, values))):.9g}")
-    update = {"value": value if value > metric.floor else 0.0, "launches": values}
+    """Return the median. An exact figure that does not repeat is a sample, as a counter is."""
+    values = [reading.value for reading in launches]
+    update: dict[str, object] = {"value": median(values)}
+    if not metric_of(name, launches[0]).exact:
+        update["launches"] = values
+    elif len(set(values)) > 1:
+        update["by_pass"] = values
     return launches[0].model_copy(update=update)

@@ -1,5 +1,6 @@
 """The one way to a result."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from pytest_recbench.gate.comparison import Comparison
@@ -12,6 +13,8 @@ from pytest_recbench.records.results import (
     ComparedWith,
     Observations,
     TestOutcome,
+    Unchecked,
+    Verdict,
 )
 
 
@@ -23,6 +26,8 @@ class Evidence:
     comparison: Comparison
     observations: Observations = field(default_factory=Observations)
     compared_with: ComparedWith = BASELINES
+    differences: Sequence[str] = ()
+    """From its reference, besides those that the readings show."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +59,7 @@ def build_result(evidence: Evidence, ending: Ending | None = None) -> BenchmarkR
     faults |= {
         name: rules.allowing_gap(name, why.gap)
         for name, why in unchecked.items()
-        if policy.fails_gap(why, evidence.compared_with)
+        if policy.fails_gap(why.gap, evidence.compared_with)
     }
     if policy.fails_limit():
         faults |= {name: rules.allowing_limit(name) for name in broken}
@@ -70,16 +75,28 @@ def build_result(evidence: Evidence, ending: Ending | None = None) -> BenchmarkR
         world_size=platform.world_size,
         platform=platform,
         compared_with=evidence.compared_with,
-        verdict="regressed" if seen.overflow or broken else worst(metrics.values()),
+        verdict="regressed" if seen.overflow or broken else _verdict(comparison, unchecked),
         outcome=ending.outcome,
         failing=failing,
         allowed={name: permission for name, permission in faults.items() if permission},
         unchecked=unchecked,
         limits=limits,
-        unstable_most=entry.unstable_most,
+        differences=[*evidence.differences, *comparison.differences()],
         error=ending.error,
         complete=ending.complete,
-        gate=rules.gate,
+        gate=comparison.own_rules.gate,
         metrics=metrics,
         profile=entry.profile,
     )
+
+
+def _verdict(comparison: Comparison, unchecked: Mapping[str, Unchecked]) -> Verdict:
+    metrics, known = comparison.metrics, comparison.known
+    found = worst(metrics.values())
+    if found != "regressed" and any(one.gap == "missing" for one in unchecked.values()):
+        return "incomparable"
+    if found == "improved" and "step_time" in metrics and not comparison.platform.simulated:
+        gains = [known[n] for n, one in metrics.items() if one.verdict == "improved" and one.gated]
+        if not any(one.memory or not one.exact for one in gains):
+            return "unchanged"
+    return found

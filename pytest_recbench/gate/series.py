@@ -18,7 +18,7 @@ from pytest_recbench.records.results import BenchmarkResult, Report
 
 @dataclass(frozen=True)
 class SeriesKey:
-    """Runs are one series if the gate would compare them with each other."""
+    """Runs are one series if they are of the same workload on the same platform."""
 
     id: str
     metric: str
@@ -84,7 +84,7 @@ def _points(file: Path) -> Iterator[tuple[SeriesKey, Point]]:
     for result in report.benchmarks:
         for name in metrics_of(result.metrics):
             metric = result.metrics[name]
-            if not metric.shardings and name not in result.unstable:
+            if not metric.shardings:
                 commit = result.commit or "no commit"
                 point = Point(
                     _aware(report.time), commit, metric.value, result.versions, metric.gated

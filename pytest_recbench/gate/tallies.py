@@ -4,62 +4,51 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 
-from pytest_recbench.gate.stats.recurrence import recurring_mean
+from pytest_recbench.gate.stats.samples import period_of
 from pytest_recbench.records.baselines import Reading
 from pytest_recbench.records.counts import Line, RankCount, Site
 from pytest_recbench.records.metrics import METRICS, Metric
-from pytest_recbench.units import quantity
+from pytest_recbench.units import quantity, rounded
 
 RankCounts = Mapping[str, RankCount]
 """All that one rank counted in one launch, by metric."""
-_TOO_FEW_FOR_PERIODS = 3
+_Ranks = Sequence[RankCount]
 
 
-def counter_readings(
-    launches: Sequence[Sequence[RankCounts]],
-) -> tuple[dict[str, Reading], dict[str, str]]:
-    """Each counter, and the range of those that do not repeat from one launch to the next.
-
-    Passes cover the same step numbers in every launch. So a counter whose passes differ, as with
-    batches of varying size, is still exact if each pass repeats. An unstable one is at its least.
-    """
-    readings, unstable = {}, {}
-    for name, metric in METRICS.items():
-        if not (launches and all(name in rank for ranks in launches for rank in ranks)):
-            continue
-        by_rank = [[counts[name] for counts in rank] for rank in zip(*launches, strict=True)]
-        erratic = [counts for counts in by_rank if not _repeats(metric, counts)]
-        if erratic:
-            seen = [total for count in erratic[0] for total in _totals(count)]
-            unstable[name] = (
-                f"{quantity(min(seen), metric.unit)} to {quantity(max(seen), metric.unit)}"
-            )
-        varies = not erratic and not all(_agree(metric, _totals(counts[0])) for counts in by_rank)
-        readings[name] = _reading(metric, by_rank, varies=varies)
-    return readings, unstable
+def counter_readings(launches: Sequence[Sequence[RankCounts]]) -> dict[str, Reading]:
+    """Return each counter. One that differs between passes, or between launches, is a sample."""
+    return {metric.name: _reading(metric, counts) for metric, counts in _by_metric(launches)}
 
 
-def recurring(counts: RankCounts) -> dict[str, RankCount]:
-    """A loop's many passes as one, which holds the work that recurs within them."""
-    folded = dict(counts)
-    for name, count in counts.items():
-        if len(count.passes) > _TOO_FEW_FOR_PERIODS:
-            parts = {part for totals in count.passes for part in totals}
-            means = {
-                part: recurring_mean([totals.get(part, 0) for totals in count.passes])
-                for part in sorted(parts)
-            }
-            folded[name] = count.model_copy(update={"passes": [means]})
-    return folded
+def unstable_counters(launches: Sequence[Sequence[RankCounts]]) -> dict[str, str]:
+    """Return the range of each counter that differs between launches at the same steps."""
+    unstable = {}
+    for metric, counts in _by_metric(launches):
+        series = list(map(_series, counts))
+        if not all(_agree(metric, same) for same in zip(*series, strict=False)):
+            ends = min(map(min, series)), max(map(max, series))
+            unstable[metric.name] = " to ".join(quantity(end, metric.unit) for end in ends)
+    return unstable
 
 
-def highest_count(launches: Sequence[Sequence[RankCounts]], name: str) -> float:
-    """The most that any rank counted per step, in any pass."""
-    return max(total for ranks in launches for rank in ranks for total in _totals(rank[name]))
+def _by_metric(launches: Sequence[Sequence[RankCounts]]) -> list[tuple[Metric, list[_Ranks]]]:
+    return [
+        (metric, [[rank[name] for rank in ranks] for ranks in launches])
+        for name, metric in METRICS.items()
+        if launches and all(name in rank for ranks in launches for rank in ranks)
+    ]
 
 
-def _totals(count: RankCount) -> list[float]:
-    return [sum(parts.values()) / count.steps for parts in count.passes]
+def _totals(count: RankCount, free: Sequence[str] = ()) -> list[float]:
+    return [
+        sum(amount for part, amount in parts.items() if part not in free) / count.steps
+        for parts in count.passes
+    ]
+
+
+def _series(ranks: _Ranks) -> list[float]:
+    """Return each pass's count per step, on the rank with the most, without what is free."""
+    return list(map(max, zip(*(_totals(count, count.free) for count in ranks), strict=True)))
 
 
 def _agree(metric: Metric, values: Sequence[float]) -> bool:
@@ -69,22 +58,29 @@ def _agree(metric: Metric, values: Sequence[float]) -> bool:
     return max(values) - min(values) <= (slack if metric.jitters else 0)
 
 
-def _repeats(metric: Metric, launches: Sequence[RankCount]) -> bool:
-    return all(_agree(metric, same_pass) for same_pass in zip(*map(_totals, launches), strict=True))
-
-
-def _reading(metric: Metric, by_rank: Sequence[Sequence[RankCount]], *, varies: bool) -> Reading:
-    """`by_rank` holds each rank's launches."""
-    chosen = [launches[0] if varies else _lowest_pass(launches) for launches in by_rank]
-    values = [fmean(_totals(count)) for count in chosen]
+def _reading(metric: Metric, launches: Sequence[_Ranks]) -> Reading:
+    longest = max(launches, key=lambda ranks: len(ranks[0].passes))
+    series, period, chosen = _series(longest), None, list(longest)
+    if not _agree(metric, series):
+        period = period_of(series[longest[0].first_in_a_row :])
+        chosen = [_with(count, count.passes[-(period or len(series)) :]) for count in longest]
+    elif _agree(metric, means := [fmean(_series(ranks)) for ranks in launches]):
+        series = []
+        if metric.jitters:
+            chosen = list(map(_lowest_pass, zip(*launches, strict=True)))
+    else:
+        series = means
+    values = [(max if metric.is_peak else fmean)(_totals(count)) for count in chosen]
     most = chosen[values.index(max(values))]
     free = sorted({part for count in chosen for part in count.free})
-    costly = [sum(n for part, n in _parts(count).items() if part not in free) for count in chosen]
+    costly = [fmean(_totals(count, free)) for count in chosen]
     return Reading(
         value=max(values),
         unit=metric.unit,
         by_rank=values if len(set(values)) > 1 else [],
-        by_pass=_totals(most) if varies else [],
+        passes=len(longest[0].passes),
+        by_pass=list(map(rounded, series)),
+        period=period,
         parts={part: amount for part, amount in _parts(most).items() if part and amount},
         free=free,
         backward=max((c.backward for c in chosen if c.backward is not None), default=None),
@@ -93,10 +89,14 @@ def _reading(metric: Metric, by_rank: Sequence[Sequence[RankCount]], *, varies: 
     )
 
 
+def _with(count: RankCount, passes: Sequence[Mapping[str, float]]) -> RankCount:
+    return count.model_copy(update={"passes": passes})
+
+
 def _lowest_pass(launches: Sequence[RankCount]) -> RankCount:
     passes = [(count, parts) for count in launches for parts in count.passes]
     count, parts = min(passes, key=lambda found: sum(found[1].values()))
-    return count.model_copy(update={"passes": [parts]})
+    return _with(count, [parts])
 
 
 def _parts(count: RankCount) -> dict[str, float]:

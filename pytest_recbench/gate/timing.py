@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from pytest_recbench.gate import estimates
+from pytest_recbench.gate.differences import explained_by_size, size_ratio
 from pytest_recbench.gate.estimates import Pair
 from pytest_recbench.gate.stats.intervals import Interval
-from pytest_recbench.gate.verdicts import verdict
+from pytest_recbench.gate.verdicts import NOTHING, Finding, verdict
 from pytest_recbench.records.baselines import Baseline, Entry
 from pytest_recbench.records.metrics import Metric
 from pytest_recbench.records.results import Verdict
@@ -15,22 +16,6 @@ from pytest_recbench.units import quantity
 
 _OUTSIDE = "the cause is outside the repository: a library, a driver, a variable or the data"
 _CLEARED: tuple[Verdict, ...] = ("unchanged", "improved")
-
-
-@dataclass(frozen=True)
-class Finding:
-    """The part of a `MetricResult` that comes from comparing."""
-
-    verdict: Verdict
-    detail: list[str] = field(default_factory=list)
-    baseline: float | None = None
-    change: float | None = None
-    interval: tuple[float, float] | None = None
-    judged: tuple[float, float] | None = None
-    interleaved: bool = False
-
-
-NOTHING = Finding("new")
 
 
 @dataclass(frozen=True)
@@ -54,9 +39,9 @@ class Timing:
     obstacle: str | None = None
     """Why the reference could not be run."""
 
-    def judge(self, metric: Metric, tolerance: float, stored: Finding) -> Finding:
+    def judge(self, metric: Metric, tolerance: float, stored: Finding, size: float) -> Finding:
         """Choose between the interleaved runs and `stored`, which is what stored figures say."""
-        paired = self._interleaved(metric, tolerance)
+        paired = self._interleaved(metric, tolerance, size)
         if paired and paired.verdict == "regressed":
             return paired
         if not (self.has_commit or paired):
@@ -79,12 +64,16 @@ class Timing:
             return Finding("incomparable", [why])
         return paired or (stored if stored.verdict in _CLEARED else NOTHING)
 
-    def _interleaved(self, metric: Metric, tolerance: float) -> Finding | None:
+    def _interleaved(self, metric: Metric, tolerance: float, size: float) -> Finding | None:
         old = self.reference and self.reference.entry.metrics.get(metric.name)
         if not (old and (interval := estimates.interleaved(metric, self.pairs))):
             return None
-        found = _finding(metric, interval, old.value, tolerance, final=self.final)
-        if found.verdict == "regressed" and math.expm1(interval.low) <= tolerance:
+        found = _finding(metric, interval, old.value, tolerance, size, final=self.final)
+        if (
+            found.verdict == "regressed"
+            and found.interval
+            and min(map(metric.worsening, found.interval)) <= tolerance
+        ):
             why = "when the runs ended, it was surely worse, and estimated beyond the tolerance"
             found = replace(found, detail=[*found.detail, why])
         return replace(found, interleaved=True)
@@ -92,9 +81,8 @@ class Timing:
 
 def against_stored(metric: Metric, current: Entry, stored: Entry, tolerance: float) -> Finding:
     new, old = current.metrics[metric.name], stored.metrics[metric.name]
-    found = _finding(
-        metric, estimates.against_stored(metric, current, stored), old.value, tolerance
-    )
+    interval = estimates.against_stored(metric, current, stored)
+    found = _finding(metric, interval, old.value, tolerance, size_ratio(stored, current))
     shift = estimates.memory_left_out(new, old)
     if found.verdict == "regressed" and old.reused and not new.reused:
         why = "other tests ran before the baseline's set-up, and their caches may have shortened it"
@@ -109,16 +97,22 @@ def against_stored(metric: Metric, current: Entry, stored: Entry, tolerance: flo
 
 
 def _finding(
-    metric: Metric, interval: Interval, baseline: float, tolerance: float, *, final: bool = False
+    metric: Metric,
+    interval: Interval,
+    baseline: float,
+    tolerance: float,
+    size: float,
+    *,
+    final: bool = False,
 ) -> Finding:
+    scale = explained_by_size(metric, math.exp(interval.center), size)
+    interval = interval.shifted(-math.log(scale))
     center, low, high = interval.center, interval.low, interval.high
     least, most = sorted(math.expm1(metric.sign * bound) for bound in (low, high))
-    is_floored = baseline < metric.floor and center > 0 and not metric.timed
-    floor = f"the change is counted from {quantity(metric.floor, metric.unit)}, its floor"
     return Finding(
         verdict(math.expm1(center), math.expm1(low), math.expm1(high), tolerance, final=final),
-        detail=[floor] if is_floored else [],
         baseline=baseline,
         change=math.expm1(metric.sign * center),
         interval=(least, most),
+        judged=None if scale == 1 else (scale * baseline, scale * baseline * math.exp(center)),
     )

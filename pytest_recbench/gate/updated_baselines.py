@@ -6,10 +6,12 @@ from operator import attrgetter
 
 from pytest_recbench.gate.allowances import worsening
 from pytest_recbench.gate.counted import judge_count
+from pytest_recbench.gate.differences import explained_by_size, size_ratio
+from pytest_recbench.gate.gaps import vanished_work
 from pytest_recbench.gate.identity import Identity
 from pytest_recbench.gate.policy import Rules
 from pytest_recbench.records.account import Permission
-from pytest_recbench.records.baselines import BaselineFile, Conditions, Entry, metric_of
+from pytest_recbench.records.baselines import BaselineFile, Conditions, Criteria, Entry, metric_of
 from pytest_recbench.records.metrics import Kind
 from pytest_recbench.records.platform import Platform
 from pytest_recbench.records.results import Gap, MetricResult
@@ -49,18 +51,18 @@ class UpdatedBaseline:
             counted = judge_count(definition, new, metric.reading(), rules)
             return counted.verdict != "regressed"
         # Stored times drift with the machine, so only their ratio carries over, and roughly.
-        recorded = definition.worsening(new.value / old.value - 1) if old.value else 0.0
+        ratio = new.value / old.value if old.value else 1.0
+        ratio /= explained_by_size(definition, ratio, size_ratio(self.old, self.new))
+        recorded = definition.worsening(ratio - 1)
         return 1 + worsening(name, metric) <= (1 + recorded) * (1 + 2 * metric.tolerance)
 
     def covers_gap(self, name: str, gap: Gap) -> bool:
-        if gap == "incomparable":
-            return self.is_new_workload
-        if gap == "unstable":
-            return name in self.new.unstable and name not in self.old.unstable
-        if gap == "missing":
-            return name in self.new.not_taken and name not in self.old.not_taken
-        # Where work has vanished, the update has recorded that for the benchmark as a whole.
-        return gap == "vanished" and any(map(self._has_moved, ("ops", "flops")))
+        is_dropped = name in self.new.not_taken and name not in self.old.not_taken
+        is_recorded = self.is_new_workload or is_dropped or vanished_work(self.old, self.new)
+        return gap == "missing" and bool(is_recorded)
+
+    def sets(self, criteria: Criteria | None) -> bool:
+        return self.old.criteria != self.new.criteria == criteria
 
     def _has_moved(self, name: str) -> bool:
         old, new = self.old.metrics.get(name), self.new.metrics.get(name)
@@ -69,12 +71,13 @@ class UpdatedBaseline:
 
 
 def updated_baselines(
-    files: Sequence[ChangedFile], test_id: str, conditions: Conditions, platform: Platform
+    files: Sequence[ChangedFile], ids: tuple[str, str], conditions: Conditions, platform: Platform
 ) -> Iterator[UpdatedBaseline]:
+    """Yield the updates of one test. `ids` are the revision's for it, and today's."""
     for file in files:
         kind, recorded_on = file.old.kind, file.old.platform
-        old = file.old.benchmarks.get(test_id)
-        new = file.new.benchmarks.get(test_id) if file.new else None
+        old = file.old.benchmarks.get(ids[0])
+        new = file.new.benchmarks.get(ids[1]) if file.new else None
         if old and new and old != new and recorded_on == key_platform(kind, platform):
             was, now, ours = (Identity.of(one, platform, kind) for one in (old, new, conditions))
             permission = Permission(text="an updated baseline", source=file.name)

@@ -6,10 +6,9 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from pytest_recbench.gate.comparison import Comparison
-from pytest_recbench.gate.differences import library_changes
-from pytest_recbench.gate.excuses import other_environment
+from pytest_recbench.gate.differences import library_changes, size_ratio
 from pytest_recbench.gate.identity import Identity
-from pytest_recbench.gate.policy import Rules, given_tolerances
+from pytest_recbench.gate.policy import Policy, Rules, given_tolerances
 from pytest_recbench.records.baselines import Baseline, Entry, Reading, metric_of, metrics_of
 from pytest_recbench.records.metrics import KINDS, Kind
 from pytest_recbench.records.platform import Platform
@@ -32,37 +31,33 @@ def revised(old: Entry | None, result: BenchmarkResult, kind: Kind) -> Entry | N
         return new
     if Identity.of(old, result.platform, kind).differences(Identity.of(new, result.platform, kind)):
         return new
-    rules = Rules(given_tolerances(result))
+    if size_ratio(old, new) != 1:
+        return new
+    rules = Rules(given_tolerances(result), policy=Policy(updating=True))
     baseline = Baseline(old, key_platform(kind, result.platform))
-    judged = Comparison(new, result.platform, {kind: baseline}, rules).metrics
-    known = metrics_of(new.metrics)
-    upgraded = bool(library_changes(old, new))
+    comparison = Comparison(new, result.platform, {kind: baseline}, rules)
     replaced = {
         name: _successor(old.metrics.get(name), new.metrics[name])
-        for name, metric in judged.items()
-        if (name in old.metrics and other_environment(known[name], baseline, new, result.platform))
-        or _has_moved(name, metric)
+        for name, metric in comparison.metrics.items()
+        if (name in old.metrics and comparison.other_environment(name)) or _has_moved(name, metric)
     }
     entry = old.model_copy(
         update={
             "metrics": {**old.metrics, **replaced},
-            "unstable": new.unstable,
-            "unstable_most": new.unstable_most,
             "not_taken": _not_taken(old, result),
             "profile": None if "step_time" in replaced else old.profile,
         }
     )
-    if entry == old and not (upgraded or (kind == "counters" and result.code_changed)):
+    is_edited = kind == "counters" and (result.code_changed or old.criteria != new.criteria)
+    if entry == old and not (is_edited or library_changes(old, new)):
         return old
     return entry.model_copy(update=new.conditions())
 
 
 def _not_taken(old: Entry, result: BenchmarkResult) -> list[str]:
     """Those that a check would miss. Metrics that are not gated, such as `gc_time`, come and go."""
-    taken = {*result.metrics, *result.unstable, *result.unavailable}
-    return [
-        name for name, one in metrics_of(old.metrics).items() if one.gated and name not in taken
-    ]
+    gated = [name for name, metric in metrics_of(old.metrics).items() if metric.gated]
+    return [name for name in gated if name not in result.metrics]
 
 
 def _has_moved(name: str, metric: MetricResult) -> bool:
@@ -117,8 +112,6 @@ def _losses(old: Entry, new: Entry, platform: Platform, kind: Kind) -> Iterator[
     if changes := Identity.of(old, platform, kind).differences(Identity.of(new, platform, kind)):
         yield f"its {kind} of another workload were removed ({'; '.join(changes)})"
         return
-    for name in new.unstable.keys() - old.unstable.keys():
-        yield f"{name} no longer repeats, so it now fails only at twice the most that was seen"
     for name in new.not_taken:
         if name not in old.not_taken:
             yield f"{name} was not taken; its figure is kept, and checks pass without it"

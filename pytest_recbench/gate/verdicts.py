@@ -1,12 +1,29 @@
 """The rule that turns an interval into a verdict."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import get_args
 
 from pytest_recbench.records.results import MetricResult, Verdict
 
 _ROUNDING = 1e-9
 _WORST_FIRST: tuple[Verdict, ...] = get_args(Verdict)
+
+
+@dataclass(frozen=True)
+class Finding:
+    """The part of a `MetricResult` that comes from comparing."""
+
+    verdict: Verdict
+    detail: list[str] = field(default_factory=list)
+    baseline: float | None = None
+    change: float | None = None
+    interval: tuple[float, float] | None = None
+    judged: tuple[float, float] | None = None
+    interleaved: bool = False
+
+
+NOTHING = Finding("new")
 
 
 def verdict(

@@ -14,6 +14,7 @@ from pytest_recbench.protocol.launching import Job, Redirect
 from pytest_recbench.protocol.paths import moved, redirected
 
 _CACHES = {"__pycache__", ".pytest_cache"}
+_CODE = {".py", ".ini", ".toml", ".cfg"}
 _MOST_LINKS = 2000
 """For each ignored folder. What it has beyond these is linked by whole subfolders."""
 _MOST_AT_THE_TOP = 20_000
@@ -25,8 +26,9 @@ class Checkouts:
     """Checks each revision out once.
 
     Data, generated modules and built extensions are in no commit, and both sides need them. So a
-    checkout has a link to each file that git ignores, but for those that the working tree's tests
-    have made or changed by then. This must be made before those run.
+    checkout has a link to each file that git ignores, and to untracked ones that are neither code
+    nor benchmarks. It lacks those that the working tree's tests have made or changed by then, so
+    this must be made before those run.
     """
 
     def __init__(self, folder: Path, project: Path) -> None:
@@ -34,6 +36,8 @@ class Checkouts:
         self._ignored = dict(
             entry for name in git.ignored(project) for entry in _entries(project / name)
         )
+        untracked = (entry for name in git.untracked(project) for entry in _entries(project / name))
+        self._ignored |= {path: is_folder for path, is_folder in untracked if _is_data(path)}
         self._versions = {path: _version(path) for path in self._ignored}
         links = [*filter(Path.is_symlink, self._ignored), *git.links(project)]
         targets = {path.resolve() for path in links if path.is_dir()}
@@ -101,6 +105,11 @@ def _entries(top: Path) -> Iterator[tuple[Path, bool]]:
         yield path, names is not None
         waiting.extend(path / name for name in names or ())
         left -= len(names or ())
+
+
+def _is_data(path: Path) -> bool:
+    """Tell an untracked input from a file that the change adds."""
+    return path.suffix not in _CODE and not path.name.startswith("bench_")
 
 
 def _version(path: Path) -> _Version:

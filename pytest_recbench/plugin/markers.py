@@ -1,11 +1,14 @@
 """From the ini file, options and markers to each test's settings. Ranks do this too."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import pytest
 
 from pytest_recbench.errors import RecbenchError
+from pytest_recbench.records.baselines import Criteria
 from pytest_recbench.settings import layers
 from pytest_recbench.settings.configs import ConfigFile, read_config
 from pytest_recbench.settings.layers import Layer, Sweep
@@ -25,23 +28,27 @@ _CONFIGS = pytest.StashKey[dict[Path, ConfigFile]]()
 
 def run_settings(config: pytest.Config) -> RunSettings:
     if _RUN_SETTINGS not in config.stash:
-        ini = layers.parse_assignments(config.getini("recbench_settings"), "recbench_settings")
-        defaults = [layers.anchored(ini, (config.inipath or config.rootpath / "ini").parent)]
-        for name in ("tolerance", "budget"):
-            if (value := config.getoption(f"recbench_{name}")) is not None:
-                defaults.append(layers.parse_layer({name: value}, f"--recbench-{name}"))
-        given = layers.parse_assignments(config.getoption("recbench_set") or [], "--recbench-set")
-        overrides = layers.anchored(given, config.invocation_params.dir)
-        config.stash[_RUN_SETTINGS] = RunSettings(layers.merge(defaults), overrides)
+        config.stash[_RUN_SETTINGS] = _run_settings(config, config.getoption)
     return config.stash[_RUN_SETTINGS]
+
+
+def _run_settings(config: pytest.Config, option: Callable[[str], Any]) -> RunSettings:
+    ini = layers.parse_assignments(config.getini("recbench_settings"), "recbench_settings")
+    defaults = [layers.anchored(ini, (config.inipath or config.rootpath / "ini").parent)]
+    for name in ("tolerance", "budget"):
+        if (value := option(f"--recbench-{name}")) is not None:
+            defaults.append(layers.parse_layer({name: value}, f"--recbench-{name}"))
+    given = layers.parse_assignments(option("--recbench-set") or [], "--recbench-set")
+    overrides = layers.anchored(given, config.invocation_params.dir)
+    return RunSettings(layers.merge(defaults), overrides)
 
 
 def configs_read(config: pytest.Config) -> dict[Path, ConfigFile]:
     return config.stash.setdefault(_CONFIGS, {})
 
 
-def _merged(item: pytest.Item, config_file: Path | None) -> Layer:
-    run, known = run_settings(item.config), configs_read(item.config)
+def _merged(item: pytest.Item, config_file: Path | None, run: RunSettings | None = None) -> Layer:
+    run, known = run or run_settings(item.config), configs_read(item.config)
     source = f"@pytest.mark.recbench on {item.name}"
     stack = [run.defaults]
     if config_file:
@@ -87,6 +94,20 @@ def explicit_settings(item: pytest.Item) -> Layer:
                 "pytest can parametrize; here, give one value"
             )
     return values
+
+
+def own_criteria(item: pytest.Item) -> Criteria:
+    """Return what the project's files say of how to judge the test. Typed options are left out."""
+    config, effective = item.config, explicit_settings(item)
+    addopts = " ".join(config.getini("addopts"))
+    run = _run_settings(config, lambda name: config.getoption(name) if name in addopts else None)
+    own = _merged(item, effective.get("config"), run)
+    return Criteria(
+        **{
+            name: effective[name] if isinstance(own[name], Sweep) else own[name]
+            for name in Criteria.model_fields.keys() & own.keys()
+        }
+    )
 
 
 def swept_settings(item: pytest.Item) -> list[str]:

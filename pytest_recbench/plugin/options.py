@@ -82,7 +82,7 @@ def add_options(parser: pytest.Parser) -> None:
     add(
         "--recbench-strict",
         action="store_true",
-        help="For CI: fail whatever could not be checked.",
+        help="Also fail what is new, or lacks its devices.",
     )
     add(
         "--recbench-allow",
@@ -117,7 +117,7 @@ def add_options(parser: pytest.Parser) -> None:
         "--recbench-against",
         type=_text,
         metavar="REF",
-        help="Compare with this git revision, side by side, instead of with baselines.",
+        help="Compare with this git revision, or a branch's merge base, instead of with baselines.",
     )
     add(
         "--recbench-against-python",

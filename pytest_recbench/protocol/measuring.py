@@ -4,7 +4,7 @@ from pydantic import BaseModel
 
 from pytest_recbench.diagnosis.aggregation import RankSummary
 from pytest_recbench.protocol.messages import Message
-from pytest_recbench.records.baselines import Conditions
+from pytest_recbench.records.baselines import Batches, Conditions
 from pytest_recbench.records.counts import Line, RankCount, Site
 from pytest_recbench.records.measurement import Measurement, Transfer
 from pytest_recbench.records.plans import Plan
@@ -164,6 +164,7 @@ class Counted(Message):
     """For each step, when this rank reached each collective, and then the step's end."""
     unavailable: dict[str, str]
     setup_times: dict[str, float] = {}
+    batches: Batches | None = None
 
 
 class Record(Message):

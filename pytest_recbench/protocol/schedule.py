@@ -10,6 +10,10 @@ STRAGGLER_STEPS = 12
 _CYCLES_BEFORE_COUNTING = 2
 """And one step: DDP rebuilds its buckets after its second reduction."""
 _PYTHON_PASSES = 3
+_COUNTED_STEPS = 8
+"""Enough that a counter which varies seldom looks constant."""
+_FURTHER_STEPS = 256
+LOOP_TOO_SHORT = "and the benchmark needed more"
 _LOOP_STEPS = 40
 """A user's own loop logs and evaluates every so many steps. This shows a period of 20 twice."""
 
@@ -23,12 +27,22 @@ def steps_before_counting(cycle: int, period: int) -> int:
 
 
 def counting(period: int, *, own_loop: bool) -> Count:
-    passes = 2 if period >= BLOCK_STEPS else 3
     return Count(
         steps=period,
-        passes=max(passes, math.ceil(_LOOP_STEPS / period)) if own_loop else passes,
+        passes=max(2, math.ceil((_LOOP_STEPS if own_loop else _COUNTED_STEPS) / period)),
         python_steps=round_up(BLOCK_STEPS, period),
         python_passes=_PYTHON_PASSES if period <= 2 * BLOCK_STEPS else 2,
+    )
+
+
+def counting_further(period: int, affordable: float) -> Count:
+    """Plan to go on counting, for a counter that varies, over about `affordable` steps at most."""
+    steps, python_steps = min(_FURTHER_STEPS, affordable), round_up(BLOCK_STEPS, period)
+    return Count(
+        steps=period,
+        passes=max(2, int(steps / period)),
+        python_steps=python_steps,
+        python_passes=max(2, int(steps / python_steps / 4)),
     )
 
 

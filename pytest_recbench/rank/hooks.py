@@ -20,7 +20,7 @@ from pytest_recbench.errors import RecbenchError
 from pytest_recbench.launcher import preloading
 from pytest_recbench.plugin import entry
 from pytest_recbench.plugin.fixtures import ON_RANK
-from pytest_recbench.plugin.markers import configs_read, explicit_settings
+from pytest_recbench.plugin.markers import configs_read, explicit_settings, own_criteria
 from pytest_recbench.protocol import messages
 from pytest_recbench.protocol.channel import Channel, ChannelError
 from pytest_recbench.protocol.launching import Job
@@ -122,6 +122,7 @@ class RankPlugin:
             self._setup_cost,
             self._sandbox,
             self._threads_before,
+            own_criteria(request.node),
         )
         return self._state
 
@@ -331,6 +332,8 @@ class RankPlugin:
     @pytest.hookimpl(wrapper=True)
     def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[Any]) -> Generator[None, Any, Any]:
         if fixturedef.scope == "function":
+            assert self._setup_cost is not None
+            self._setup_cost.note_earlier_tensors()
             return (yield)
         with self._leftovers.setting_up(fixturedef):
             value = yield

@@ -122,6 +122,7 @@ class Server:
                 workload=given.workload,
                 method=METHOD,
                 versions=versions(),
+                criteria=state.criteria,
             ),
             platform=state.world.platform(),
             cycle=period if graphed else self.cycle,
@@ -186,7 +187,7 @@ class Server:
     def _count(self, step: Step, command: Count) -> Counted:
         __tracebackhide__ = True
         state = self._state
-        counted = count_steps(step, command, state.world, self._places)
+        counted = count_steps(step, command, state.world, state.setup_cost)
         counted.setup_times = dict(state.setup_times)
         counted.counts |= {name: RankCount.constant(n) for name, n in state.constants.items()}
         pipelines = live_pipelines()

@@ -3,12 +3,17 @@
 import time
 from collections.abc import Callable
 from pathlib import Path
+from weakref import WeakSet
+
+import torch
 
 from pytest_recbench.protocol.measuring import SetUp
 from pytest_recbench.rank.devices import Device
 from pytest_recbench.rank.import_memory import ImportMemory
 from pytest_recbench.rank.instruments.places import Places
 from pytest_recbench.rank.instruments.sampler import LineSampler
+from pytest_recbench.rank.instruments.tensors import storages_in_python
+from pytest_recbench.records.counts import Site
 
 
 class SetupCost:
@@ -27,10 +32,21 @@ class SetupCost:
         self.places = Places(project)
         self.library_memory = 0
         """What the libraries take that a loop has imported. They count as the idle rank's."""
+        self.earlier_tensors: WeakSet[torch.UntypedStorage] | None = None
+        """Those from before its own fixtures and body, which depend on what else was selected."""
         self._sampler = LineSampler(self.places)
 
     def sample_lines(self) -> None:
         self._sampler.start()
+
+    def note_earlier_tensors(self) -> None:
+        if self.earlier_tensors is None and self._sampler.is_alive():
+            self.earlier_tensors = WeakSet(storages_in_python())
+
+    def held_by(self) -> list[Site]:
+        """Return the lines of the set-up at which memory grew."""
+        sites = self._sampler.memory_sites()
+        return [Site(line=site.line, parts={"the set-up": site.total}) for site in sites]
 
     def leave_out(self, seconds: float) -> None:
         """For a wait for the controller, or the import of a library."""

@@ -12,6 +12,7 @@ from pytest_recbench.rank.instruments.steps import Step
 from pytest_recbench.rank.own_figures import OwnFigures
 from pytest_recbench.rank.setup_cost import SetupCost
 from pytest_recbench.rank.world import World
+from pytest_recbench.records.baselines import Criteria
 from pytest_recbench.records.measurement import Transfer
 from pytest_recbench.records.plans import Plan
 from pytest_recbench.sandbox.base import Sandbox
@@ -43,6 +44,7 @@ class TestState:
     sandbox: Sandbox
     threads_before: Mapping[int, int]
     """The rank's `thread_switches` when the test began."""
+    criteria: Criteria
     plan: Plan = field(default_factory=dict)
     ring: int = 1
     """How many built-in batches take turns."""

@@ -67,7 +67,7 @@ class Reading(Stored):
     """An earlier release measured it in another way, so it is shown and not compared."""
     first: Amount | None = None
     """The value of the first baseline, once it has been replaced."""
-    launches: list[Positive] = []
+    launches: list[Amount] = []
     sample: list[Positive] = []
     """Of `step_time`: its value in each block of steps that ran with nothing beside them."""
     calibration: Positive | None = None
@@ -91,8 +91,12 @@ class Reading(Stored):
     free: list[str] = []
     backward: Amount | None = None
     """Of `ops`: those that run in a backward pass."""
+    passes: int = 2
+    """Of a counter without `by_pass`: how many passes had its value."""
     by_pass: list[Amount] = []
-    """A counter whose passes differ, as with batches of varying size. `value` is their mean."""
+    """A counter that varies, as with ragged batches: each pass's value, without `free` parts."""
+    period: int | None = None
+    """After how many passes those repeat, if they do."""
     sites: list[Site] = []
     parts: dict[str, Amount] = {}
     """A counter, by operator or kind of collective."""
@@ -118,6 +122,23 @@ def metrics_of(readings: Mapping[str, Reading]) -> dict[str, Metric]:
     return {name: metric_of(name, reading) for name, reading in readings.items()}
 
 
+class Criteria(Stored):
+    """The settings by which a test is judged, as the project's own files give them."""
+
+    tolerance: dict[str, Amount] = {}
+    gate: tuple[str, ...] | None = None
+    limits: dict[str, Amount] = {}
+
+
+class Batches(Stored):
+    """What one step trains on."""
+
+    count: int
+    """Its forward passes that were each followed by a backward pass."""
+    rows: Amount
+    """The first dimension of their inputs, added up."""
+
+
 class Conditions(Stored):
     """What ran, and with what."""
 
@@ -129,6 +150,10 @@ class Conditions(Stored):
     """torch's intra-op threads while the step ran, whoever set them."""
     versions: dict[str, str] = {}
     commit: str | None = None
+    criteria: Criteria | None = None
+    batches: Batches | None = None
+    retired: dict[str, JsonValue] = {}
+    """Figures that an earlier release stored, and that nothing reads any more."""
 
     @field_validator("settings")
     @classmethod
@@ -150,12 +175,8 @@ class Entry(Conditions):
     """A benchmark's readings on one platform."""
 
     metrics: dict[str, Reading]
-    unstable: dict[str, str] = {}
-    """Counters that did not repeat. Their readings, if any, are from when they last did."""
-    unstable_most: dict[str, Amount] = {}
-    """The most that each of those came to."""
     not_taken: list[str] = []
-    """Metrics that the latest update did not take. Their readings are kept for their return."""
+    """Metrics that the latest update did not take. Any readings are kept for their return."""
     profile: Profile | None = None
 
     @field_validator("metrics")
@@ -174,9 +195,7 @@ class Entry(Conditions):
             for name, metric in metrics_of(self.metrics).items()
             if metric.kind == kind
         }
-        unstable: dict[str, Any] = {"unstable": {}, "unstable_most": {}}
-        changes = {"metrics": metrics, "profile": None}
-        return self.model_copy(update=changes if kind == "counters" else changes | unstable)
+        return self.model_copy(update={"metrics": metrics, "profile": None})
 
 
 class BaselineFile(Stored):

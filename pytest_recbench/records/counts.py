@@ -45,6 +45,8 @@ class RankCount(BaseModel):
     """Each pass's total, by part. A part without a name is not shown."""
     steps: int = 1
     """In a pass."""
+    first_in_a_row: int = 0
+    """The index from which no other steps lie between the passes."""
     sites: list[Site] = []
     free: list[str] = []
     """The parts that cost nothing, such as views among the operators."""
@@ -55,3 +57,8 @@ class RankCount(BaseModel):
     def constant(cls, value: int) -> "RankCount":
         """For a metric that is not per step."""
         return cls(passes=[{"": value}])
+
+    def followed_by(self, later: "RankCount") -> "RankCount":
+        passes, free = [*self.passes, *later.passes], sorted({*self.free, *later.free})
+        changes = {"passes": passes, "first_in_a_row": len(self.passes), "free": free}
+        return later.model_copy(update=changes)

@@ -21,6 +21,9 @@ from pytest_recbench.records.results import REPORT_FORMAT, Report
 
 _RESTORE = "Restore it from version control, or delete it and record it again."
 _READER_TIMEOUT = 10.0
+_CONFLICT = re.compile(
+    rb"^<{7}[^\n]*\n(.*?)(?:^\|{7}.*?)?^={7}\r?\n(.*?)^>{7}[^\n]*\n?", re.MULTILINE | re.DOTALL
+)
 
 
 class DuplicateKeyError(KeyError):
@@ -88,9 +91,17 @@ def read_bytes(path: Path) -> bytes:
         raise RecbenchError(f"cannot read {path}: {error.strerror}") from None
 
 
+def conflict_sides(raw: bytes) -> list[bytes]:
+    """Return a file as each side of a merge conflict has it. Empty if it has no conflict."""
+    return [_CONFLICT.sub(side, raw) for side in (rb"\1", rb"\2")] if _CONFLICT.search(raw) else []
+
+
 def parse_json(path: Path, raw: bytes) -> Any:
     if re.search(rb"^(<{7}|>{7})", raw, re.MULTILINE):
-        raise RecbenchError(f"{path} has merge-conflict markers. Resolve the conflict first.")
+        raise RecbenchError(
+            f"{path} has merge-conflict markers. In baselines, `pytest --recbench-update` "
+            "with any one benchmark keeps the entries of both sides."
+        )
     try:
         return json.loads(raw, object_pairs_hook=unique_keys)
     except DuplicateKeyError as error:

@@ -41,20 +41,23 @@ class Metric:
     """Follows the speed of the machine, and takes the tolerance given as one percentage."""
     spread: float = 0.015
     """The standard deviation expected of its ratio between two launches of identical code."""
-    floor: float = 0.0
-    """Of a measured metric: readings below this are compared as if they were this much."""
     tolerance: float | None = None
     """Its default, in place of the usual 1% for an exact metric and 5% for a measured one."""
     tolerance_from: str | None = None
     """The metric whose tolerance it takes, unless it is given one of its own."""
     least_change: float = 0.0
-    """Of an exact metric: a smaller change costs nothing, so passes."""
+    """A smaller change costs nothing, so passes."""
     jitters: bool = False
     """Of an exact metric: it repeats closely, to within half of what would fail it."""
     lowest_pass: bool = False
     """Of an exact metric: chance can only add to it, so its lowest pass is its value."""
     work: bool = False
-    """It matters for the time that it takes, so more of it is fine in a step that got faster."""
+    """It stands in for time, so in a timed run the clock decides whether more of it matters."""
+    memory: bool = False
+    is_peak: bool = False
+    """Of an exact metric: its value is that of its highest pass, and not their mean."""
+    per_step: bool = True
+    """It may grow with the samples that a step takes."""
     rate_of: Work | None = None
     """It has no instrument: it is this work divided by the step time."""
     higher_is_better: bool = False
@@ -94,9 +97,20 @@ class Metric:
 
 def _rate(name: str, unit: str, work: Work, column: Column) -> Metric:
     return Metric(
-        name, unit, timed=True, rate_of=work, higher_is_better=True, gated=False, column=column
+        name,
+        unit,
+        timed=True,
+        per_step=False,
+        rate_of=work,
+        higher_is_better=True,
+        gated=False,
+        column=column,
     )
 
+
+PEAK = "peak_tensor_bytes"
+_NOW_AND_THEN = 0.25
+"""Per step. Calls that are added to fewer steps, as for a log, are left to the clock."""
 
 _DEFINITIONS = (
     Metric(
@@ -122,21 +136,22 @@ _DEFINITIONS = (
     _rate("bus_bandwidth", "B/s", "bus_bytes", Column("busbw", ("collectives",), essential=True)),
     Metric("cpu_time", "s", timed=True, gated=False, column=Column("cpu")),
     Metric("device_time", "s", timed=True, gated=False, column=Column("device")),
-    Metric("data_wait", "s", timed=True, gated=False, floor=1e-5, column=Column("data")),
-    Metric("child_cpu_time", "s", timed=True, gated=False, floor=1e-5),
-    Metric("gc_time", "s", timed=True, gated=False, floor=1e-5),
+    Metric("data_wait", "s", timed=True, gated=False, least_change=1e-4, column=Column("data")),
+    Metric("child_cpu_time", "s", timed=True, gated=False, least_change=1e-4),
+    Metric("gc_time", "s", timed=True, gated=False, least_change=1e-4),
     Metric(
         "setup_time",
         "s",
         spread=0.1,
-        floor=1.0,
+        least_change=1.0,
+        per_step=False,
         tolerance=0.5,
         column=Column("set-up"),
     ),
     Metric(
         "peak_memory",
         "B",
-        floor=1,
+        memory=True,
         gated_when_predicted=True,
         column=Column("memory", (*_TIMED, "simulations"), essential=True),
     ),
@@ -167,6 +182,7 @@ _DEFINITIONS = (
         "collective_calls",
         "calls",
         exact=True,
+        least_change=_NOW_AND_THEN,
         gated_when_predicted=True,
         column=Column("collectives", ("counters",), essential=True),
     ),
@@ -177,7 +193,7 @@ _DEFINITIONS = (
         gated_when_predicted=True,
         column=Column("sent", ("counters", "simulations"), essential=True),
     ),
-    Metric("host_reads", "reads", exact=True),
+    Metric("host_reads", "reads", exact=True, least_change=_NOW_AND_THEN),
     Metric(
         "kernel_launches",
         "calls",
@@ -207,15 +223,44 @@ _DEFINITIONS = (
         least_change=4096,
         jitters=True,
         lowest_pass=True,
+        memory=True,
+    ),
+    Metric(
+        "child_retained_bytes",
+        "B",
+        exact=True,
+        tolerance=0.25,
+        least_change=16 * 1024,
+        jitters=True,
+        memory=True,
+    ),
+    Metric(
+        PEAK,
+        "B",
+        exact=True,
+        tolerance=0.05,
+        least_change=5 * 2**20,
+        jitters=True,
+        memory=True,
+        is_peak=True,
+        column=Column("tensors", ("counters",)),
     ),
     Metric("gc_collections", "times", exact=True),
-    Metric("pipelined_modules", "modules", exact=True, higher_is_better=True),
-    Metric("recompiles", "times", exact=True),
-    Metric("model_size", "B", exact=True, column=Column("size", ("inference", "counters"))),
+    Metric("pipelined_modules", "modules", exact=True, per_step=False, higher_is_better=True),
+    Metric("recompiles", "times", exact=True, per_step=False),
+    Metric(
+        "model_size",
+        "B",
+        exact=True,
+        memory=True,
+        per_step=False,
+        column=Column("size", ("inference", "counters")),
+    ),
     Metric(
         "plan",
         "tables",
         exact=True,
+        per_step=False,
         gated_when_predicted=True,
         follows_gpu=True,
     ),
@@ -229,7 +274,7 @@ Better = Literal["higher", "lower"]
 
 @cache
 def phase_metric(name: str) -> Metric:
-    return Metric(name, "s", timed=True, gated=False, floor=1e-6)
+    return Metric(name, "s", timed=True, gated=False, least_change=1e-6)
 
 
 @cache
@@ -240,5 +285,6 @@ def recorded_metric(name: str, unit: str, better: Better, *, exact: bool) -> Met
         unit,
         exact=exact,
         higher_is_better=better == "higher",
-        floor=1e-12,
+        per_step=False,
+        least_change=1e-12,
     )

@@ -19,6 +19,7 @@ _ACTIVITY_FIELDS = (
 )
 _TABLE = re.compile(r"(\w+), (\w+)(?:, (\d+) shards)?(?:, ranks? ([\d, -]+))?")
 _MOST_RANKS = 2**20
+_ADDED_COUNTERS = ("child_retained_bytes", "peak_tensor_bytes")
 
 
 def upgrade(data: dict[str, Any]) -> None:
@@ -34,6 +35,10 @@ def upgrade(data: dict[str, Any]) -> None:
             _mark_outdated(entry, entry.get("platform") or data["platform"])
         _name_fields(entry)
         _retire_fields(entry)
+        if is_report:
+            _merge_gaps(entry)
+        elif data["kind"] == "counters":
+            _retire_unstable(entry)
         if name := entry.pop("against", None):
             kind = "baselines" if name == BASELINES.name else "revision"
             entry.setdefault("compared_with", {"kind": kind, "name": name})
@@ -89,6 +94,25 @@ def _retire_fields(entry: dict[str, Any]) -> None:
             reading["sample"] = reading.get("launches", [])
             if seconds := retired.get("drift", {}).get("seconds"):
                 reading["calibration"] = median(seconds)
+
+
+def _merge_gaps(result: dict[str, Any]) -> None:
+    """There were seven kinds of gap."""
+    if most := result.pop("unstable_most", None):
+        result["retired"] = {"unstable_most": most}
+    for unchecked in result.get("unchecked", {}).values():
+        if not unchecked.pop("expected", False) and unchecked["gap"] == "unstable":
+            unchecked["gap"] = "excused"
+        elif unchecked["gap"] not in ("new", "excused"):
+            unchecked["gap"] = "missing"
+
+
+def _retire_unstable(entry: dict[str, Any]) -> None:
+    """A counter that varied has no sample to compare with, and two were not counted at all."""
+    fields = ("unstable", "unstable_most")
+    entry["retired"] = {name: one for name in fields if (one := entry.pop(name, None))}
+    unstable = entry["retired"].get("unstable", {})
+    entry["not_taken"] = [*entry.get("not_taken", ()), *unstable, *_ADDED_COUNTERS]
 
 
 def _mask_credentials(data: dict[str, Any]) -> None:

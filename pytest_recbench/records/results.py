@@ -20,12 +20,11 @@ REPORT_FORMAT = 2
 Verdict = Literal["regressed", "incomparable", "inconclusive", "new", "improved", "unchanged"]
 """From worst to best."""
 TestOutcome = Literal["passed", "failed", "skipped", "xfailed"]
-Gap = Literal["new", "incomparable", "unavailable", "missing", "unstable", "vanished", "excused"]
-"""Why a metric that should be gated was not.
+Gap = Literal["new", "missing", "excused"]
+"""Why a gated metric was not checked.
 
-It has no baseline; its baseline is of something else; it could not be taken; only the baseline has
-it; it does not repeat; it improved because the step no longer does its work; or it cannot fail for
-a stated reason, such as an upgraded library.
+It has no reference; it has one, and was not compared with it; or it cannot fail for a stated
+reason, such as an upgraded library.
 """
 
 
@@ -62,7 +61,7 @@ class MetricResult(Reading):
     interleaved: bool = False
     """Whether the verdict rests on interleaved runs, and not on stored figures."""
     judged: tuple[float, float] | None = None
-    """Of a counter whose value understates its regression: what regressed, before and now."""
+    """What was compared, before and now, where that is not `baseline` and `value`."""
     detail: list[str] = []
     """What differs, or why nothing could be compared."""
 
@@ -75,8 +74,6 @@ class Unchecked(Stored):
 
     gap: Gap
     reason: str
-    expected: bool = False
-    """Of an unstable counter: it did repeat when the baseline was recorded."""
 
 
 class Limit(Stored):
@@ -96,7 +93,7 @@ class Observations(Stored):
     unavailable: dict[str, str] = {}
     """Metrics that could not be taken, and why."""
     unstable: dict[str, str] = {}
-    """Counters that did not repeat, and the values seen."""
+    """Counters that differed between launches, and the values seen."""
     unread_sweeps: list[str] = []
     """Settings that the test sweeps, and that this variant did not read."""
     step_ends_with: str | None = None
@@ -142,7 +139,8 @@ class BenchmarkResult(Observations, Conditions):
     """The metrics for which it would fail, and what lets each through."""
     unchecked: dict[str, Unchecked] = {}
     limits: dict[str, Limit] = {}
-    unstable_most: dict[str, float] = {}
+    differences: list[str] = []
+    """How the benchmark itself differs from its reference, as in its name or its settings."""
     error: str | None = None
     """What went wrong in the test after its benchmark, such as in a fixture's teardown."""
     complete: bool = True
@@ -163,14 +161,8 @@ class BenchmarkResult(Observations, Conditions):
 
     def entry(self) -> Entry:
         """The readings and conditions alone, in the form in which a baseline holds them."""
-        readings = {n: m.reading() for n, m in self.metrics.items() if n not in self.unstable}
-        return Entry(
-            **self.conditions(),
-            metrics=readings,
-            unstable=self.unstable,
-            unstable_most=self.unstable_most,
-            profile=self.profile,
-        )
+        readings = {name: metric.reading() for name, metric in self.metrics.items()}
+        return Entry(**self.conditions(), metrics=readings, profile=self.profile)
 
     def measurement(self) -> Measurement:
         values = {name: one.value for name, one in self.metrics.items() if not one.shardings}

@@ -8,7 +8,14 @@ import filelock
 
 from pytest_recbench.errors import RecbenchError
 from pytest_recbench.records.baselines import BASELINE_FORMAT, Baseline, BaselineFile, Entry
-from pytest_recbench.records.files import parse_file, parse_json, read_bytes, write_file
+from pytest_recbench.records.files import (
+    conflict_sides,
+    parse_file,
+    parse_json,
+    parse_old_baselines,
+    read_bytes,
+    write_file,
+)
 from pytest_recbench.records.metrics import KINDS, Kind
 from pytest_recbench.records.platform import Platform
 from pytest_recbench.records.results import Report
@@ -63,8 +70,7 @@ class BaselineStore:
     def load(self) -> dict[Path, BaselineFile]:
         if self.folder.exists() and not self.folder.is_dir():
             raise RecbenchError(f"{self.folder} is a file; baselines are kept in a folder.")
-        paths = [path for kind in KINDS for path in sorted((self.folder / kind).glob("*.json"))]
-        files = {path: self._read(path) for path in paths}
+        files = {path: self._read(path) for path in self._paths()}
         owners: dict[tuple[Kind, Platform], Path] = {}
         for path, file in files.items():
             if (other := owners.setdefault((file.kind, file.platform), path)) != path:
@@ -126,6 +132,37 @@ class BaselineStore:
                     path.unlink()
                 removed += [(path, test_id) for test_id in file.benchmarks if test_id not in kept]
         return removed
+
+    def rename(self, new_ids: Mapping[str, str]) -> None:
+        """Give baselines these ids. An entry that has the new id already stays as it is."""
+        with self._locked():
+            for path, file in self.load().items():
+                moved = {new_ids[i]: one for i, one in file.benchmarks.items() if i in new_ids}
+                kept = {i: one for i, one in file.benchmarks.items() if i not in new_ids}
+                if moved:
+                    entries = dict(sorted((moved | kept).items()))
+                    write_file(path, file.model_copy(update={"benchmarks": entries}), compact=True)
+
+    def resolve_conflicts(self) -> list[str]:
+        """Give each file with git's conflict markers the baselines of both sides, and say so."""
+        remarks = []
+        for path in self._paths():
+            sides = [parse_old_baselines(path, raw) for raw in conflict_sides(read_bytes(path))]
+            if not (sides and (ours := sides[0]) and (theirs := sides[1])):
+                continue
+            entries = dict(sorted((theirs.benchmarks | ours.benchmarks).items()))
+            with self._locked():
+                write_file(path, ours.model_copy(update={"benchmarks": entries}), compact=True)
+            remarks.append(f"merged both sides of the conflict in {path}; `git add` it")
+            remarks += [
+                f"  both changed {test_id}, and the first side's was kept; update it"
+                for test_id, entry in theirs.benchmarks.items()
+                if entries[test_id] != entry
+            ]
+        return remarks
+
+    def _paths(self) -> list[Path]:
+        return [path for kind in KINDS for path in sorted((self.folder / kind).glob("*.json"))]
 
     def _read(self, path: Path) -> BaselineFile:
         raw = read_bytes(path)

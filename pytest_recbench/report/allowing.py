@@ -15,8 +15,7 @@ _ROUND_TO = 5
 def allowances_for(result: BenchmarkResult) -> list[str]:
     """The narrowest that cover all for which the gate fails this test."""
     pattern = exact_pattern(result.id)
-    gaps = {result.unchecked[name].gap for name in result.failing if name in result.unchecked}
-    if gaps & {"new", "incomparable", "vanished"}:
+    if sum(name in result.unchecked for name in result.failing) > 1:
         return [pattern]
     bounds: dict[str, float] = {}
     for name in result.failing:

@@ -38,7 +38,7 @@ def failure_message(result: BenchmarkResult, help_: BaselineHelp) -> str:
     if result.diagnosis:
         lines += ["", f"why: {result.diagnosis[0]}", *(f"     {x}" for x in result.diagnosis[1:])]
 
-    context = [f"on {result.platform}", *result.notes]
+    context = [f"on {result.platform}", *result.differences, *result.notes]
     gaps = {result.unchecked[name].gap for name in result.failing if name in result.unchecked}
     verdicts = {result.metrics[name].verdict for name in _failing_comparisons(result)}
     paired = result.compared_with.paired
@@ -46,18 +46,19 @@ def failure_message(result: BenchmarkResult, help_: BaselineHelp) -> str:
         context[0] += f", against {result.compared_with}"
     elif result.timed_against:
         context[0] += f", against the baseline's commit {result.timed_against}"
-    elif gaps & {"new", "incomparable"}:
+    elif "new" in gaps:
         present = "; ".join(dict.fromkeys(map(str, help_.platforms))) or "none"
         context += [f"searched {help_.folder}", f"platforms there: {present}"]
     lines += ["", *context, ""]
     if "inconclusive" in verdicts:
         lines.append(sharper_answer(result))
-    if "unavailable" in gaps:
-        lines.append("Remove the cause, or list the metrics to check in the test's `gate` setting.")
+    is_untimed = "step_time" in result.unavailable
+    if is_untimed and gaps:
+        lines.append("To check the counters alone, add --recbench-gate counters.")
     lines += way_out(result)
     # No baseline makes up for a broken limit.
     beyond_a_limit = not set(result.failing).isdisjoint(result.broken_limits)
-    if (verdicts or gaps - {"unavailable"}) and not (paired or beyond_a_limit):
+    if (verdicts or (gaps and not is_untimed)) and not (paired or beyond_a_limit):
         commands = filter(None, [help_.update_command, help_.accept_command])
         lines.append("To accept this as the baseline:")
         lines.append(textwrap.indent("\nor\n".join(commands), "    "))
@@ -90,11 +91,7 @@ def failure_lines(result: BenchmarkResult) -> Iterator[str]:
         yield f"{metric.verdict}: {movement(name, metric)}"
         yield from (f"    {line}" for line in metric.detail)
     for gap, reason, names in grouped_gaps(result, result.failing):
-        if gap == "vanished":
-            yield f"improved: {names}, but {reason}"
-        elif gap == "unstable":
-            yield f"unstable: {names} no longer repeats ({reason}); seed the step"
-        elif gap == "new":
-            yield f"new: nothing to compare {names} with, under --recbench-strict"
+        if gap == "new":
+            yield f"new, under --recbench-strict: {names}: {reason}"
         else:
-            yield f"{'not measured' if gap == 'unavailable' else gap}: {names}: {reason}"
+            yield f"not checked: {names}: {reason}"

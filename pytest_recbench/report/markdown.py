@@ -47,10 +47,13 @@ def render(report: Report) -> str:
     for result in results:
         if needs_attention(result):
             continue
-        if result.unchecked or result.unstable or result.allowed:
+        if result.unchecked or result.allowed:
             unchecked += [f"{names[result.id]}: {remark}" for remark in remarks(result)]
         else:
-            figures += [f"{names[result.id]}: {line}" for line in own_figures(result)]
+            figures += [
+                f"{names[result.id]}: {line}"
+                for line in (*result.differences, *own_figures(result))
+            ]
     if unchecked:
         lines += ["Not checked in full:", _block(list(_within_room(unchecked)))]
     if figures:

@@ -74,15 +74,14 @@ def own_figures(result: BenchmarkResult) -> Iterator[str]:
 def remarks(result: BenchmarkResult) -> Iterator[str]:
     if result.error:
         yield f"the test failed after its benchmark: {result.error.splitlines()[0]}"
+    yield from result.differences
+    said_below = {"; ".join(one.detail) for one in result.metrics.values()}
+    said_below |= set(result.unavailable.values())
     for gap, reason, names in grouped_gaps(result, result.unchecked):
-        if gap == "excused" and reason != result.not_timed:
+        if gap == "excused" and reason not in (result.not_timed, *said_below):
             yield f"{names} not gated: {reason}"
-        elif gap == "missing":
+        elif gap == "missing" and reason not in said_below:
             yield f"{names} not checked: {reason}"
-        elif gap == "unavailable" and reason not in result.unavailable.values():
-            yield f"{names} not measured: {reason}"
-        elif gap == "vanished":
-            yield reason
     allowed: dict[str, list[str]] = {}
     for name, permission in result.allowed.items():
         allowed.setdefault(str(permission), []).append(name)
@@ -90,7 +89,7 @@ def remarks(result: BenchmarkResult) -> Iterator[str]:
         yield f"{', '.join(group)} allowed by {source}"
     gaps = [name for name in result.failing if name in result.unchecked]
     if gaps and result.outcome == "failed":
-        yield f"fails under --recbench-strict, since it could not check {', '.join(gaps)}"
+        yield f"fails, since it could not check {', '.join(gaps)}"
     if result.overflow:
         yield "; ".join(map(str.strip, result.overflow.splitlines()))
     yield from (broken_limit(name, result) for name in result.broken_limits)
@@ -109,8 +108,7 @@ def remarks(result: BenchmarkResult) -> Iterator[str]:
         kinds = {"counters" if known[name].exact else "time and memory" for name in group}
         yield f"incomparable ({', '.join(sorted(kinds))}): {why}"
     for name, seen in result.unstable.items():
-        treated = "judged by its least" if name in result.metrics else "not gated"
-        yield f"{name} is unstable ({seen}) and {treated}; seed the step"
+        yield f"{name} differs between launches ({seen}); seed the step for a closer check"
     unavailable: dict[str, list[str]] = {}
     for name, why in result.unavailable.items():
         unavailable.setdefault(why, []).append(name)
@@ -152,6 +150,8 @@ def how_timed(results: Sequence[BenchmarkResult]) -> list[str]:
 
 
 def _is_worth_a_line(definition: Metric, metric: MetricResult, *, simulated: bool) -> bool:
-    if metric.verdict in ("new", "unchanged"):
+    if metric.verdict in ("new", "unchanged") or (
+        metric.verdict == "inconclusive" and not metric.gated
+    ):
         return False
     return metric.gated or definition.exact or (simulated and definition.name == "step_time")

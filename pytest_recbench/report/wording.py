@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from pytest_recbench.gate.stats.samples import CONFIDENCE
 from pytest_recbench.records.results import BenchmarkResult, Gap, MetricResult
 from pytest_recbench.units import percent, quantity
 
@@ -17,19 +18,27 @@ def movement(name: str, metric: MetricResult) -> str:
     """'step_time 30.5 ms → 34.2 ms, +12.1% (95% interval +9.0% to +15.0%, tolerance 5%)'."""
     if metric.shardings:
         return f"{name} changed" if metric.detail else name
-    now = quantity(metric.value, metric.unit)
     if metric.baseline is None:
-        return f"{name} {now}"
-    text = f"{name} {quantity(metric.baseline, metric.unit)} → {now}"
+        return f"{name} {quantity(metric.value, metric.unit)}"
+    before, now = metric.judged or (metric.baseline, metric.value)
+    figures = [quantity(value, metric.unit) for value in (before, now)]
+    if figures[0] == figures[1] and before != now:
+        figures = [f"{value:,.6g} {metric.unit}" for value in (before, now)]
+    text = f"{name} {figures[0]} → {figures[1]}"
     if metric.change is not None:
         text += f", {percent(metric.change)}"
-    certainty = f"95% interval {interval(metric)}" if metric.launches else "exact"
+    if metric.launches:
+        certainty = f"95% interval {interval(metric)}"
+    elif metric.interval and metric.interval[0] != metric.interval[1]:
+        certainty = f"{CONFIDENCE:.1%} interval {interval(metric)}"
+    else:
+        certainty = "it varies" if metric.by_pass and metric.change is None else "exact"
     return f"{text} ({certainty}, tolerance {metric.tolerance * 100:g}%)"
 
 
 def broken_limit(name: str, result: BenchmarkResult) -> str:
     limit = result.limits[name]
-    value = result.unstable_most[name] if name in result.unstable else result.metrics[name].value
+    value = result.metrics[name].value
     now, bound = quantity(value, limit.unit), quantity(limit.value, limit.unit)
     side = "below" if limit.is_floor else "above"
     return f"{name} {now} is {'just ' * (now == bound)}{side} its limit of {bound}"

@@ -9,7 +9,8 @@ from pathlib import PurePosixPath
 
 from scoring.project import PYTEST, WITHOUT_PLUGIN, corpus_copy, environment
 
-FOLDERS = ["regressions", "harmless", "held_out/regressions", "held_out/harmless"]
+SETS = {"main": "", "held out": "held_out/", "second": "second/", "reported": "reported/"}
+FOLDERS = [folder + kind for folder in SETS.values() for kind in ("regressions", "harmless")]
 
 
 @dataclass(frozen=True)
@@ -33,8 +34,8 @@ class Case:
         return self.file.parent.name == "harmless"
 
     @property
-    def held_out(self):
-        return self.file.parts[0] == "held_out"
+    def set(self):
+        return next(name for name, folder in reversed(SETS.items()) if self.id.startswith(folder))
 
     def named_in(self, diagnosis):
         places = re.findall(r"([\w.-]+\.py):(\d+)", "\n".join(diagnosis))

@@ -2,6 +2,8 @@
 
 import collections
 
+from scoring.cases import SETS
+
 LARGE = 0.15
 """Only above this change in the plain loop is a reported change held against it."""
 TOTALS = ["caught", "named", "harmless failed", "within a quarter", "optional caught", "broken"]
@@ -13,14 +15,14 @@ def render(latest):
     truths = {test: rounds for test, (_, rounds) in latest.get("plain", {}).items()}
     gated = {mode: ran for mode, ran in latest.items() if mode != "plain"}
     sections, totals = collections.defaultdict(list), []
-    for case in sorted(cases.values(), key=lambda c: (c.held_out, c.harmless, c.optional, c.id)):
+    for case in sorted(cases.values(), key=lambda c: (c.set, c.harmless, c.optional, c.id)):
         row = [case.name, *([_truth_cell(truths, case)] if truths else [])]
         for ran in gated.values():
             row.append(_gate_cell(*ran[case.id], truths.get(case.id)) if case.id in ran else "")
         sections[_section(case)].append(row)
-    for held_out, part in ((False, "main"), (True, "held out")):
+    for part in SETS:
         for mode, ran in gated.items():
-            if chosen := [pair for pair in ran.values() if pair[0].held_out == held_out]:
+            if chosen := [pair for pair in ran.values() if pair[0].set == part]:
                 totals.append([part, mode, *_totals(chosen, truths)])
     tables = [_table(title, ["case", *latest], rows) for title, rows in sections.items()]
     if totals:
@@ -30,7 +32,7 @@ def render(latest):
 
 def _section(case):
     kind = "harmless changes" if case.harmless else "regressions"
-    return f"{'held-out ' * case.held_out}{'optional ' * case.optional}{kind}".capitalize()
+    return f"{case.set}: {'optional ' * case.optional}{kind}".capitalize()
 
 
 def _table(title, header, rows):

@@ -7,14 +7,18 @@ import contextlib
 import gc
 import math
 import os
+import runpy
 import time
 from multiprocessing.connection import Connection
 from pathlib import Path
+from unittest import mock
 
+import greenlet
 import psutil
 import pytest
 import torch
 import torch.distributed as dist
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 WARMUP_STEPS = 12
 BLOCK = 8
@@ -73,6 +77,13 @@ class Loop:
 
     def phase(self, name):
         return contextlib.nullcontext()
+
+    def script(self, path):
+        """A step lets the script go on until an optimizer has stepped."""
+        script = greenlet.greenlet(lambda: runpy.run_path(path, run_name="__main__"))
+        pausing = register_optimizer_step_post_hook(lambda *_: script.parent.switch() and None)
+        with pausing, mock.patch.object(dist, "init_process_group"):
+            self(script.switch)
 
     def __call__(self, step, *, samples=None, cycle=1, workload=None, model=None):
         step()

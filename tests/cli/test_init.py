@@ -18,6 +18,23 @@ def test_a_bare_project_gets_a_benchmark_a_workflow_and_an_ini_file(tmp_path):
     assert files_of(tmp_path).keys() >= wanted
 
 
+def test_the_workflow_runs_the_benchmarks_that_the_project_has(tmp_path):
+    files = {
+        "bench_train.yaml": "script: train.py",
+        "my tests/test_speed.py": "def test_step(model,\n    recbench): pass",
+        "my tests/test_other.py": "def test_other(): pass",
+        "benchmarks/ranker/bench_a.yaml": "model: dlrm",
+        ".venv/bench_other.yaml": "script: train.py",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert main(["init"]) == 0
+    workflow = (tmp_path / ".github/workflows/benchmarks.yml").read_text()
+    assert "\"bench_train.yaml benchmarks/ 'my tests/test_speed.py' --recbench-cpus 2" in workflow
+    assert not (tmp_path / "benchmarks/test_training_step.py").exists()
+
+
 def test_no_file_is_overwritten(tmp_path):
     main(["init"])
     for name in files_of(tmp_path):

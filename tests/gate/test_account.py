@@ -1,4 +1,4 @@
-"""Whatever is done to a suite, a strict run is green only if all of it was compared or allowed.
+"""Whatever is done to a suite, a run is green only if all of it was compared or allowed.
 
 Suites here are readings, and go through the real gate, store and account.
 """
@@ -20,36 +20,25 @@ from pytest_recbench.gate.results import Ending, Evidence, build_result
 from pytest_recbench.gate.updates import accept
 from pytest_recbench.records.baselines import Reading
 from pytest_recbench.records.metrics import KINDS
-from pytest_recbench.records.results import ComparedWith, Observations
+from pytest_recbench.records.results import ComparedWith
 from pytest_recbench.records.store import BaselineStore, nearest
 
-STRICT = Policy(strict=True)
+DEFAULT, STRICT = Policy(), Policy(strict=True)
 COUNTERS = ("ops", "collective_calls", "host_reads")
 
 
 @dataclass
 class Benchmark:
     counts: dict = field(default_factory=lambda: dict.fromkeys(COUNTERS, 10))
-    unstable: set = field(default_factory=set)
     skipped: bool = False
 
     def measure(self, test_id, files, rules):
-        least = entry(**self.counts).metrics
-        unstable = dict.fromkeys(self.unstable & least.keys(), "it varies")
-        stable = entry(**{n: value for n, value in self.counts.items() if n not in unstable})
-        current = stable.model_copy(
-            update={
-                "unstable": unstable,
-                "unstable_most": {n: least[n].value + 3 for n in unstable},
-            }
-        )
         baselines = {kind: nearest(files, kind, PLATFORM, test_id) for kind in KINDS}
-        minima = {name: least[name] for name in unstable}
-        comparison = Comparison(current, PLATFORM, baselines, rules, unstable_minima=minima)
-        return build_result(Evidence(test_id, comparison, Observations(unstable=unstable)))
+        comparison = Comparison(entry(**self.counts), PLATFORM, baselines, rules)
+        return build_result(Evidence(test_id, comparison))
 
 
-def run(suite, store, policy=STRICT, allowed=(), stop_after=None):
+def run(suite, store, policy=DEFAULT, allowed=(), stop_after=None):
     files = list(store.load().values())
     stored = {test_id for file in files for test_id in file.benchmarks}
     allowances = [parse_allowance(text, "--recbench-allow") for text in allowed]
@@ -87,10 +76,6 @@ def apply(suite, edit, number, metric):
         suite[f"{test_id}_renamed"] = suite.pop(test_id)
     elif edit == "delete":
         del suite[test_id]
-    elif edit == "destabilise":
-        suite[test_id].unstable.add(metric)
-    elif edit == "stabilise":
-        suite[test_id].unstable.discard(metric)
     elif edit == "drop":
         suite[test_id].counts.pop(metric, None)
     else:
@@ -99,7 +84,7 @@ def apply(suite, edit, number, metric):
 
 EDITS = st.lists(
     st.tuples(
-        st.sampled_from(["skip", "rename", "delete", "destabilise", "stabilise", "drop", "grow"]),
+        st.sampled_from(["skip", "rename", "delete", "drop", "grow"]),
         st.integers(1, 3),
         st.sampled_from(COUNTERS[1:]),
     ),
@@ -115,15 +100,15 @@ def recorded(folder):
 
 @settings(max_examples=200)
 @given(EDITS, st.sets(st.integers(1, 3)), st.sampled_from([None, None, None, 1, 3]))
-def test_a_strict_run_is_green_exactly_if_all_was_compared_or_allowed(edits, allowed, stop_after):
+def test_a_run_is_green_exactly_if_all_was_compared_or_allowed(edits, allowed, stop_after):
     with tempfile.TemporaryDirectory() as folder:
         suite, store = recorded(folder)
         for edit in edits:
             apply(suite, *edit)
         report = run(suite, store, allowed=[f"test_{n}*" for n in allowed], stop_after=stop_after)
     touched = {n for n in range(4) if suite.get(f"t.py::test_{n}") != Benchmark()}
-    interrupted = stop_after is not None and stop_after < len(suite)
-    assert report.failed == (interrupted or not touched <= allowed)
+    touched |= {n for n in range(4) if f"t.py::test_{n}" not in list(suite)[:stop_after]}
+    assert report.failed == (not touched <= allowed)
 
 
 @settings(max_examples=100)
@@ -138,10 +123,9 @@ def test_a_check_straight_after_an_update_is_green(rounds):
             assert not run(suite, store).failed
 
 
-@pytest.mark.parametrize("edit", ["destabilise", "drop"])
-def test_an_update_drops_no_counter_so_that_a_large_rise_still_fails(tmp_path, edit):
+def test_an_update_drops_no_counter_so_that_a_large_rise_still_fails(tmp_path):
     suite, store = recorded(tmp_path)
-    apply(suite, edit, 1, "host_reads")
+    apply(suite, "drop", 1, "host_reads")
     update(suite, store)
     apply(suite, "grow", 1, "host_reads")
     assert run(suite, store).benchmarks[1].failing == ["host_reads"]
@@ -160,9 +144,9 @@ def operators(value, backward):
         (entry(ops=operators(30, 0)), entry(ops=operators(0, 0)), "failed"),
     ],
 )
-def test_an_improvement_fails_under_strict_if_the_work_has_vanished(old, new, outcome):
-    found = result(new, old, rules={"policy": STRICT})
-    assert (found.verdict, found.outcome) == ("improved", outcome)
+def test_an_improvement_fails_if_the_work_has_vanished(old, new, outcome):
+    found = result(new, old)
+    assert (found.verdict == "improved", found.outcome) == (outcome == "passed", outcome)
 
 
 def test_a_failure_that_a_plugin_turns_into_a_pass_fails_a_strict_run():

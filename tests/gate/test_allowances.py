@@ -75,9 +75,9 @@ def test_trailers_count_in_any_paragraph_and_a_malformed_one_is_named():
     [
         ("test_a", []),
         ("test_a ops", ["step_time", "mean_step_time"]),
-        ("test_a step_time +60%", ["ops"]),
-        ("test_a step_time +40%", ["step_time", "mean_step_time", "ops"]),
-        ("test_a throughput -90%", ["step_time", "mean_step_time", "ops"]),
+        ("test_a step_time +60%", []),
+        ("test_a step_time +40%", ["step_time", "mean_step_time"]),
+        ("test_a throughput -90%", ["step_time", "mean_step_time"]),
     ],
 )
 def test_an_allowance_covers_its_metric_within_its_bound(text, failing):
@@ -86,7 +86,7 @@ def test_an_allowance_covers_its_metric_within_its_bound(text, failing):
 
 
 def test_a_bound_does_not_cover_a_metric_that_was_not_compared():
-    old, new = entry(ops=1), entry(ops=1, samples=2)
+    old, new = entry(ops=1), entry()
     assert judged(old, new, allowing("test_a ops +900%")).failing == ["ops"]
 
 
@@ -95,7 +95,7 @@ def test_a_bound_does_not_cover_a_metric_that_was_not_compared():
     [
         entry(step_time=1.3, mean_step_time=2, host_reads=0, ops=107),
         entry(step_time=1, mean_step_time=1, host_reads=1, ops=100),
-        entry(step_time=1, mean_step_time=1, host_reads=0),
+        entry(step_time=1, mean_step_time=1, ops=100),
         entry(step_time=1, samples=3),
     ],
 )
@@ -115,7 +115,10 @@ def test_a_bound_is_on_the_rank_that_regressed_most(most):
     old, new = on_ranks(100, 10), on_ranks(most, 49)
     failure = judged(old, new, allowing("test_a ops +10%"))
     assert allowances_for(failure) == ["test_a.py::test_a ops +390%"]
-    assert "on rank 1: 10 → 49" in failure.metrics["ops"].detail
+    assert (failure.metrics["ops"].detail, failure.metrics["ops"].judged) == (
+        ["on rank 1"],
+        (10, 49),
+    )
 
 
 def test_a_run_of_skips_alone_is_red_until_they_are_allowed():
@@ -147,7 +150,6 @@ def test_an_allowance_that_matches_nothing_is_named():
         (entry(ops=150, flops=100), []),
         (entry(ops=200, flops=100), ["ops"]),
         (entry(ops=150, flops=200), ["flops"]),
-        (entry(ops=150, flops=100, samples=2), ["ops", "flops"]),
     ],
 )
 def test_an_updated_baseline_allows_as_much_as_it_has_moved(new, failing):
@@ -162,5 +164,5 @@ def test_an_updated_baseline_covers_a_lesser_rank(lesser, failing):
 def after_an_update(old, recorded, new):
     header = {"format": BASELINE_FORMAT, "kind": "counters", "platform": PLATFORM.for_counters()}
     files = (BaselineFile(**header, benchmarks={"t": one}) for one in (old, recorded))
-    updated = list(updated_baselines([ChangedFile("b.json", *files)], "t", new, PLATFORM))
+    updated = list(updated_baselines([ChangedFile("b.json", *files)], ("t", "t"), new, PLATFORM))
     return judged(old, new, updated).failing

@@ -1,5 +1,3 @@
-import dataclasses
-
 import pytest
 from support.records import PLATFORM, VERSIONS, compare, entry, plan, result
 
@@ -90,19 +88,6 @@ def test_collectives_show_calls_and_bytes_together():
     assert metrics["collective_calls"].detail == ["all_reduce 2 → 3 calls, +4.0 MiB"]
 
 
-@pytest.mark.parametrize(("least", "expected"), [(2, {}), (10, {"ops": "regressed"})])
-def test_an_unstable_counter_fails_only_if_even_its_least_is_a_regression(least, expected):
-    found = dataclasses.replace(
-        compare(entry(ops=2), entry()), unstable_minima=entry(ops=least).metrics
-    )
-    assert verdicts(found) == expected
-
-
-def test_an_update_keeps_a_counter_that_has_become_unstable():
-    now = result(entry(ops=10, flops=1), unstable={"ops": "10 to 11"})
-    assert list(revised(entry(ops=2, flops=1), now, "counters").metrics) == ["ops", "flops"]
-
-
 def test_a_changed_plan_fails_and_names_the_table():
     old, new = (entry(plan=plan(t=("table_wise", [rank]))) for rank in (0, 1))
     metric = compare(old, new).metrics["plan"]
@@ -137,11 +122,11 @@ def test_other_devices_or_world_sizes_are_never_compared(other):
 
 
 def test_an_upgrade_is_named_and_only_operator_counts_go_ungated():
-    names = ["step_time", "peak_memory", "collective_bytes", "allocated_bytes", "ops"]
+    names = ["step_time", "peak_memory", "collective_bytes", "ops"]
     found = compare(
         entry(**dict.fromkeys(names, 1)), entry(versions=UPGRADED, **dict.fromkeys(names, 2))
     )
-    assert [name for name, metric in found.metrics.items() if metric.gated] == names[:4]
+    assert [name for name, metric in found.metrics.items() if metric.gated] == names[:3]
     assert found.notes() == ["versions differ: torch 2.13.0 → 2.14.0"]
 
 
@@ -150,17 +135,47 @@ def test_another_build_of_the_same_release_is_no_upgrade():
     assert found.metrics["ops"].gated
 
 
-def test_a_changed_batch_size_is_incomparable():
-    old, new = (entry(step_time=size, settings={"batch_size": size}) for size in (64, 512))
-    metric = compare(old, new).metrics["step_time"]
-    assert (metric.verdict, metric.detail) == ("incomparable", ["batch_size 64 → 512"])
+@pytest.mark.parametrize(
+    ("now", "failing"),
+    [
+        ({"step_time": 2, "flops": 2, "collective_calls": 1, "samples": 16}, []),
+        ({"step_time": 0.5, "flops": 0.5, "collective_calls": 1, "samples": 4}, []),
+        ({"step_time": 0.8, "flops": 0.5, "collective_calls": 1, "samples": 4}, ["step_time"]),
+        ({"step_time": 2, "flops": 2, "collective_calls": 3, "samples": 16}, ["collective_calls"]),
+    ],
+)
+def test_a_step_of_another_size_is_judged_per_sample(now, failing):
+    old = entry(step_time=1, flops=1, collective_calls=1, samples=8)
+    assert result(entry(**now), old).failing == failing
 
 
-@pytest.mark.parametrize(("value", "expected"), [(8, "unchanged"), (9, "incomparable")])
-def test_a_setting_that_the_baseline_predates_applies_at_its_default(value, expected):
+@pytest.mark.parametrize(("value", "changes"), [(8, []), (9, ["pooling_factor 8 → 9"])])
+def test_a_setting_that_the_baseline_predates_applies_at_its_default(value, changes):
     old = entry(ops=1, settings={"rows": 5, "model": "dlrm"})
     new = entry(ops=1, settings={"model": "dlrm", "rows": 5, "pooling_factor": value})
-    assert verdicts(compare(old, new)) == {"ops": expected}
+    assert compare(old, new).workload_changes == changes
+
+
+@pytest.mark.parametrize(
+    ("time", "failing"), [(0.9, []), (1.0, []), (1.06, ["ops"]), (1.5, ["step_time"])]
+)
+def test_more_operators_fail_only_where_the_clock_leaves_a_slowdown_open(time, failing):
+    assert result(entry(step_time=time, ops=2), entry(step_time=1, ops=1)).failing == failing
+
+
+@pytest.mark.parametrize(
+    ("metric", "verdict"), [("allocated_bytes", "unchanged"), ("peak_tensor_bytes", "improved")]
+)
+def test_only_time_or_memory_improves_a_timed_benchmark(metric, verdict):
+    old, new = (entry(step_time=1, **{metric: size}) for size in (2**30, 2**29))
+    assert result(new, old).verdict == verdict
+
+
+@pytest.mark.parametrize(("now", "expected"), [(0.9, "unchanged"), (1.3, "regressed")])
+def test_set_up_fails_once_it_has_grown_by_its_least_change(now, expected):
+    assert verdicts(compare(entry(setup_time=0.1), entry(setup_time=now))) == {
+        "setup_time": expected
+    }
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,16 @@
 """When a count fails."""
 
+import random
+
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from support.records import VERSIONS, compare, entry, plan, result
 
+from pytest_recbench.gate.tallies import counter_readings
 from pytest_recbench.records.baselines import Reading
+from pytest_recbench.records.counts import RankCount
+from pytest_recbench.report.wording import movement
 
 
 def counted(unit="calls", free=(), **parts):
@@ -26,12 +33,6 @@ def test_views_are_free_unless_the_test_gives_a_tolerance(now, tolerance, verdic
     old = counted(mm=100, view=10, free=["view"])
     old, new = entry(ops=old), entry(ops=counted(**now, free=["view"]))
     assert compare(old, new, tolerance=tolerance).metrics["ops"].verdict == verdict
-
-
-def test_a_rise_that_fewer_views_hide_in_the_total_is_shown_without_them():
-    old = entry(ops=counted(mm=100, view=10, free=["view"]))
-    new = entry(ops=counted(mm=110, view=1, free=["view"]))
-    assert "without views: 100 → 110" in compare(old, new).metrics["ops"].detail
 
 
 @pytest.mark.parametrize(
@@ -58,3 +59,55 @@ def test_another_python_excuses_its_calls():
         for calls, python in ((1000, "3.11.7"), (2000, "3.12.1"))
     )
     assert result(new, old).unchecked["python_calls"].reason == "python 3.11 → 3.12"
+
+
+def sample(name, values):
+    passes = [{"": value} for value in values]
+    return entry(**counter_readings([[{name: RankCount(passes=passes)}]]))
+
+
+def ragged(seed, padding=1.0, distinct=264):
+    lengths = random.Random(seed)
+    batches = [round(padding * lengths.randint(300, 900)) for _ in range(distinct)]
+    return sample("flops", (batches * 264)[:264])
+
+
+@pytest.mark.parametrize("distinct", [4, 16, 64, 264])
+def test_no_reseeding_of_ragged_batches_fails(distinct):
+    seeds = [ragged(seed, distinct=distinct) for seed in range(51)]
+    assert [new for new in seeds[1:] if result(new, seeds[0]).failing] == []
+
+
+def test_padding_of_15_percent_fails_whatever_the_seed():
+    assert all(result(ragged(seed, 1.15), ragged(0)).failing for seed in range(50))
+
+
+@given(st.integers(1, 20), st.integers(0, 19))
+def test_work_at_a_fixed_period_has_its_mean_wherever_the_count_begins(period, shift):
+    reads = sample("host_reads", [(step + shift) % period == 0 for step in range(40)])
+    assert reads.metrics["host_reads"].value == pytest.approx(1 / period)
+
+
+@pytest.mark.parametrize(
+    ("period", "verdict"), [(1, "regressed"), (3, "regressed"), (10, "unchanged")]
+)
+def test_a_collective_fails_by_itself_unless_it_is_rare(period, verdict):
+    old, new = ([1 + n * (step % period == 0) for step in range(40)] for n in (0, 1))
+    assert (
+        result(sample("collective_calls", new), sample("collective_calls", old)).verdict == verdict
+    )
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "line"),
+    [
+        (
+            counted(mm=100, view=900, free=["view"]),
+            counted(mm=108, view=900, free=["view"]),
+            "100 → 108, +8.0%",
+        ),
+        (0.07, 0.0749, "0.07 calls → 0.0749 calls, +7.0%"),
+    ],
+)
+def test_the_printed_line_has_the_figures_that_were_judged(old, new, line):
+    assert line in movement("ops", result(entry(ops=new), entry(ops=old)).metrics["ops"])

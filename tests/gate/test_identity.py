@@ -1,7 +1,7 @@
-"""The history makes one series of exactly the runs that the gate would compare."""
+"""The history makes one series of the runs of one workload on one platform."""
 
 import pytest
-from support.records import PLATFORM, compare, entry, result
+from support.records import PLATFORM, entry, result
 
 from pytest_recbench.gate.series import SeriesKey
 
@@ -19,9 +19,8 @@ H100 = PLATFORM.model_copy(update={"device": "cuda", "gpu": "H100"})
         ("ops", {"samples": 3}, PLATFORM, {}, False),
     ],
 )
-def test_gate_and_history_agree(metric, conditions, before, platform, same):
+def test_which_runs_are_one_series(metric, conditions, before, platform, same):
     old, new = entry(**{metric: 1}), entry(**{metric: 1}, **conditions)
     now = before.model_copy(update=platform)
-    verdict = compare(old, new, recorded_on=before, platform=now).metrics[metric].verdict
     keys = {SeriesKey.of(result(e, platform=p), metric) for e, p in ((old, before), (new, now))}
-    assert (verdict != "incomparable", len(keys) == 1) == (same, same)
+    assert (len(keys) == 1) == same

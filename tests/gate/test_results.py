@@ -25,10 +25,11 @@ STRICT = Policy(strict=True)
         (entry(ops=1), None, {}, Policy(), "passed"),
         (entry(ops=1), None, {}, STRICT, "failed"),
         (entry(ops=1), None, {"compared_with": MAIN}, STRICT, "passed"),
-        (entry(ops=1), entry(ops=1, samples=2), {}, STRICT, "failed"),
+        (entry(), entry(ops=1), {}, Policy(), "failed"),
+        (entry(ops=1), entry(ops=1), {"unavailable": {"step_time": "why"}}, Policy(), "failed"),
+        (entry(), entry(ops=1), {}, Policy(updating=True), "passed"),
         (entry(), None, {"unavailable": {"step_time": "why"}}, Policy(), "passed"),
         (entry(), None, {"unavailable": {"step_time": "why"}}, STRICT, "failed"),
-        (entry(), None, {"unstable": {"ops": "1 to 2"}}, STRICT, "passed"),
     ],
 )
 def test_what_fails_a_test(new, old, others, policy, outcome):
@@ -49,9 +50,8 @@ def test_a_branch_named_baseline_is_a_revision_like_any_other():
     ("new", "old", "others", "gap"),
     [
         (entry(ops=1), None, {}, "new"),
-        (entry(ops=1), entry(ops=1, samples=2), {}, "incomparable"),
-        (entry(), None, {"unavailable": {"ops": "why"}}, "unavailable"),
-        (entry(), None, {"unstable": {"ops": "1 to 2"}}, "unstable"),
+        (entry(), entry(ops=1), {"unavailable": {"ops": "why"}}, "missing"),
+        (entry(), entry(), {"unavailable": {"ops": "why"}}, "excused"),
         (entry(ops=9, versions={**VERSIONS, "torch": "2.14.0"}), entry(ops=1), {}, "excused"),
     ],
 )

@@ -56,7 +56,8 @@ class SimulatedSide:
         memory=2**20,
     ):
         self.memory = memory if callable(memory) else lambda launch: memory
-        self.helpers, self.loader, self.ops = helpers, loader, ops
+        self.ops = ops if callable(ops) else lambda step: ops
+        self.helpers, self.loader = helpers, loader
         self.machine = machine
         self.cost = cost if callable(cost) else lambda step, launch: cost
         self.ready = measuring.Ready(
@@ -140,9 +141,9 @@ class SimulatedSide:
         if isinstance(command, messages.ListImports):
             return [messages.Imports(files={"model.py": ""}, misplaced=[])]
         if isinstance(command, measuring.Count):
-            self._step += command.steps * command.passes
-            self._step += command.python_steps * command.python_passes
-            passes = [{"add": self.ops * command.steps}] * command.passes
+            firsts = range(self._step, self._step + command.steps * command.passes, command.steps)
+            passes = [{"add": sum(map(self.ops, range(at, at + command.steps)))} for at in firsts]
+            self._step += command.all_steps
             counts = {"ops": RankCount(passes=passes, steps=command.steps)}
             return [measuring.Counted(counts=counts, arrivals=[[0.0]], unavailable={})] * 2
         if isinstance(command, measuring.Survey):

@@ -184,8 +184,10 @@ def test_intervals_hold_when_launches_differ(monkeypatch, bias):
 
 
 @pytest.mark.parametrize("mode", [live, committed])
-@pytest.mark.parametrize(("factor", "verdict"), [(0.5, "improved"), (1.0, "regressed")])
-def test_more_operators_fail_unless_the_step_is_faster(monkeypatch, mode, factor, verdict):
+@pytest.mark.parametrize(
+    ("factor", "verdict"), [(0.5, "improved"), (1.0, "unchanged"), (1.3, "regressed")]
+)
+def test_the_clock_decides_on_more_operators(monkeypatch, mode, factor, verdict):
     machine = noisy(monkeypatch, 0, spikes=0)
     found = mode(SimulatedSide(machine, STEP), SimulatedSide(machine, factor * STEP, ops=3))
     assert found.verdict == verdict

@@ -1,5 +1,7 @@
 """The schedule, on seeded timings."""
 
+import math
+import random
 from collections import Counter
 
 import pytest
@@ -126,6 +128,45 @@ def test_after_an_upgrade_interleaving_may_fail_but_not_clear(
     step = committed(before, after).metrics["step_time"]
     assert step.verdict == verdict
     assert ("--recbench-against-python" in "".join(step.detail)) == (verdict == "incomparable")
+
+
+def test_heavy_work_in_every_300th_step_of_a_fast_loop_is_caught(machine):
+    rare = SimulatedSide(machine, lambda step, _: 6 if step % 300 == 299 else 0.01)
+    assert live(SimulatedSide(machine, 0.01), rare).failing == ["mean_step_time"]
+
+
+def stalling_by_the_clock(machine, interval):
+    last = {}
+
+    def cost(_, launch):
+        if machine.now < last.setdefault(launch, machine.now) + interval:
+            return 0.01
+        last[launch] = machine.now + 0.6
+        return 0.61
+
+    return SimulatedSide(machine, cost)
+
+
+@pytest.mark.parametrize("interval", [0.5, 1, 1.25, 2])
+@pytest.mark.parametrize("is_new", [True, False])
+def test_a_stall_by_the_clock_fails_if_it_is_new(monkeypatch, interval, is_new):
+    outcomes = Counter()
+    for seed in range(10):
+        machine = Machine(monkeypatch, seed, step_noise=0.1)
+        before = stalling_by_the_clock(machine, math.inf if is_new else interval)
+        outcomes[live(before, stalling_by_the_clock(machine, interval)).outcome] += 1
+    assert outcomes == {"failed" if is_new else "passed": 10}
+
+
+def test_no_reseeding_of_ragged_batches_fails_on_time(monkeypatch):
+    def side(machine, seed):
+        sizes = [random.Random(f"{seed} {step}").randint(300, 900) for step in range(2000)]
+        return SimulatedSide(machine, lambda step, _: sizes[step] / 3e4, ops=sizes.__getitem__)
+
+    machine = Machine(monkeypatch, step_noise=0.05)
+    assert {live(side(machine, 0), side(machine, seed)).outcome for seed in range(1, 51)} == {
+        "passed"
+    }
 
 
 def test_an_update_counts_twice_only_for_what_is_new(machine):

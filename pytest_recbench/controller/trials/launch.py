@@ -8,11 +8,11 @@ from pytest_recbench.controller.groups.side import Side
 from pytest_recbench.gate.launches import LaunchData
 from pytest_recbench.gate.stats.stragglers import Straggler, find_straggler
 from pytest_recbench.gate.stats.turns import RankTurn, Turn, largest
-from pytest_recbench.gate.tallies import recurring
 from pytest_recbench.protocol.measuring import (
     Arrivals,
     Calibrate,
     Calibrated,
+    Count,
     Counted,
     Ran,
     Ready,
@@ -24,13 +24,16 @@ from pytest_recbench.protocol.measuring import (
 from pytest_recbench.protocol.schedule import (
     STRAGGLER_STEPS,
     counting,
+    counting_further,
     round_up,
     steps_before_counting,
 )
 from pytest_recbench.records.counts import Line, Site
+from pytest_recbench.records.metrics import METRICS
 from pytest_recbench.records.platform import joint_platform
 
 _STRAGGLER_TIME = 2.0
+_SLOWED_BY_COUNTING = 3
 _LEAST_THREAD_TIME = 0.05
 """The system counts a thread's time in ticks of 10 ms, and an idle thread can gain one."""
 
@@ -135,14 +138,32 @@ class Launch:
     def count(self) -> None:
         """Take the counters. This comes right after `begin`, so always sees the same batches."""
         command = counting(self.ready.counting_cycle, own_loop=self.own_loop)
-        steps = command.all_steps
-        replies = self.side.ask(command, Counted, extra_time=3 * steps * self.step_time)
-        self.steps_done += steps
-        self.data.counts = [recurring(r.counts) if self.own_loop else r.counts for r in replies]
+        replies = self._count(command)
+        self.data.counts = [reply.counts for reply in replies]
+        self.data.conditions.batches = replies[0].batches
         for reply in replies:
             self.data.unavailable |= reply.unavailable
         self.data.setup_times = largest([reply.setup_times for reply in replies])
         self.straggler = find_straggler([reply.arrivals for reply in replies])
+
+    def count_further(self, seconds: float) -> None:
+        """Add to the counters' passes, for up to about so long."""
+        affordable = seconds / _SLOWED_BY_COUNTING / self.step_time
+        replies = self._count(counting_further(self.ready.counting_cycle, affordable))
+        self.data.counts = [
+            {
+                name: count.followed_by(reply.counts[name])
+                if METRICS[name].per_step and name in reply.counts
+                else count
+                for name, count in counts.items()
+            }
+            for counts, reply in zip(self.data.counts, replies, strict=True)
+        ]
+
+    def _count(self, command: Count) -> list[Counted]:
+        self.steps_done += command.all_steps
+        expected = _SLOWED_BY_COUNTING * command.all_steps * self.step_time
+        return self.side.ask(command, Counted, extra_time=expected)
 
     def confirm_straggler(self) -> None:
         """Keep the straggler only if it is as late without counting, which is uneven too."""

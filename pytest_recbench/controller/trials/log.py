@@ -1,6 +1,7 @@
 """All that a benchmark's runs have shown, from which its comparison is made at any time."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from pytest_recbench.controller.groups.failures import RanksError, without_asserted_values
 from pytest_recbench.controller.groups.starter import MissingTestError
@@ -14,10 +15,10 @@ from pytest_recbench.gate.combining import add_sample, combine
 from pytest_recbench.gate.comparison import Comparison
 from pytest_recbench.gate.differences import library_changes
 from pytest_recbench.gate.estimates import Pair
-from pytest_recbench.gate.identity import Identity
 from pytest_recbench.gate.launches import LaunchData
 from pytest_recbench.gate.results import Evidence
 from pytest_recbench.gate.stats.intervals import CHECKS
+from pytest_recbench.gate.tallies import unstable_counters
 from pytest_recbench.gate.timing import Timing
 from pytest_recbench.protocol.measuring import SlowLine
 from pytest_recbench.records.baselines import Baseline
@@ -51,6 +52,10 @@ class TrialLog:
         self.final = False
         self.read_by_both: Sequence[str] = ()
         self.reference_failed = False
+        self.is_new = False
+        """Whether the paired revision lacks the benchmark, and is to run today's."""
+        self.stall_blocks = 0
+        """How many blocks it took to see the stalls."""
         self._obstacle = getattr(options.reference, "obstacle", None)
         self.code_changed = self._obstacle is not None
         self._not_timed: str | None = None
@@ -83,18 +88,8 @@ class TrialLog:
 
     def add_run(self, pair: Pair, seconds: float) -> None:
         self.spent += seconds
-        old, new = (
-            Identity.of(launch.conditions, launch.platform, "timings")
-            for launch in (pair.reference, pair.candidate)
-        )
-        if differences := old.differences(new):
-            self.reference_failed = True
-            self._obstacle = (
-                f"the baseline's commit runs another workload: {'; '.join(differences)}"
-            )
-        else:
-            self.pairs.append(pair)
-            self.run_times.append(seconds)
+        self.pairs.append(pair)
+        self.run_times.append(seconds)
 
     def give_up_reference(self, name: str, error: RanksError) -> None:
         self.reference_failed = True
@@ -104,7 +99,9 @@ class TrialLog:
             return
         self.pairs.clear()
         self.run_times.clear()
-        if not isinstance(error, MissingTestError):
+        if self.paired and not self.reference_counts and (self.is_new or error.outcome != "failed"):
+            self.note(f"it does not run at {name}: {without_asserted_values(error.summary)}")
+        elif not isinstance(error, MissingTestError):
             self._obstacle = f"{error.outcome} at {name}: {without_asserted_values(error.text)}"
         elif not self.paired or self.reference_counts:
             self._obstacle = f"{name} does not have this benchmark"
@@ -118,7 +115,7 @@ class TrialLog:
         on_accelerator = comparison.platform.device_type.accelerator
         # On a GPU, the launch that counts does not get as far as `recbench.record`.
         has_use = any(
-            options.rules.gates(known[name], comparison.platform)
+            comparison.rules.gates(known[name], comparison.platform)
             and (not known[name].exact or (metric.recorded and on_accelerator and self.paired))
             for name, metric in comparison.metrics.items()
         )
@@ -126,9 +123,9 @@ class TrialLog:
             self._not_timed = "only its counters are gated"
         elif stopping.fails_by_counter(comparison):
             self._not_timed = "a counter has failed already"
-        elif self.code_changed:
+        elif self.code_changed or (self.paired and comparison.workload_changes):
             return self.paired or not stopping.agrees_with_stored(comparison)
-        elif not comparison.timing.upgrades:
+        elif not (comparison.timing.upgrades or comparison.workload_changes):
             source = options.reference.name if self.paired else "its baseline's commit"
             self._not_timed = f"nothing that it reads differs from {source}"
         return False
@@ -137,16 +134,17 @@ class TrialLog:
         alone, samples = _data(self.launches), _data(self.samples)
         candidates = [pair.candidate for pair in self.pairs]
         explained = _data(self.explained)
-        ours = combine([*alone, *candidates, *explained[:1]], candidates or samples)
-        sampled = combine(alone, samples).entry if candidates else ours.entry
-        for entry in (ours.entry, sampled) if candidates else (sampled,):
+        named = self._options.rules.named
+        ours = combine([*alone, *candidates, *explained[:1]], candidates or samples, named)
+        sampled = combine(alone, samples, named) if candidates else ours
+        for entry in (ours, sampled) if candidates else (sampled,):
             entry.commit = self._options.commit
             add_sample(entry, samples, watched=self.watches_for_stalls)
         baselines, references = self._stored, [pair.reference for pair in self.pairs]
         theirs = [*_data(self.reference_counts), *references, *explained[1:]]
-        reference = (
-            Baseline(combine(theirs, references).entry, theirs[0].platform) if theirs else None
-        )
+        reference = None
+        if theirs:
+            reference = Baseline(combine(theirs, references, named), theirs[0].platform)
         if self.paired:
             counted = reference and Baseline(
                 reference.entry.of_kind("counters"), reference.platform
@@ -166,29 +164,35 @@ class TrialLog:
             final=self.final,
             has_commit=has_commit and not self.paired,
             same_code=not self.code_changed,
-            upgrades=library_changes(counters.entry, ours.entry) if counters else [],
+            upgrades=library_changes(counters.entry, ours) if counters else [],
             not_timed=self._not_timed,
             obstacle=self._obstacle,
         )
-        return Comparison(
-            ours.entry,
+        comparison = Comparison(
+            ours,
             self._first.data.platform,
             baselines,
             self._options.rules,
             timing,
-            unstable_minima=ours.unstable_minima,
             obstacle=self._obstacle if self.paired and not self.reference_counts else None,
         )
+        if comparison.workload_changes and not (self.code_changed or timing.upgrades):
+            # The commit would get the same options and variables, so only stored times can tell.
+            return replace(comparison, timing=replace(timing, has_commit=False))
+        return comparison
 
     def evidence(self, test_id: str) -> Evidence:
         comparison, first, options = self.comparison(), self._first, self._options
         unavailable = dict(first.data.unavailable)
         if self._why_untimed:
             measured = [metric for metric in METRICS.values() if not metric.exact]
-            gated = [one.name for one in measured if options.rules.gates(one, first.data.platform)]
+            gated = [
+                one.name for one in measured if comparison.rules.gates(one, first.data.platform)
+            ]
             unavailable |= dict.fromkeys(["step_time", "peak_memory", *gated], self._why_untimed)
-        counted = comparison.baselines.get("counters") if self.paired else None
-        there = counted.entry.unstable.items() if counted else ()
+        unstable = unstable_counters([one.data.counts for one in self.launches if one.data.counts])
+        if first.data.plan and "plan" not in comparison.metrics:
+            unavailable["plan"] = "it differs between launches"
         timed = [pair.candidate for pair in self.pairs] or _data(self.samples)
         timing = timed[0].detail(timed[1:]) if timed else None
         if timing:
@@ -197,8 +201,7 @@ class TrialLog:
         reference = options.reference if self.pairs and not self.paired else None
         observations = Observations(
             unavailable=unavailable,
-            unstable={name: f"{seen} at {options.compared_with}" for name, seen in there}
-            | comparison.current.unstable,
+            unstable=unstable,
             step_ends_with=first.ready.step_ends_with,
             notes=list(dict.fromkeys([*first.ready.notes, *self._notes, *self._remarks()])),
             timing=timing,
@@ -216,6 +219,8 @@ class TrialLog:
 
     def _remarks(self) -> list[str]:
         remarks = []
+        if self.is_new and self.reference_counts:
+            remarks.append(f"it is new, and was run on the code of {self._options.compared_with}")
         if self.read_by_both:
             remarks.append(
                 f"both sides read {', '.join(self.read_by_both[:3])} from the working tree, so a "

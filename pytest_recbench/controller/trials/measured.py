@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from pytest_recbench.controller.groups.failures import RanksError
 from pytest_recbench.controller.trials import captures, runs, stopping
 from pytest_recbench.controller.trials.interleaving import (
     LONG_BLOCKS,
@@ -19,8 +20,11 @@ from pytest_recbench.gate.launches import LaunchData
 from pytest_recbench.gate.results import Evidence
 from pytest_recbench.gate.stats.intervals import CHECKS
 from pytest_recbench.gate.stats.stalls import stall_share
+from pytest_recbench.protocol.schedule import LOOP_TOO_SHORT
 
 _MOST_SAMPLES = 3
+_WATCHING_TIME = 4.0
+"""For a fast step's stalls, in seconds of its usual steps."""
 
 
 class MeasuredTrial(Trial):
@@ -34,6 +38,7 @@ class MeasuredTrial(Trial):
         super().__init__(first, options)
         self.log = TrialLog(first, options, self.stored_baselines())
         self._limit = options.run_limit
+        self._counts_further = False
         self._paired = None
         if isinstance(options.reference, Reference):
             self._paired = PairedRuns(first, options.reference, self.log, options)
@@ -82,11 +87,11 @@ class MeasuredTrial(Trial):
     def _choose(self) -> Run | None:
         log, counts = self.log, self.runs.count("count")
         can_pair = self._paired is not None and not log.reference_failed
-        if can_pair and log.paired and self.runs.count("count the reference") < counts:
+        if can_pair and log.paired and len(log.reference_counts) < counts:
             return "count the reference"
         comparison = log.comparison()
-        if counts == 1 and stopping.needs_recount(comparison):
-            return "count"
+        if counts == 1 and stopping.needs_recount(comparison, will_be_timed=log.timed):
+            return self._recount(comparison)
         if not log.timed:
             return None
         if not log.samples:
@@ -98,8 +103,14 @@ class MeasuredTrial(Trial):
         comparison = log.comparison()
         if len(log.samples) < _MOST_SAMPLES and stopping.needs_another_sample(comparison):
             return "sample again"
+        if counts == 1 and stopping.regressed(comparison, exact=True):
+            return self._recount(comparison)  # The clock has left it to fail by itself.
         explainable = can_pair and log.pairs and "explain" not in self.runs
         return "explain" if explainable and stopping.regressed(comparison, exact=False) else None
+
+    def _recount(self, comparison: Comparison) -> Run:
+        self._counts_further = stopping.needs_more_steps(comparison)
+        return "count"
 
     def _needs_another_run(self, comparison: Comparison) -> bool:
         log, taken = self.log, len(self.log.pairs)
@@ -116,6 +127,9 @@ class MeasuredTrial(Trial):
         launch.count()
         if self._paired and not is_ours:
             self._paired.check_reference(launch)
+        if self._counts_further and not self._count_further(launch):
+            (log.launches if is_ours else log.reference_counts).append(launch)
+            return
         # Counting kernels attaches CUPTI, which cannot safely be detached and slows a GPU.
         samples_later = log.timed and launch.data.platform.device_type.accelerator
         if log.timed and not samples_later:
@@ -132,6 +146,17 @@ class MeasuredTrial(Trial):
         else:
             launch.finish(launch.data)
         (log.launches if is_ours else log.reference_counts).append(launch)
+
+    def _count_further(self, launch: Launch) -> bool:
+        """Return False if that took the user's loop to its end, and so ended the launch."""
+        try:
+            launch.count_further(self.options.budget / 2)
+        except RanksError as error:
+            if LOOP_TOO_SHORT not in error.text:
+                raise
+            self.log.note("its counters vary, and a longer loop would let them be compared closely")
+            return False
+        return True
 
     def _finish(self, launch: Launch) -> None:
         launch.finish(self.first.data)
@@ -161,7 +186,13 @@ class MeasuredTrial(Trial):
         """A slow step at the start, or a busy moment of the machine, does not come twice."""
         least = self.options.rules.tolerance_of("mean_step_time")
         interleave([launch], LONG_BLOCKS - SAMPLE_BLOCKS, self._limit)
+        if stall_share(launch.data.series()) <= least:
+            watched = launch.data.timed_steps * launch.step_time
+            left = min(_WATCHING_TIME, self._limit) - watched
+            if left > 2 * watched / len(launch.data.blocks):
+                interleave([launch], 0, left, left)
         if stall_share(so_far := launch.data.series()) <= least:
             return False
-        interleave([launch], LONG_BLOCKS, self._limit)
+        self.log.stall_blocks = max(LONG_BLOCKS, len(so_far))
+        interleave([launch], self.log.stall_blocks, self._limit)
         return stall_share(launch.data.series()[len(so_far) :]) > least

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from pytest_recbench.controller.groups.failures import RanksError, RunEndedError
-from pytest_recbench.controller.groups.starter import Test
+from pytest_recbench.controller.groups.starter import MissingTestError, Test
 from pytest_recbench.controller.trials import captures, runs, stopping
 from pytest_recbench.controller.trials.interleaving import (
     LONG_BLOCKS,
@@ -35,23 +35,31 @@ class PairedRuns:
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         """Surround a run, and tear the reference down. Its failures are not the test's."""
+        side = self.reference.side()
         try:
             yield
         except RanksError as error:
             if isinstance(error, RunEndedError) or error.side in (None, self._side):
                 raise
-            self._log.give_up_reference(self.reference.name, error)
+            is_new = isinstance(error, MissingTestError) and not self._log.reference_counts
+            if is_new and self.reference.with_todays_tests:
+                self.reference = self.reference.with_todays_tests()
+                self._log.is_new = True
+            else:
+                self._log.give_up_reference(self.reference.name, error)
             if self._side.measuring:
                 self._side.abandon()
         finally:
-            side = self.reference.side()
             with contextlib.suppress(RanksError):
                 side.rest() if self._lineup.why_apart else side.teardown()
 
     def launch_reference(self, test: Test) -> Launch:
         if self._lineup.why_apart:
             self._side.stop()
-        return runs.launch(self.reference.side(), test)
+        return runs.launch(self.reference.side(), self._as_theirs(test))
+
+    def _as_theirs(self, test: Test) -> Test:
+        return replace(test, id=self.reference.former_id or test.id)
 
     def check_reference(self, launch: Launch) -> None:
         """Make sure that the reference runs its own code, or it would pass anything."""
@@ -64,12 +72,14 @@ class PairedRuns:
         """Time the two sides in turns, for one run."""
         log, clock = self._log, self._side.timesheet.budget_clock
         started, has_stalls = clock(), log.samples[0].data.has_stalls
+        other_batches = stopping.draws_other_batches(log.comparison())
         # With stalls, each side must get as far as the sample did when it showed them.
-        blocks, limit = (LONG_BLOCKS, self._limit) if has_stalls else (RUN_BLOCKS, self._limit / 2)
+        blocks = log.stall_blocks if has_stalls else LONG_BLOCKS if other_batches else RUN_BLOCKS
+        limit = self._limit / 2 if blocks == RUN_BLOCKS else self._limit
 
         def measure(launches: Sequence[Launch]) -> None:
             for launch in launches:
-                launch.data.has_stalls = has_stalls
+                launch.data.has_stalls, launch.data.other_batches = has_stalls, other_batches
                 if launch.side is not self._side and not (log.pairs or log.paired):
                     self.check_reference(launch)
             # Where launching is slow, steps are the cheaper way to a sharp answer.
@@ -104,7 +114,7 @@ class PairedRuns:
         counted = log.reference_counts[0].data if log.reference_counts else self._first.data
         entrants = [
             Entrant(self._side, test, self._first.data),
-            Entrant(self.reference.side(), test, counted),
+            Entrant(self.reference.side(), self._as_theirs(test), counted),
         ]
         if self._on_this_host and not (lineup.why_apart or log.pairs):
             lineup.why_apart = runs.why_too_large([log.samples[0].data] * 2)

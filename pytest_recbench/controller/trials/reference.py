@@ -45,6 +45,10 @@ class Reference:
     side: Callable[[], Side]
     changes: Callable[[], Changes] | None
     """None for another environment, in which anything may differ."""
+    former_id: str | None = None
+    """The benchmark's id there, if it was renamed."""
+    with_todays_tests: Callable[[], "Reference"] | None = None
+    """Gives the same commit with today's benchmarks laid over it, for one that it lacks."""
 
     def differs(self, inputs: Imports) -> bool:
         return self.changes is None or self.changes().affect(inputs)

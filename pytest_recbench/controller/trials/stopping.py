@@ -6,6 +6,7 @@ from pytest_recbench.gate.comparison import Comparison
 from pytest_recbench.gate.estimates import Pair
 from pytest_recbench.gate.limits import check_limits
 from pytest_recbench.gate.stats.intervals import CHECKS
+from pytest_recbench.gate.stats.samples import margin_of_mean
 from pytest_recbench.records.results import MetricResult
 
 
@@ -25,13 +26,44 @@ def regressed(comparison: Comparison, *, exact: bool) -> list[str]:
     return [name for name, metric in metrics.items() if metric.verdict == "regressed"]
 
 
-def needs_recount(comparison: Comparison) -> bool:
-    """Tell whether a counter is about to fail or to be stored. It may differ between processes."""
-    counters = [one for name, one in comparison.metrics.items() if comparison.known[name].exact]
-    moved = [one for one in counters if one.verdict != "unchanged"]
+def _open_counters(comparison: Comparison) -> dict[str, MetricResult]:
+    """Return the counters that are about to fail or to be stored, or that may have regressed."""
     if comparison.rules.policy.updating:
-        return bool(moved)
-    return bool(regressed(comparison, exact=True)) or any(one.by_pass for one in moved)
+        metrics = comparison.metrics.items()
+        return {n: m for n, m in metrics if comparison.known[n].exact and m.verdict != "unchanged"}
+    metrics = _may_fail(comparison, exact=True).items()
+    return {name: one for name, one in metrics if one.verdict in ("regressed", "inconclusive")}
+
+
+def needs_recount(comparison: Comparison, *, will_be_timed: bool) -> bool:
+    """Tell whether a counter is open. It may differ between processes, or need more steps."""
+    is_timing = will_be_timed and not comparison.rules.policy.updating
+    names = _open_counters(comparison)
+    return any(not (is_timing and comparison.is_left_to_the_clock(name)) for name in names)
+
+
+def needs_more_steps(comparison: Comparison) -> bool:
+    """Tell whether an open counter scatters enough for a longer count to tell more."""
+    baseline = comparison.baseline_entry("counters")
+    for name, new in _open_counters(comparison).items():
+        least = max(comparison.known[name].least_change, new.tolerance * new.value)
+        old = baseline.metrics.get(name) if baseline else None
+        for one in (reading for reading in (old, new) if reading and reading.by_pass):
+            if (new.verdict == "regressed" or not one.period) and margin_of_mean(
+                one.by_pass
+            ) > least:
+                return True
+    return False
+
+
+def draws_other_batches(comparison: Comparison) -> bool:
+    """Tell whether the work differs from the reference's by another amount in each step."""
+    work = [one for name, one in comparison.metrics.items() if comparison.known[name].work]
+    return any(
+        one.interval
+        and one.interval[1] - one.interval[0] > 2 * comparison.rules.tolerance_of("step_time")
+        for one in work
+    )
 
 
 def fails_by_counter(comparison: Comparison) -> bool:
@@ -44,7 +76,7 @@ def fails_by_counter(comparison: Comparison) -> bool:
 def agrees_with_stored(comparison: Comparison) -> bool:
     """Tell whether stored figures put every gated time and memory clearly within its tolerance."""
     mean = comparison.metrics.get("mean_step_time")
-    if regressed(comparison, exact=True) or (mean and mean.stalls and mean.stalls.seconds):
+    if mean and mean.stalls and mean.stalls.seconds:
         return False
     return all(
         metric.interval and max(map(abs, metric.interval)) <= metric.tolerance
@@ -55,7 +87,7 @@ def agrees_with_stored(comparison: Comparison) -> bool:
 def needs_another_sample(comparison: Comparison) -> bool:
     """Tell whether the samples alone would fail the test, as one busy moment can make them."""
     over_stored = any(
-        not comparison.is_interleaved(name) for name in regressed(comparison, exact=False)
+        not comparison.metrics[name].interleaved for name in regressed(comparison, exact=False)
     )
     limits = {} if comparison.timing.pairs else check_limits(comparison)
     return over_stored or any(
@@ -66,7 +98,7 @@ def needs_another_sample(comparison: Comparison) -> bool:
 def needs_fresh_processes(comparison: Comparison, pairs: Sequence[Pair]) -> bool:
     """Tell whether memory or set-up is in doubt, which earlier tests in the processes can cause."""
     return sum(not pair.reused for pair in pairs) < CHECKS[0] and any(
-        metric.verdict in ("regressed", "inconclusive") and comparison.is_interleaved(name)
+        metric.verdict in ("regressed", "inconclusive") and metric.interleaved
         for name, metric in _may_fail(comparison, exact=False).items()
         if not comparison.known[name].timed
     )
@@ -78,9 +110,5 @@ def is_settled(comparison: Comparison, runs: int) -> bool:
         return False
     if regressed(comparison, exact=False):
         return True
-    # More work is fine in a step that has become faster.
-    if regressed(comparison, exact=True):
-        step = comparison.metrics.get("step_time")
-        return not (step and step.change is not None and step.change < -step.tolerance / 2)
     metrics = _may_fail(comparison, exact=False).values()
     return all(metric.verdict != "inconclusive" for metric in metrics)

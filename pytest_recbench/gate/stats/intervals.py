@@ -27,6 +27,9 @@ class Interval:
     def around(cls, center: float, margin: float) -> "Interval":
         return cls(center, center - margin, center + margin)
 
+    def shifted(self, by: float) -> "Interval":
+        return Interval(self.center + by, self.low + by, self.high + by)
+
 
 @dataclass(frozen=True)
 class Ratio:
@@ -50,19 +53,30 @@ def scatter(values: Sequence[float]) -> float:
     return math.sqrt(pvariance([min(max(value, kept[0]), kept[-1]) for value in values]))
 
 
-def across_runs(ratios: Sequence[Ratio], spread: float) -> Interval:
+def shared_variance(runs: Sequence[Sequence[float]]) -> float:
+    """Return the part of a run's variance that is the same in all runs, block by block."""
+    blocks = list(zip(*runs, strict=False))
+    if len(runs) < 2:
+        return 0.0
+    of_one = fmean(Ratio.of_blocks(run).variance for run in zip(*blocks, strict=True))
+    of_mean = Ratio.of_blocks(list(map(fmean, blocks))).variance
+    return max(0.0, (len(runs) * of_mean - of_one) / (len(runs) - 1))
+
+
+def across_runs(ratios: Sequence[Ratio], spread: float, shared: float = 0.0) -> Interval:
     """Return the t interval for the mean of the runs.
 
     Two processes of identical code differ a little all their life, so the run is the unit of
     replication. A few runs say little of their own variance. It is therefore pooled with the one
-    that is expected: that of the blocks, plus the `spread` between processes.
+    that is expected: that of the blocks, plus the `spread` between processes. The `shared`
+    part of the blocks' variance does not shrink with more runs.
     """
     from scipy.special import stdtrit  # a fifth of a second, which many runs never need
 
     centers = [ratio.center for ratio in ratios]
-    expected = fmean(ratio.variance for ratio in ratios) + spread**2
+    expected = max(0.0, fmean(ratio.variance for ratio in ratios) - shared) + spread**2
     degrees_of_freedom = _PRIOR_RUNS + len(centers) - 1
     squares = _PRIOR_RUNS * expected + len(centers) * pvariance(centers)
-    standard_error = math.sqrt(squares / degrees_of_freedom / len(centers))
+    standard_error = math.sqrt(squares / degrees_of_freedom / len(centers) + shared)
     quantile = float(stdtrit(degrees_of_freedom, 1 - _ALPHA / 2))
     return Interval.around(fmean(centers), quantile * standard_error)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from pytest_recbench.protocol.measuring import Arrivals, Count, Counted
 from pytest_recbench.rank.instruments.base import StepCounter, Totals, step_counters
+from pytest_recbench.rank.instruments.batches import BatchCounter
 from pytest_recbench.rank.instruments.compilation import has_compiled
 from pytest_recbench.rank.instruments.leaks import LeakSuspects, why_leaks_cannot_be_seen
 from pytest_recbench.rank.instruments.operators import (
@@ -15,15 +16,18 @@ from pytest_recbench.rank.instruments.operators import (
     ArrivalWatcher,
     OperatorCounter,
 )
-from pytest_recbench.rank.instruments.places import Places, run_steps
+from pytest_recbench.rank.instruments.places import run_steps
 from pytest_recbench.rank.instruments.python import (
     CallCounter,
     count_python,
     why_calls_cannot_be_counted,
 )
 from pytest_recbench.rank.instruments.steps import Step, StepWithSetup, prepared
+from pytest_recbench.rank.instruments.tensors import LiveTensors
+from pytest_recbench.rank.setup_cost import SetupCost
 from pytest_recbench.rank.world import World
 from pytest_recbench.records.counts import RankCount
+from pytest_recbench.records.metrics import PEAK
 
 _PASSES_PER_COLLECTION = 12
 """Over all of a loop's many passes, garbage in cycles could fill the device."""
@@ -39,11 +43,13 @@ class KernelLaunches(StepCounter):
         return self.world.device.counting_kernels(totals)
 
 
-def count_steps(step: Step, count: Count, world: World, places: Places) -> Counted:
+def count_steps(step: Step, count: Count, world: World, setup: SetupCost) -> Counted:
     """First the operators, and then Python's part, which the dispatch mode would add to."""
     __tracebackhide__ = True
-    compiled, suspects = has_compiled(), LeakSuspects()
-    operators = OperatorCounter(world.device, places, suspects, compiled=compiled)
+    compiled, suspects, places = has_compiled(), LeakSuspects(), setup.places
+    live = None if compiled else LiveTensors(world.device.torch, setup.earlier_tensors or ())
+    operators = OperatorCounter(world.device, places, suspects, live)
+    batches = BatchCounter(lambda: operators.in_backward)
     passes, arrivals = [], []
 
     has_setup = isinstance(step, StepWithSetup)
@@ -52,7 +58,9 @@ def count_steps(step: Step, count: Count, world: World, places: Places) -> Count
         __tracebackhide__ = True
         work = prepared(step)
         suspects.begin_step()
-        with _counting(world, operators.totals, has_setup):
+        # A hook on modules would make dynamo compile them again.
+        watching = contextlib.nullcontext() if compiled else batches.step()
+        with _counting(world, operators.totals, has_setup), watching:
             run_steps(work, 1)
 
     with _collector_off():
@@ -62,6 +70,7 @@ def count_steps(step: Step, count: Count, world: World, places: Places) -> Count
             totals = operators.begin_pass()
             with _counting(world, totals, not has_setup), operators.watching_host_methods():
                 arrivals += _watch(watched_step, count.steps, operators, world)
+            operators.end_pass()
             passes.append(totals)
         counts = {
             name: RankCount(
@@ -75,6 +84,10 @@ def count_steps(step: Step, count: Count, world: World, places: Places) -> Count
         }
         if "ops" in counts:
             counts["ops"].backward = operators.in_backward / (count.steps * count.passes)
+            counts[PEAK] = RankCount(
+                passes=counts[PEAK].passes[1:],
+                sites=[*operators.sites[PEAK].sites(places, count.passes - 1), *setup.held_by()],
+            )
         calls = CallCounter(places, suspects)
         counts |= count_python(step, count, world, places, suspects, calls)
         leaks_unseen = why_leaks_cannot_be_seen(world.device)
@@ -91,7 +104,10 @@ def count_steps(step: Step, count: Count, world: World, places: Places) -> Count
     if world.device.asynchronous and "kernel_launches" not in counts:
         unavailable["kernel_launches"] = "the profiler saw none; it may lack access to CUPTI"
     # A rank whose set-up takes longer is no straggler.
-    return Counted(counts=counts, arrivals=[] if has_setup else arrivals, unavailable=unavailable)
+    arrivals = [] if has_setup else arrivals
+    return Counted(
+        counts=counts, arrivals=arrivals, unavailable=unavailable, batches=batches.usual()
+    )
 
 
 @contextlib.contextmanager

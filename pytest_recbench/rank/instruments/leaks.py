@@ -1,14 +1,19 @@
 """How much memory steps keep, and which line keeps it."""
 
+import contextlib
 import ctypes
+import re
 import sys
 import weakref
 from collections import Counter
 from collections.abc import Sequence
+from pathlib import Path
 
+import psutil
 import torch
 
 from pytest_recbench._compat import dispatch
+from pytest_recbench.launcher.process import has_children
 from pytest_recbench.rank.devices import Device
 from pytest_recbench.rank.instruments.places import Place, Places
 from pytest_recbench.records.counts import Site
@@ -56,6 +61,21 @@ class MemoryLevel:
             in_malloc = ctypes.c_int(in_malloc).value
         kept = (in_malloc + self._outside_malloc() - self._others) / steps
         return int(float(f"{kept:.2g}")) if kept >= _NOISE else 0
+
+
+def memory_of_children() -> dict[int, int]:
+    """Return the bytes that each child process has written to and shares with no other.
+
+    Pages that a forked worker has had to copy count. Batches in shared memory and mapped files
+    do not.
+    """
+    sizes = {}
+    for child in psutil.Process().children(recursive=True) if has_children() else []:
+        with contextlib.suppress(OSError):
+            text = Path(f"/proc/{child.pid}/smaps_rollup").read_text()
+            kib = {name: int(size) for name, size in re.findall(r"(\w+): +(\d+) kB", text)}
+            sizes[child.pid] = 1024 * (kib.get("Private_Dirty", 0) - kib.get("Pss_Shmem", 0))
+    return sizes
 
 
 def why_leaks_cannot_be_seen(device: Device) -> str | None:

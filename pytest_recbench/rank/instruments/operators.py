@@ -14,6 +14,7 @@ from pytest_recbench.rank.devices import Device
 from pytest_recbench.rank.instruments.base import Totals
 from pytest_recbench.rank.instruments.leaks import LeakSuspects
 from pytest_recbench.rank.instruments.places import Place, Places, SiteTally
+from pytest_recbench.rank.instruments.tensors import EARLIER, LiveTensors, storages_of
 from pytest_recbench.rank.instruments.watching import (
     StepWatcher,
     as_collective,
@@ -21,10 +22,11 @@ from pytest_recbench.rank.instruments.watching import (
     tensors_in,
     watching_host_reads,
 )
+from pytest_recbench.records.metrics import PEAK
 from pytest_recbench.records.traces import POINT_TO_POINT
 
 COLLECTIVE_COUNTERS = ("collective_calls", "collective_bytes")
-OPERATOR_COUNTERS = ("ops", "flops", "allocated_bytes", "host_reads")
+OPERATOR_COUNTERS = ("ops", "flops", "allocated_bytes", "host_reads", PEAK)
 
 # Each hands the host a value, or a size, that depends on the tensor's contents.
 _VALUE_READS = {
@@ -58,21 +60,30 @@ class OperatorCounter(ArrivalWatcher):
     """Counts over several passes. `totals` is of the current one, and the sites are of all."""
 
     def __init__(
-        self, device: Device, places: Places, suspects: LeakSuspects, *, compiled: bool
+        self, device: Device, places: Places, suspects: LeakSuspects, live: LiveTensors | None
     ) -> None:
+        """Without `live` the step is compiled, and only its collectives are counted."""
         super().__init__()
         self.totals: Totals = {}
         self.sites: dict[str, SiteTally] = defaultdict(SiteTally)
         self.views: set[str] = set()
         self.in_backward = 0
         self._device, self._places, self._suspects = device, places, suspects
-        self._compiled = compiled
+        self._live, self._compiled = live, live is None
+        self._passes = 0
         self._just_moved: tuple[int, Place | None, Place | None] | None = None
 
     def begin_pass(self) -> Totals:
         names = COLLECTIVE_COUNTERS if self._compiled else COLLECTIVE_COUNTERS + OPERATOR_COUNTERS
         self.totals, self._just_moved = {name: Counter() for name in names}, None
         return self.totals
+
+    def end_pass(self) -> None:
+        """Add the peak of live tensors. The first pass only finds those that Python cannot see."""
+        at_peak = self._live.take_peak() if self._live else {}
+        for (line, label), size in at_peak.items() if self._passes else ():
+            self._add(PEAK, label, size, line)
+        self._passes += 1
 
     def run_operator(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if collective := as_collective(func, args):
@@ -104,14 +115,19 @@ class OperatorCounter(ArrivalWatcher):
             self._add("ops", label, 1, line)
         if formula := flop_registry.get(func.overloadpacket):
             self._add("flops", label, int(formula(*args, **kwargs, out_val=result)), line)
-        given = _storages(inputs)
-        fresh = [storage for key, storage in _storages(outputs).items() if key not in given]
+        given = storages_of(inputs)
+        fresh = [storage for key, storage in storages_of(outputs).items() if key not in given]
         # An operator that declares an alias allocates nothing, even set_, which swaps storage.
         if any(value.alias_info for value in dispatch.schema_of(func).returns):
             fresh = []
         if size := sum(storage.nbytes() for storage in fresh):
             self._add("allocated_bytes", label, size, line)
-        self._suspects.note_operator(inputs, fresh, line)
+        assert self._live is not None
+        self._live.note(fresh, (line, label))
+        # A batch from NumPy or from a worker is the result of no operator.
+        arrived = self._live.note(given.values(), (line, label) if self._passes else EARLIER)
+        arrived = arrived if self._passes else []
+        self._suspects.note_operator(inputs if fresh else [], [*fresh, *arrived], line)
         on_device = [tensor for tensor in inputs if tensor.device == self._device.torch]
         if not on_device:
             return
@@ -121,7 +137,7 @@ class OperatorCounter(ArrivalWatcher):
             self._add("host_reads", "copy to host", 1, line, library)
 
     def _read(self, kind: str, tensor: torch.Tensor) -> None:
-        storage = next(iter(_storages([tensor])), 0)
+        storage = next(iter(storages_of([tensor])), 0)
         # On a GPU, `x.cpu().tolist()` waits once, and so does `x.tolist()`.
         if self._just_moved and self._just_moved[0] == storage:
             self._add("host_reads", _TO_HOST, -1, *self._just_moved[1:])
@@ -151,14 +167,3 @@ def _hidden_read(func: Any, label: str, args: Any, kwargs: Any) -> str | None:
     if by_name(func, args, kwargs).get("output_size") is not None:
         return None
     return "unique" if "unique" in label else label
-
-
-def _storages(tensors: list[torch.Tensor]) -> dict[int, torch.UntypedStorage]:
-    storages = [
-        tensor.untyped_storage()
-        for tensor in tensors
-        if type(tensor) in (torch.Tensor, torch.nn.Parameter)
-        and dispatch.has_storage(tensor)
-        and not tensor.is_meta
-    ]
-    return {dispatch.storage_id(storage): storage for storage in storages}

@@ -11,8 +11,9 @@ from typing import Any
 
 from pytest_recbench.protocol.measuring import Count
 from pytest_recbench.protocol.paths import PACKAGE_FOLDER
+from pytest_recbench.rank import origins
 from pytest_recbench.rank.instruments.compilation import has_compiled
-from pytest_recbench.rank.instruments.leaks import LeakSuspects, MemoryLevel
+from pytest_recbench.rank.instruments.leaks import LeakSuspects, MemoryLevel, memory_of_children
 from pytest_recbench.rank.instruments.places import Places, SiteTally, run_steps
 from pytest_recbench.rank.instruments.steps import Step, StepWithSetup
 from pytest_recbench.rank.world import World
@@ -111,7 +112,7 @@ def count_python(
     can_count = why_calls_cannot_be_counted() is None
     collections: list[dict[str, int]] = []
     collection_sites = SiteTally()
-    calls, kept = [], []
+    calls, kept, kept_by_children, child_sites = [], [], [], SiteTally()
 
     def on_collection(phase: str, info: dict[str, int]) -> None:
         is_full = info["generation"] == OLDEST_GENERATION
@@ -125,12 +126,20 @@ def count_python(
             collections.append({"full": 0})
             world.device.drain()
             world.barrier()
+            children = memory_of_children()
             counter.calls, level = 0, MemoryLevel(world.device)
             with counter.counting() if can_count else contextlib.nullcontext():
                 run_steps(step, steps)
             world.device.drain()
             world.barrier()
             kept.append(level.kept_per_step(steps))
+            grown = {pid: n - children.get(pid, n) for pid, n in memory_of_children().items()}
+            kept_by_children.append({"": max(0, sum(grown.values()))})
+            for pid, size in grown.items():
+                stack = origins.children_started.get(pid, [])
+                child_sites.add(
+                    next((at for at in stack if places.is_users(at[0])), None), "", size
+                )
             calls.append({"": counter.calls})
             if number == 0:
                 suspects.note_survivors()
@@ -141,6 +150,9 @@ def count_python(
     counts = {
         "gc_collections": RankCount(
             passes=collections, steps=steps, sites=collection_sites.sites(places, all_steps)
+        ),
+        "child_retained_bytes": RankCount(
+            passes=kept_by_children, steps=steps, sites=child_sites.sites(places, all_steps)
         ),
         "retained_bytes": RankCount(
             passes=[{"": size} for size in kept],

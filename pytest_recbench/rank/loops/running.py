@@ -8,7 +8,7 @@ from functools import partial
 from typing import TypeVar
 
 from pytest_recbench.errors import RecbenchError
-from pytest_recbench.protocol.schedule import steps_for_counters
+from pytest_recbench.protocol.schedule import LOOP_TOO_SHORT, steps_for_counters
 from pytest_recbench.rank.inspection import accumulation_period, live_plan
 from pytest_recbench.rank.instruments.steps import Step
 from pytest_recbench.rank.loops import surroundings
@@ -122,7 +122,7 @@ def _too_few_steps(name: str, steps: int, server: Server, budget: float) -> str:
         most = max(counted, steps) + budget / server.step_time
         timed = f"up to about {float(f'{most:.1g}'):,.0f}"
     return (
-        f"{name} ended after {plural(steps, 'step')}, and the benchmark needed more: {counted} for "
+        f"{name} ended after {plural(steps, 'step')}, {LOOP_TOO_SHORT}: {counted} for "
         f"its counters, and {timed} if it is timed. Let it go on for longer, as with more epochs. "
         "It is stopped as soon as there are enough, and must not end before that on any rank"
     )

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import util
 from pathlib import Path
+from types import ModuleType
 from unittest import mock
 
 from pytest_recbench.errors import RecbenchError
@@ -66,7 +67,16 @@ class Script:
             mock.patch.object(sys, "path", [str(folder), *sys.path]),
         ):
             if self.path:
-                runpy.run_path(str(self.path), run_name="__main__")
+                # runpy's frames have no file, and `inspect.stack` searches all modules for each.
+                main = ModuleType("__main__")
+                vars(main).update(__file__=str(self.path), __cached__=None)
+                code = compile(self.path.read_bytes(), self.path, "exec", dont_inherit=True)
+                sys.argv[0], replaced = str(self.path), sys.modules["__main__"]
+                sys.modules["__main__"] = main
+                try:
+                    exec(code, vars(main))
+                finally:
+                    sys.modules["__main__"] = replaced
             elif util.find_spec(self.name):
                 runpy.run_module(self.name, run_name="__main__", alter_sys=True)
             else:

@@ -68,7 +68,7 @@ def counters(ranks: Sequence[RankGraph], cycle: int) -> dict[str, Reading]:
                 sent[node.name] += node.bytes
         totals = {"collective_calls": calls, "collective_bytes": +sent, "flops": +flops}
         tallies.append({name: RankCount(passes=[one], steps=cycle) for name, one in totals.items()})
-    readings, _ = counter_readings([tallies])
+    readings = counter_readings([tallies])
     # A list by representative would pass for one by rank.
     return {name: one.model_copy(update={"by_rank": []}) for name, one in readings.items()}
 
