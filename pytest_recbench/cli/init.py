@@ -118,9 +118,13 @@ def _is_installed(folder: Path) -> bool:
 
 
 def _is_benchmark(path: Path) -> bool:
-    if path.suffix == ".py":
-        return path.is_file() and bool(_TAKES_THE_FIXTURE.search(read_bytes(path)))
-    return looks_like_config(read_document(path))
+    try:
+        if path.suffix == ".py":
+            return bool(_TAKES_THE_FIXTURE.search(read_bytes(path)))
+        return looks_like_config(read_document(path))
+    except RecbenchError as error:
+        print(printable(f"left out: {error}"))
+        return False
 
 
 def _workflow_files(arguments: str) -> Iterator[tuple[str, str]]:

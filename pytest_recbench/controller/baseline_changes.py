@@ -1,12 +1,11 @@
 """What `--recbench-update` and `--recbench-prune` do to the baseline folder, and say of it."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from pytest_recbench.controller.expectations import Expected
 from pytest_recbench.controller.pacing import Pacing
-from pytest_recbench.controller.renames import renamed
 from pytest_recbench.gate.updates import Accepted, accept
 from pytest_recbench.records.results import BenchmarkResult
 from pytest_recbench.records.store import BaselineStore
@@ -33,12 +32,6 @@ class BaselineChanges:
         with self._pacing.writing():
             self._accepted |= accept(self._store, self._waiting)
         self._waiting = []
-
-    def drop_former_names(self, former_names: Mapping[str, str]) -> None:
-        """Move the baselines of renamed benchmarks that were updated, on all platforms."""
-        moves = {renamed(test_id, former_names): test_id for test_id in self._accepted}
-        if moves := {old: new for old, new in moves.items() if old != new}:
-            self._store.rename(moves)
 
     def prune(self, unwanted: Sequence[Expected]) -> None:
         keys = {(one.id, one.kind, one.platform) for one in unwanted}

@@ -31,7 +31,6 @@ class Outlook(BaseModel):
     """The tests that are to run on ranks."""
     deselected: list[str] = []
     expected: list[Expected] = []
-    former_names: dict[str, str] = {}
     variant_sets: list[VariantSet] = []
     notes: list[str] = []
 

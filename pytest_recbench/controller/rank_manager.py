@@ -85,8 +85,8 @@ class RankManager:
         self.pool: HostPool = config.hook.pytest_recbench_make_hosts(config=config, options=options)
         self._files: dict[str, str] = {}
         self.current_tests = CurrentTests()
-        self.former_files: set[str] = set()
-        """Those in which references have the benchmarks that were renamed."""
+        self._reference_files: dict[str, str] = {}
+        """The test files, and those in which references have benchmarks that were moved since."""
         self._limits = ImportLimits({}, _LEAST_IMPORT_ALLOWANCE)
         self._modules = TORCH
         self._prepared = False
@@ -107,7 +107,7 @@ class RankManager:
         by_file: dict[str, float] = {}
         for item, timeout in timeouts.items():
             file = file_of(item.nodeid)
-            self._files[file] = str(item.path)
+            self._files[file] = self._reference_files[file] = str(item.path)
             by_file[file] = max(timeout, by_file.get(file, 0))
         if self._config.option.recbench_tests == "current":
             self.current_tests = self.todays_tests
@@ -137,14 +137,19 @@ class RankManager:
     def todays_tests(self) -> CurrentTests:
         return current_tests(self._config, self._files.values(), self._options.project)
 
+    def let_references_collect(self, file: str) -> None:
+        self._reference_files.setdefault(file, str(self._config.rootpath / file))
+
     def reference_side(
         self, name: str, commit: str | None, python: str | None, tests: CurrentTests
     ) -> Side:
         """Return the side that runs this reference. Only one reference keeps ranks at a time."""
         if (key := (name, tests)) not in self._references:
-            former = {file: str(self._config.rootpath / file) for file in self.former_files}
             job = self._job()
-            job.current_tests, job.files = tests, self._files | ({} if tests.files else former)
+            job.current_tests, job.files = (
+                tests,
+                self._files if tests.files else self._reference_files,
+            )
             self._references[key] = self._reference_side(job, name, commit, python)
         for other in self._references.keys() - {key}:
             self._references[other].stop()

@@ -1,5 +1,6 @@
 """Finding the code that each benchmark is compared with."""
 
+import difflib
 from dataclasses import replace
 from functools import cache, cached_property, partial
 from itertools import takewhile
@@ -10,9 +11,10 @@ from pytest_recbench.controller.rank_manager import RankManager
 from pytest_recbench.controller.run_options import RunOptions
 from pytest_recbench.controller.trials.reference import Changes, NoReference, Reference
 from pytest_recbench.errors import RecbenchError
+from pytest_recbench.ids import file_of
 from pytest_recbench.protocol.launching import CurrentTests
 from pytest_recbench.protocol.paths import PACKAGE_FOLDER
-from pytest_recbench.records.baselines import BaselineFile, Entry
+from pytest_recbench.records.baselines import Baseline, BaselineFile, Entry
 from pytest_recbench.records.files import parse_old_baselines
 from pytest_recbench.records.platform import Platform
 from pytest_recbench.records.store import BaselineStore, nearest
@@ -34,10 +36,16 @@ class References:
         self._entries = cache(self._read_entries)
 
     def of(self, test_id: str, former_id: str, platform: Platform) -> Reference | NoReference:
-        found = self._paired() if self._options.pairing else self._of_baseline(former_id, platform)
-        if isinstance(found, Reference) and former_id != test_id:
-            return replace(found, former_id=former_id)
-        return found
+        if self._options.pairing:
+            return self._with_id(self._paired(), former_id)
+        for id_ in (test_id, former_id):
+            if found := nearest(self._files.values(), "counters", platform, id_):
+                return self._of_baseline(id_, found)
+        return NoReference()
+
+    def _with_id(self, reference: Reference, test_id: str) -> Reference:
+        self._ranks.let_references_collect(file_of(test_id))
+        return replace(reference, test_id=test_id)
 
     def _paired(self) -> Reference:
         pairing = self._options.pairing
@@ -56,9 +64,8 @@ class References:
             ),
         )
 
-    def _of_baseline(self, test_id: str, platform: Platform) -> Reference | NoReference:
-        found = nearest(self._files.values(), "counters", platform, test_id)
-        if not (found and self._options.baselines_in_git):
+    def _of_baseline(self, test_id: str, found: Baseline) -> Reference | NoReference:
+        if not self._options.baselines_in_git:
             return NoReference()
         path = next(
             path
@@ -67,16 +74,23 @@ class References:
         )
         if not path.is_relative_to(self._root):
             return NoReference()
-        last = self._last_change(path, test_id, found.entry, "HEAD")
-        if last and last.is_cut_off:
+        if not (last := self._last_change(path, found.entry, "HEAD")):
+            return NoReference()
+        commit, entries = last
+        if commit.is_cut_off:
             return NoReference(f"the baseline's commit {git.NOT_IN_SHALLOW_CLONE}")
-        return (
-            self._reference(last.id[:12], last.id, None, CurrentTests()) if last else NoReference()
-        )
+        # The entry may have been moved since, with its test.
+        ids = [id_ for id_, entry in entries.items() if entry == found.entry]
+        (then,) = difflib.get_close_matches(test_id, ids, n=1, cutoff=0)
+        return self._with_id(self._reference(commit.id[:12], commit.id, None, CurrentTests()), then)
 
-    def _last_change(self, path: Path, test_id: str, entry: Entry, start: str) -> git.Commit | None:
+    def _last_change(
+        self, path: Path, entry: Entry, start: str
+    ) -> tuple[git.Commit, dict[str, Entry]] | None:
+        """Return the commit that brought the entry, under any id, and all entries of its file."""
+
         def has_it(commit: str, file: Path) -> bool:
-            return self._entries(commit, file).get(test_id) == entry
+            return entry in self._entries(commit, file).values()
 
         same = list(takewhile(lambda commit: has_it(commit.id, path), self._history(path, start)))
         if not same:
@@ -85,8 +99,8 @@ class References:
         for parent in same[-1].parents:
             earlier = self._moves(parent, same[-1].id).get(path, path)
             if has_it(parent, earlier):
-                return self._last_change(earlier, test_id, entry, parent)
-        return same[-1]
+                return self._last_change(earlier, entry, parent)
+        return same[-1], self._entries(same[-1].id, path)
 
     def _reference(
         self, name: str, commit: str | None, python: str | None, tests: CurrentTests

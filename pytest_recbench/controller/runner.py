@@ -3,7 +3,7 @@
 import os
 import shlex
 from collections.abc import Collection
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import pytest
@@ -27,7 +27,6 @@ from pytest_recbench.gate.allowances import (
 )
 from pytest_recbench.gate.policy import Rules
 from pytest_recbench.gate.updated_baselines import ChangedFile, updated_baselines
-from pytest_recbench.ids import file_of
 from pytest_recbench.records.baselines import BaselineFile
 from pytest_recbench.records.files import parse_old_baselines, read_file
 from pytest_recbench.records.metrics import KINDS
@@ -62,15 +61,19 @@ class BenchmarkRunner:
         return [] if self._options.pairing else list(self.store.load().values())
 
     def follow_renames(self, ids: Collection[str]) -> None:
-        """From now on, give the collected benchmarks the references of their former names."""
+        """From now on, give the collected benchmarks the references of their former names.
+
+        An update moves their baselines.
+        """
         if not (self._ranks.current_tests.files or self._options.revision):
             root = self._config.rootpath
             self.former_names = find_renames(root, self._options, self.baselines, ids)
-        self._ranks.former_files = set(map(file_of, self.former_names.values()))
         names = {old: new for new, old in self.former_names.items()}
         for index, file in enumerate(self.baselines):
             entries = {renamed(id_, names): entry for id_, entry in file.benchmarks.items()}
             self.baselines[index] = file.model_copy(update={"benchmarks": entries})
+        if names and self._options.policy.updating and not self._config.option.collectonly:
+            self.store.rename(partial(renamed, names=names))
 
     @cached_property
     def changed_baselines(self) -> list[ChangedFile]:

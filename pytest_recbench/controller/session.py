@@ -207,7 +207,6 @@ class Controller:
             planned=[item.nodeid for item in items],
             deselected=sorted(self._collection.deselected),
             expected=expected,
-            former_names=self._runner.former_names,
             variant_sets=sets,
             notes=[*notes, *unranked],
         )

@@ -110,7 +110,6 @@ class Summary:
     def _change_baselines(self, finished: bool) -> None:
         with self._noting_errors():
             self._changes.flush()
-            self._changes.drop_former_names(self.ledger.outlook.former_names)
             if self._options.prune and finished:
                 unwanted = self.ledger.unwanted_baselines()
                 self._changes.prune(unwanted)

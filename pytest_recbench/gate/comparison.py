@@ -81,7 +81,7 @@ class Comparison:
             return "the latest update did not take it"
         is_in_doubt = name not in self._findings or found.verdict in ("regressed", "inconclusive")
         if is_in_doubt and self.is_left_to_the_clock(name) and self._clock_has_spoken:
-            return "it stands in for time, and the step was timed"
+            return "the step was timed, so the clock decides"
         return self.other_environment(name) if name in old.metrics else None
 
     def is_left_to_the_clock(self, name: str) -> bool:

@@ -2,11 +2,10 @@
 
 import math
 from collections.abc import Sequence
-from statistics import fmean
 
 from pytest_recbench.gate.differences import explained_by_size
 from pytest_recbench.gate.policy import Rules
-from pytest_recbench.gate.stats.samples import margin_of_mean
+from pytest_recbench.gate.stats.samples import compare_samples
 from pytest_recbench.gate.verdicts import Finding, verdict
 from pytest_recbench.records.baselines import Reading
 from pytest_recbench.records.metrics import Metric
@@ -56,31 +55,13 @@ def _around(change: float, margin: float) -> tuple[float, float]:
 
 
 def _sampled(old: Reading, new: Reading) -> tuple[float, float, float]:
-    """Return the two means over the passes that both have, and the margin of their difference.
-
-    A pass is compared with that of the same steps, so equal batches cancel.
-    """
+    """Return the means of a counter that varies, and the margin of their difference."""
     before, after = (
         one.by_pass or [max(one.costly_by_rank or [one.value])] * max(2, one.passes)
         for one in (old, new)
     )
-    common = min(len(before), len(after))
-    periods = sorted((one.period or math.inf) if one.by_pass else 1 for one in (old, new))
-    if periods[0] == 1 and periods[1] <= common:
-        # Work at a fixed period is known exactly.
-        return fmean(before[-int(periods[1]) :]), fmean(after[-int(periods[1]) :]), 0.0
-    if periods[0] == 1 and len({a - b for a, b in zip(after, before, strict=False)}) > 1:
-        # One side may only have looked constant, so it is taken to scatter as the other does.
-        varying, constant = (before, after) if old.by_pass else (after, before)
-        margin = margin_of_mean(varying) * math.sqrt(1 + len(varying) / len(constant))
-        return fmean(before), fmean(after), margin
-    before, after = before[:common], after[:common]
-    if old.period and new.period:
-        # Batches that come round again are no further evidence.
-        distinct = math.lcm(old.period, new.period)
-        before, after = before[-distinct:], after[-distinct:]
-    differences = [now - was for was, now in zip(before, after, strict=True)]
-    return fmean(before), fmean(after), margin_of_mean(differences)
+    periods = [one.period if one.by_pass else 1 for one in (old, new)]
+    return compare_samples(before, after, *periods)
 
 
 def _by_rank(

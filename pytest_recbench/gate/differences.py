@@ -14,7 +14,7 @@ _SHOWN = 4
 
 def size_ratio(old: Conditions, new: Conditions) -> float:
     """Return how many times as many samples a step takes now, as far as that is known."""
-    if old.samples and new.samples and old.samples != new.samples:
+    if old.samples and new.samples:
         return new.samples / old.samples
     if old.batches and new.batches and old.batches.count != new.batches.count:
         return new.batches.rows / old.batches.rows

@@ -39,10 +39,6 @@ class Policy:
             return self.enforces and self.fail_inconclusive
         return self.enforces and verdict == "regressed"
 
-    def fails_overflow(self, overflow: str | None) -> bool:
-        """A model that does not fit has no figures to trust or to store, whatever the options."""
-        return overflow is not None
-
     def fails_limit(self) -> bool:
         """An update cannot move a limit, so it does not excuse one."""
         return self.mode != "none"

@@ -65,7 +65,8 @@ def build_result(evidence: Evidence, ending: Ending | None = None) -> BenchmarkR
         faults |= {name: rules.allowing_limit(name) for name in broken}
     failing = [name for name, permission in faults.items() if permission is None]
     if ending is None:
-        ending = Ending("failed" if failing or policy.fails_overflow(seen.overflow) else "passed")
+        # A model that does not fit has no figures to trust or to store, whatever the options.
+        ending = Ending("failed" if failing or seen.overflow else "passed")
     observed = {**dict(seen), "notes": [*seen.notes, *comparison.notes()]}
     return BenchmarkResult(
         **entry.conditions(),

@@ -43,10 +43,13 @@ class SetupCost:
         if self.earlier_tensors is None and self._sampler.is_alive():
             self.earlier_tensors = WeakSet(storages_in_python())
 
-    def held_by(self) -> list[Site]:
-        """Return the lines of the set-up at which memory grew."""
+    def share_out(self, size: float) -> list[Site]:
+        """Put bytes that were there before the first step down to the lines where memory grew."""
         sites = self._sampler.memory_sites()
-        return [Site(line=site.line, parts={"the set-up": site.total}) for site in sites]
+        share = min(1.0, size / sum(site.total for site in sites)) if sites else 0.0
+        return [
+            Site(line=one.line, parts={"the set-up": round(share * one.total)}) for one in sites
+        ]
 
     def leave_out(self, seconds: float) -> None:
         """For a wait for the controller, or the import of a library."""

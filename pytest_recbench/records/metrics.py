@@ -190,6 +190,7 @@ _DEFINITIONS = (
         "collective_bytes",
         "B",
         exact=True,
+        least_change=8,
         gated_when_predicted=True,
         column=Column("sent", ("counters", "simulations"), essential=True),
     ),

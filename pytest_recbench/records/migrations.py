@@ -90,6 +90,10 @@ def _retire_fields(entry: dict[str, Any]) -> None:
         reading["reused"] = bool(retired.get("leftovers"))
         if stalls := retired.get("stalls"):
             reading["stalls"] = {k: stalls[k] for k in Stalls.model_fields if k in stalls}
+        if reading.get("by_pass") and (costly := reading.get("costly_by_rank")):
+            retired["by_pass"] = reading["by_pass"]  # These included the views.
+            share = max(costly) / reading["value"]
+            reading["by_pass"] = [share * value for value in retired["by_pass"]]
         if name == "step_time":
             reading["sample"] = reading.get("launches", [])
             if seconds := retired.get("drift", {}).get("seconds"):

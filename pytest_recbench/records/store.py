@@ -133,14 +133,13 @@ class BaselineStore:
                 removed += [(path, test_id) for test_id in file.benchmarks if test_id not in kept]
         return removed
 
-    def rename(self, new_ids: Mapping[str, str]) -> None:
-        """Give baselines these ids. An entry that has the new id already stays as it is."""
+    def rename(self, new_id: Callable[[str], str]) -> None:
         with self._locked():
             for path, file in self.load().items():
-                moved = {new_ids[i]: one for i, one in file.benchmarks.items() if i in new_ids}
-                kept = {i: one for i, one in file.benchmarks.items() if i not in new_ids}
-                if moved:
-                    entries = dict(sorted((moved | kept).items()))
+                entries = {
+                    new_id(i): file.benchmarks[i] for i in sorted(file.benchmarks, key=new_id)
+                }
+                if entries != file.benchmarks:
                     write_file(path, file.model_copy(update={"benchmarks": entries}), compact=True)
 
     def resolve_conflicts(self) -> list[str]:

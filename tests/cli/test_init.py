@@ -24,6 +24,7 @@ def test_the_workflow_runs_the_benchmarks_that_the_project_has(tmp_path):
         "my tests/test_speed.py": "def test_step(model,\n    recbench): pass",
         "my tests/test_other.py": "def test_other(): pass",
         "benchmarks/ranker/bench_a.yaml": "model: dlrm",
+        "bench_results.json": "{}\n{}",
         ".venv/bench_other.yaml": "script: train.py",
     }
     for name, text in files.items():

@@ -248,6 +248,15 @@ def test_moving_the_baselines_does_not_accept_a_slowdown(elsewhere):
     run.assert_endings({"test_a": ("failure", "10.0 ms → 12.0 ms")})
 
 
+def test_moving_a_baseline_with_its_test_does_not_accept_a_slowdown(elsewhere):
+    elsewhere.git("mv", "test_a.py", "test_c.py")
+    write_model(elsewhere, 0.012)
+    elsewhere.run(ONE_RANK, "-k", "test_b", "--recbench-update", "--recbench-gate=counters")
+    elsewhere.commit()
+    assert "test_a.py::" not in "".join(elsewhere.baselines().values())
+    elsewhere.run(ONE_RANK).assert_endings({"test_a": ("failure", "10.0 ms → 12.0 ms")})
+
+
 @pytest.mark.parametrize(("accepted", "then", "status"), [(0.02, 0.02, 0), (0.005, 0.01, 1)])
 def test_times_from_before_an_update_elsewhere_are_not_trusted(squashed, accepted, then, status):
     write_model(squashed, accepted)

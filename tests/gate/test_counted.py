@@ -82,6 +82,18 @@ def test_padding_of_15_percent_fails_whatever_the_seed():
     assert all(result(ragged(seed, 1.15), ragged(0)).failing for seed in range(50))
 
 
+@pytest.mark.parametrize("distinct", [3, 4])
+@pytest.mark.parametrize(("seed", "padding"), [(0, 1.15), (1, 10)])
+def test_padding_fails_in_a_short_ring_of_batches(distinct, seed, padding):
+    assert result(ragged(seed, padding, distinct), ragged(0, distinct=distinct)).failing
+
+
+@pytest.mark.parametrize(("launches", "failing"), [((900, 1200), []), ((3000, 3060), ["flops"])])
+def test_a_counter_that_differs_between_launches_fails_if_all_are_far_above(launches, failing):
+    new = counter_readings([[{"flops": RankCount(passes=[{"": n}] * 8)}] for n in launches])
+    assert result(entry(**new), entry(flops=1000)).failing == failing
+
+
 @given(st.integers(1, 20), st.integers(0, 19))
 def test_work_at_a_fixed_period_has_its_mean_wherever_the_count_begins(period, shift):
     reads = sample("host_reads", [(step + shift) % period == 0 for step in range(40)])

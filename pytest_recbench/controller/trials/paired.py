@@ -59,7 +59,7 @@ class PairedRuns:
         return runs.launch(self.reference.side(), self._as_theirs(test))
 
     def _as_theirs(self, test: Test) -> Test:
-        return replace(test, id=self.reference.former_id or test.id)
+        return replace(test, id=self.reference.test_id or test.id)
 
     def check_reference(self, launch: Launch) -> None:
         """Make sure that the reference runs its own code, or it would pass anything."""

@@ -45,8 +45,8 @@ class Reference:
     side: Callable[[], Side]
     changes: Callable[[], Changes] | None
     """None for another environment, in which anything may differ."""
-    former_id: str | None = None
-    """The benchmark's id there, if it was renamed."""
+    test_id: str | None = None
+    """The benchmark's id there, which differs if it was renamed."""
     with_todays_tests: Callable[[], "Reference"] | None = None
     """Gives the same commit with today's benchmarks laid over it, for one that it lacks."""
 

@@ -2,16 +2,53 @@
 
 import math
 from collections.abc import Sequence
-from statistics import stdev
+from statistics import fmean, stdev
 
 CONFIDENCE = 0.999
 """It is high because a run has many counters, and any of them can fail it."""
+_FAR_APART = 2
+"""However few the values, chance does not put all of them this many times above the others."""
 
 
 def period_of(series: Sequence[float]) -> int | None:
     """Return the shortest period that the series shows at least twice."""
     periods = range(1, len(series) // 2 + 1)
     return next((period for period in periods if series[period:] == series[:-period]), None)
+
+
+def compare_samples(
+    before: Sequence[float], after: Sequence[float], old_period: int | None, new_period: int | None
+) -> tuple[float, float, float]:
+    """Return two means and the margin of their difference. A constant series has a period of 1.
+
+    Each value is compared with that of the same steps, so equal batches cancel.
+    """
+    common = min(len(before), len(after))
+    period = math.lcm(old_period or 0, new_period or 0)
+    has_constant = 1 in (old_period, new_period)
+    if has_constant and 0 < period <= common:
+        return fmean(before[-period:]), fmean(after[-period:]), 0.0
+    if has_constant and _margin_of_pairs(before[:common], after[:common]):
+        # That side may only have looked constant, so it is taken to scatter as the other does.
+        constant, varying = (before, after) if old_period == 1 else (after, before)
+        margin = margin_of_mean(varying) * math.sqrt(1 + len(varying) / len(constant))
+    else:
+        # Batches that come round again are no further evidence.
+        before, after = before[:common][-period:], after[:common][-period:]
+        margin = _margin_of_pairs(before, after)
+    was, now = fmean(before), fmean(after)
+    if min(after) > _FAR_APART * max(before):
+        margin = min(margin, (now - min(after)) + (max(before) - was))
+    return was, now, margin
+
+
+def _margin_of_pairs(before: Sequence[float], after: Sequence[float]) -> float:
+    """A change may add the same to every step, or multiply each by the same."""
+    factors = [1.0, sum(after) / sum(before)] if any(before) and any(after) else [1.0]
+    return min(
+        margin_of_mean([now - factor * was for was, now in zip(before, after, strict=True)])
+        for factor in factors
+    )
 
 
 def margin_of_mean(series: Sequence[float]) -> float:

@@ -23,7 +23,7 @@ from pytest_recbench.rank.instruments.python import (
     why_calls_cannot_be_counted,
 )
 from pytest_recbench.rank.instruments.steps import Step, StepWithSetup, prepared
-from pytest_recbench.rank.instruments.tensors import LiveTensors
+from pytest_recbench.rank.instruments.tensors import EARLIER, LiveTensors
 from pytest_recbench.rank.setup_cost import SetupCost
 from pytest_recbench.rank.world import World
 from pytest_recbench.records.counts import RankCount
@@ -84,9 +84,13 @@ def count_steps(step: Step, count: Count, world: World, setup: SetupCost) -> Cou
         }
         if "ops" in counts:
             counts["ops"].backward = operators.in_backward / (count.steps * count.passes)
+            earlier = passes[-1][PEAK][EARLIER[1]]
             counts[PEAK] = RankCount(
                 passes=counts[PEAK].passes[1:],
-                sites=[*operators.sites[PEAK].sites(places, count.passes - 1), *setup.held_by()],
+                sites=[
+                    *operators.sites[PEAK].sites(places, count.passes - 1),
+                    *setup.share_out(earlier),
+                ],
             )
         calls = CallCounter(places, suspects)
         counts |= count_python(step, count, world, places, suspects, calls)
