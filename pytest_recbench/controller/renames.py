@@ -4,7 +4,7 @@ import ast
 import contextlib
 import difflib
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 
@@ -41,21 +41,32 @@ def find_renames(
         return {}
 
     if revision := options.pairing and options.pairing.revision:
-        repository = revision.repository
+        repository, new = revision.repository, functions
         changed, removed, _ = git.differences(repository, revision.commit, None)
         paths = [repository / name for name in (*changed, *removed)]
         files = [str(path.relative_to(root)) for path in paths if _may_hold_benchmarks(path, root)]
-        old = {key: text for file in files for key, text in sources(file, revision.commit).items()}
-        new = {one for one in functions if _key(one) not in sources(file_of(one), revision.commit)}
+        old, commits = (
+            [key for file in files for key in sources(file, revision.commit)],
+            [revision.commit],
+        )
     elif options.in_repository and stored - functions and (new := functions - stored):
-        repository = git.repository_root(root)
+        repository, old = git.repository_root(root), list(map(_key, stored - functions))
         history = git.history(repository, options.baselines.resolve())[:_MOST_COMMITS]
         commits = ["HEAD", *(commit.id for commit in history)]
-        old = dict(_last_sources(stored - functions, commits, sources))
     else:
         return {}
-    gone = {key: text for key, text in old.items() if key not in sources(file_of(key))}
-    return _match({one: sources(file_of(one)).get(_key(one), "") for one in sorted(new)}, gone)
+
+    def source(key: str, commit: str | None = None) -> str:
+        return sources(file_of(key), commit).get(key, "")
+
+    names: dict[str, str] = {}
+    gone = [key for key in old if not source(key)]
+    for commit in commits:
+        if last_here := {key: text for key in gone if (text := source(key, commit))}:
+            added = [one for one in sorted(new - names.keys()) if not source(_key(one), commit)]
+            names |= _match({one: source(_key(one)) for one in added}, last_here)
+            gone = [key for key in gone if key not in last_here]
+    return names
 
 
 def renamed(test_id: str, names: Mapping[str, str]) -> str:
@@ -70,15 +81,6 @@ def _key(function: str) -> str:
 
 def _may_hold_benchmarks(path: Path, root: Path) -> bool:
     return path.is_relative_to(root) and path.suffix in (".py", *CONFIG_SUFFIXES)
-
-
-def _last_sources(
-    functions: Collection[str], commits: Sequence[str], sources: Callable[..., _Sources]
-) -> Iterator[tuple[str, str]]:
-    for key in map(_key, functions):
-        if key not in sources(file_of(key)):
-            texts = (sources(file_of(key), commit).get(key) for commit in commits)
-            yield key, next(filter(None, texts), "")
 
 
 def _definitions(file: str, raw: bytes) -> Iterator[tuple[str, str]]:

@@ -1,5 +1,6 @@
 """Reading the files of earlier releases. No other module knows their formats."""
 
+import copy
 import re
 from collections.abc import Iterator
 from statistics import median
@@ -102,8 +103,11 @@ def _retire_fields(entry: dict[str, Any]) -> None:
 
 def _merge_gaps(result: dict[str, Any]) -> None:
     """There were seven kinds of gap."""
-    if most := result.pop("unstable_most", None):
-        result["retired"] = {"unstable_most": most}
+    retired = {
+        "unstable_most": result.pop("unstable_most", None),
+        "unchecked": result.get("unchecked"),
+    }
+    result["retired"] = {name: copy.deepcopy(one) for name, one in retired.items() if one}
     for unchecked in result.get("unchecked", {}).values():
         if not unchecked.pop("expected", False) and unchecked["gap"] == "unstable":
             unchecked["gap"] = "excused"

@@ -109,11 +109,10 @@ def test_compare_names_a_benchmark_that_crashed(folder, capsys):
     assert "failed without a verdict: test_a.py::test_y" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("strict", [False, True])
-def test_compare_holds_a_skip_against_a_run_that_was_strict(folder, capsys, strict):
+def test_compare_holds_a_skip_against_a_run(folder, capsys):
     first, skip = read_file(folder / "fast").benchmarks[:1], {"test_a.py::test_y": "not today"}
-    rewrite(folder / "slow", no_result=skip, strict=strict, benchmarks=first)
-    assert main(["compare", "fast", "slow"]) == strict
+    rewrite(folder / "slow", no_result=skip, benchmarks=first)
+    assert main(["compare", "fast", "slow"]) == 1
     assert "test_y: it was skipped: not today" in capsys.readouterr().out
 
 

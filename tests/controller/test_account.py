@@ -75,7 +75,7 @@ def run(new_project, recorded):
     project.write("test_import.py", "import pytest\npytest.importorskip('no_such_module')")
     project.write("conftest.py", "collect_ignore = ['test_ignored.py']")
     forms = [f"--recbench-{form}=r.{form}" for form in ("markdown", "html", "csv")]
-    return project.run(*STRICT, *forms, "-k", "not deselected")
+    return project.run(*COUNTERS, *forms, "-k", "not deselected")
 
 
 @pytest.fixture
@@ -126,7 +126,8 @@ def test_a_step_whose_work_cannot_be_compared_fails(run, test, text):
     run.assert_ending(test, "failure", text)
 
 
-def test_a_sweep_that_is_never_read_fails_the_run(run):
+def test_a_sweep_that_is_never_read_fails_a_strict_run(project):
+    run = project.run(*STRICT, "test_it.py::test_sweep")
     assert "test_sweep sweeps batch_size and never reads it" in "\n".join(run.report["errors"])
 
 
@@ -139,8 +140,13 @@ def test_a_failure_prints_commands_for_its_test_alone(run):
 SOME = ["test_it.py::test_kept", "test_it.py::test_skipif"]
 
 
-def test_a_skip_alone_makes_a_strict_run_exit_with_one(project):
-    assert project.run(*STRICT, *SOME).status == 1
+def test_a_skip_alone_makes_a_run_exit_with_one_and_is_in_its_headline(project):
+    run = project.run(*COUNTERS, *SOME)
+    assert (run.status, "1 unchanged; 1 not checked" in run.text) == (1, True)
+
+
+def test_benchmarks_that_are_skipped_on_request_are_not_missed(project):
+    assert project.run(*COUNTERS, *SOME, "-p", "benchmark", "--benchmark-skip").status == 0
 
 
 def test_an_allowed_skip_passes_and_can_be_pruned(project):

@@ -174,7 +174,7 @@ def test_in_a_shallow_clone_stored_times_decide(shallow):
 
 def test_a_shallow_clone_on_another_machine_cannot_check_time(shallow):
     move_to_another_machine(shallow)
-    run = shallow.run(*ONLY_A, "--recbench-strict")
+    run = shallow.run(*ONLY_A)
     run.assert_endings({"test_a": ("failure", "git fetch --unshallow")})
     assert run.verdicts() == {"test_a": "incomparable"}
 
@@ -284,7 +284,7 @@ def test_a_commit_that_no_longer_runs_leaves_the_time_unchecked(uncommitted):
     uncommitted.commit()
     write_model(uncommitted, 0.01)
     run = uncommitted.run(*ONLY_A)
-    assert (run.status, run.verdicts()) == (0, {"test_a": "incomparable"})
+    assert (run.status, run.verdicts()) == (1, {"test_a": "incomparable"})
     assert "a_library_that_is_gone" in step_time(run)["detail"][0]
 
 

@@ -30,10 +30,10 @@ def project(project, after_changes):
 
 
 def test_removed_tests_are_orphans_and_skipped_ones_are_not(after_changes):
-    assert (after_changes.status, after_changes.report["orphans"]) == (0, ORPHANS)
+    assert (after_changes.status, after_changes.report["orphans"]) == (1, ORPHANS)
 
 
-def test_a_renamed_test_is_new(after_changes):
+def test_without_git_a_renamed_test_is_new(after_changes):
     assert after_changes.verdicts() == {"test_kept": "unchanged", "test_renamed": "new"}
 
 

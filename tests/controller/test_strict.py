@@ -23,8 +23,8 @@ def project(project, recorded):
 
 def run_what_cannot_be_checked(project, recorded, options):
     project.continue_from(recorded)
-    write(project, samples=16)
     project.write("test_big.py", TOO_BIG)
+    project.write("test_new.py", "def test_new(recbench): recbench(int)")
     return project.run(*options)
 
 
@@ -49,13 +49,21 @@ def test_a_baseline_from_another_platform_fails_with_the_difference(project):
     assert "platforms there: 2 CPU ranks" in message
 
 
-def test_without_strict_what_cannot_be_checked_does_not_fail(lax):
-    assert lax.outcomes == {"test_big": "skipped", "test_a": "passed", "test_lenient": "passed"}
-    assert lax.verdicts()["test_a"] == "incomparable"
+def test_without_strict_what_is_new_or_lacks_its_devices_passes(lax):
+    assert (lax.status, lax.outcomes["test_big"], lax.verdicts()["test_new"]) == (
+        0,
+        "skipped",
+        "new",
+    )
 
 
-def test_an_incomparable_benchmark_fails_with_the_difference(strict):
-    assert "samples 8 → 16" in strict.messages["test_a"]
+def test_a_baseline_of_other_devices_fails_only_a_test_that_has_left_them(project):
+    assert project.run(*LAX, "--recbench-cpus=1").status == 0
+    assert "world_size 2 → 1" in project.run(*LAX, "--recbench-set=world_size=1").messages["test_a"]
+
+
+def test_a_new_benchmark_fails(strict):
+    assert "nothing to compare it with" in strict.messages["test_new"]
 
 
 def test_a_test_that_needs_more_ranks_is_an_error(strict):

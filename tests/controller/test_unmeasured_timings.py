@@ -28,9 +28,7 @@ def test_only_counters_are_saved(updated):
     assert [name.split("/")[-2] for name in updated.project.baselines()] == ["counters"]
 
 
-def test_a_strict_run_fails(project, updated, cause):
+def test_a_check_against_that_baseline_fails(project, updated, cause):
     project.continue_from(updated)
-    run = project.run(
-        "--recbench-strict", "--recbench-cpus=2", "-k", "test_a", *DISTURBANCES[cause]
-    )
-    assert run.messages["test_a"].startswith("not measured: step_time")
+    run = project.run("--recbench-cpus=2", "-k", "test_a", *DISTURBANCES[cause])
+    assert run.messages["test_a"].startswith("not checked: step_time")

@@ -95,7 +95,7 @@ def test_small_shares_join_a_counted_cause_only_if_the_step_is_shown_slower(inte
 
 def test_more_arithmetic_alone_gets_a_whole_sentence():
     old, new = (counted("FLOP", (9, "model(x)", {"mm": flops})) for flops in (1e6, 3e6))
-    assert why(USUAL, {"flops": old}, step_time=0.02, flops=new) == [
+    assert why(USUAL, {"flops": old}, step_time=0.04, flops=new) == [
         "more arithmetic, in mm (+2.0 MFLOP) at train.py:9: model(x)"
     ]
 

@@ -61,8 +61,9 @@ def test_work_in_every_few_steps_counts_at_its_rate(run, case, calls):
     assert run.value(f"test_now_and_then[{case}]", "collective_calls") == calls
 
 
-def test_rare_work_is_not_counted_for_falling_among_the_counted_steps(run):
-    assert run.value("test_now_and_then[50-20]", "collective_calls") == 1
+def test_rare_work_makes_a_counter_a_sample(run):
+    calls = run.results["test_now_and_then[50-20]"]["metrics"]["collective_calls"]
+    assert sorted(calls["by_pass"])[-2:] == [1, 2]
 
 
 def test_settings_describe_a_script(run):

@@ -54,6 +54,8 @@ def test_counters_are_exact(recorded):
         "host_reads": 0,
         "gc_collections": 0,
         "retained_bytes": 0,
+        "child_retained_bytes": 0,
+        "peak_tensor_bytes": 4 * (2**20 + 16 * 32 + 32 * 8 + 16 * 8),
     }
 
 
@@ -118,11 +120,11 @@ def test_only_the_counter_that_differs_between_launches_is_unstable(irregular):
 
 def test_a_counter_that_varies_alike_in_every_launch_is_kept_step_by_step(irregular):
     allocated = irregular.results["test_varies_by_step"]["metrics"]["allocated_bytes"]
-    assert (allocated["by_pass"], allocated["value"]) == ([16, 20, 24], 20)
+    assert allocated["by_pass"][:3] == [16, 20, 24]
 
 
 def test_an_unstable_counter_is_shown_with_its_range(irregular):
-    assert re.search(r"allocated_bytes is unstable \(.*B to .*B\) and not gated", irregular.text)
+    assert re.search(r"allocated_bytes differs between launches \(.*B to .*B\)", irregular.text)
 
 
 def test_a_strict_check_straight_after_the_update_passes(irregular, project):
@@ -131,10 +133,10 @@ def test_a_strict_check_straight_after_the_update_passes(irregular, project):
     assert project.run(*strict, "-k", "varies").status == 0
 
 
-def test_an_unstable_counter_is_not_saved(irregular):
+def test_an_unstable_counter_is_saved_with_a_value_for_each_launch(irregular):
     (text,) = irregular.project.baselines().values()
     entry = json.loads(text)["benchmarks"]["test_it.py::test_varies_by_process"]
-    assert "allocated_bytes" not in entry["metrics"]
+    assert len(entry["metrics"]["allocated_bytes"]["by_pass"]) == 2
 
 
 def test_a_compiled_step_counts_its_collectives_and_recompiles(irregular):

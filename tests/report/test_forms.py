@@ -96,8 +96,8 @@ def test_a_page_of_a_thousand_works_offline_in_chromium(folder):
 
 
 @pytest.mark.parametrize("form", ["markdown", "html", "csv"])
-def test_every_form_names_a_counter_that_no_longer_repeats(folder, form):
-    found = result(entry(flops=1), entry(flops=1, ops=1), unstable={"ops": "seven to nine"})
+def test_every_form_says_why_a_counter_was_not_checked(folder, form):
+    found = result(entry(flops=1), entry(flops=1, ops=1), unavailable={"ops": "seven to nine"})
     write_file(folder / "report.json", Report(format=REPORT_FORMAT, benchmarks=[found]))
     main(["report", "report.json", f"--{form}=out"])
     assert "seven to nine" in (folder / "out").read_text()

@@ -51,7 +51,6 @@ def test_what_only_the_revision_measures_fails_the_run(run):
     assert run.status == 1
     assert failing == {
         "test_gone.py::test_deleted",
-        "test_it.py::test_old",
         "test_it.py::test_skipped_now",
     }
 

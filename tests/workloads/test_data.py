@@ -109,11 +109,11 @@ def test_ranks_train_on_their_own_lines(recorded):
     assert recorded.status == 0
 
 
-def test_other_lines_are_another_benchmark(project, recorded):
+def test_other_lines_are_named_as_a_difference(project, recorded):
     project.continue_from(recorded)
     path = project.path / "suite/day.csv"
     path.write_text(path.read_text().replace("0,0,", "1,0,", 1))
-    assert project.run("--recbench-gate=counters").verdicts() == {"test_a": "incomparable"}
+    assert "compared across data" in project.run("--recbench-gate=counters").text
 
 
 @pytest.mark.parametrize(("rows", "exponent"), [(1, 1.0), (50, 0.5), (10**6, 1.05)])

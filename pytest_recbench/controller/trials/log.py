@@ -21,6 +21,7 @@ from pytest_recbench.gate.stats.intervals import CHECKS
 from pytest_recbench.gate.tallies import unstable_counters
 from pytest_recbench.gate.timing import Timing
 from pytest_recbench.protocol.measuring import SlowLine
+from pytest_recbench.protocol.messages import Imports
 from pytest_recbench.records.baselines import Baseline
 from pytest_recbench.records.measurement import RunTimes
 from pytest_recbench.records.metrics import KINDS, METRICS, Kind
@@ -54,6 +55,8 @@ class TrialLog:
         self.reference_failed = False
         self.is_new = False
         """Whether the paired revision lacks the benchmark, and is to run today's."""
+        self.inputs: Imports | None = None
+        """What the candidate has read."""
         self.stall_blocks = 0
         """How many blocks it took to see the stalls."""
         self._obstacle = getattr(options.reference, "obstacle", None)

@@ -140,6 +140,8 @@ class MeasuredTrial(Trial):
         if launch is self.first:
             captures.take_those_asked_for(launch, self.options, timed=log.timed)
         if samples_later:
+            if is_ours:
+                self._look_for_changes()
             launch.side.abandon()
         elif is_ours:
             self._finish(launch)
@@ -164,9 +166,10 @@ class MeasuredTrial(Trial):
 
     def _look_for_changes(self) -> None:
         log = self.log
-        has_use = log.timed or self.options.rules.policy.updating
-        if self._paired and has_use and not log.code_changed:
-            log.code_changed = self._paired.reference.differs(inputs_of(self.side))
+        has_use = log.timed or log.paired or self.options.rules.policy.updating
+        if self._paired and has_use and (log.paired or not log.code_changed):
+            log.inputs = inputs_of(self.side)
+            log.code_changed |= self._paired.reference.differs(log.inputs)
 
     def _sample(self, launch: Launch) -> None:
         """Time the launch alone. Where stalls could matter, go on for long enough to see them."""

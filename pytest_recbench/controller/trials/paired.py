@@ -42,16 +42,23 @@ class PairedRuns:
             if isinstance(error, RunEndedError) or error.side in (None, self._side):
                 raise
             is_new = isinstance(error, MissingTestError) and not self._log.reference_counts
-            if is_new and self.reference.with_todays_tests:
-                self.reference = self.reference.with_todays_tests()
-                self._log.is_new = True
-            else:
+            if not (is_new and self._turn_to_todays_tests()):
                 self._log.give_up_reference(self.reference.name, error)
             if self._side.measuring:
                 self._side.abandon()
         finally:
             with contextlib.suppress(RanksError):
                 side.rest() if self._lineup.why_apart else side.teardown()
+
+    def _turn_to_todays_tests(self) -> bool:
+        """Have the revision run today's benchmark, unless that would compare it with itself."""
+        log, inputs = self._log, self._log.inputs
+        if not (self.reference.with_todays_tests and inputs):
+            return False
+        self.reference = self.reference.with_todays_tests()
+        log.code_changed = self.reference.differs(inputs)
+        log.is_new = log.code_changed or inputs.incomplete
+        return log.is_new
 
     def launch_reference(self, test: Test) -> Launch:
         if self._lineup.why_apart:

@@ -127,7 +127,8 @@ class OperatorCounter(ArrivalWatcher):
         # A batch from NumPy or from a worker is the result of no operator.
         arrived = self._live.note(given.values(), (line, label) if self._passes else EARLIER)
         arrived = arrived if self._passes else []
-        self._suspects.note_operator(inputs if fresh else [], [*fresh, *arrived], line)
+        computes = not (label in self.views or name in _VALUE_READS)
+        self._suspects.note_operator(inputs if computes else [], [*fresh, *arrived], line)
         on_device = [tensor for tensor in inputs if tensor.device == self._device.torch]
         if not on_device:
             return

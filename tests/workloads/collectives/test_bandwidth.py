@@ -30,7 +30,7 @@ def test_alone(recbench, slow_network, collective):
     measured = recbench(collective)
     assert measured.bus_bandwidth == pytest.approx(measured.algorithm_bandwidth / 2)
 
-@pytest.mark.recbench(collective="all_to_all", size=8, overlap="matmul")
+@pytest.mark.recbench(collective="all_to_all", size=8, overlap="matmul", gate="step_time")
 def test_beside(recbench, slow_network, collective):
     assert recbench(collective).overlap == pytest.approx(1, abs=0.001)
 """
