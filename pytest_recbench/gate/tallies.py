@@ -25,7 +25,8 @@ def unstable_counters(launches: Sequence[Sequence[RankCounts]]) -> dict[str, str
     unstable = {}
     for metric, counts in _by_metric(launches):
         series = list(map(_series, counts))
-        if not all(_agree(metric, same) for same in zip(*series, strict=False)):
+        repeats = all(_agree(metric, same) for same in zip(*series, strict=False))
+        if not (repeats or metric.memory):
             ends = min(map(min, series)), max(map(max, series))
             unstable[metric.name] = " to ".join(quantity(end, metric.unit) for end in ends)
     return unstable

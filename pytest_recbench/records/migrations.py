@@ -107,7 +107,9 @@ def _merge_gaps(result: dict[str, Any]) -> None:
         "unstable_most": result.pop("unstable_most", None),
         "unchecked": result.get("unchecked"),
     }
-    result["retired"] = {name: copy.deepcopy(one) for name, one in retired.items() if one}
+    result["retired"] = {
+        name: copy.deepcopy(one) for name, one in retired.items() if one is not None
+    }
     for unchecked in result.get("unchecked", {}).values():
         if not unchecked.pop("expected", False) and unchecked["gap"] == "unstable":
             unchecked["gap"] = "excused"

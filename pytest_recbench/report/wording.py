@@ -45,6 +45,11 @@ def broken_limit(name: str, result: BenchmarkResult) -> str:
 
 
 def sharper_answer(result: BenchmarkResult) -> str:
+    unsure = [one for one in result.metrics.values() if one.gated and one.verdict == "inconclusive"]
+    if not any(one.launches for one in unsure):
+        return (
+            "A counter varies from step to step. For a sharper answer, seed the step, and update."
+        )
     if result.timing and result.timing.runs:
         return "For a sharper answer, raise --recbench-budget."
     return (

@@ -6,6 +6,7 @@ import sys
 import sysconfig
 from collections.abc import Iterator, Sized
 from functools import cache
+from statistics import median
 from types import FrameType
 from typing import Any
 
@@ -18,6 +19,7 @@ from pytest_recbench.rank.instruments.places import Places, SiteTally, run_steps
 from pytest_recbench.rank.instruments.steps import Step, StepWithSetup
 from pytest_recbench.rank.world import World
 from pytest_recbench.records.counts import RankCount
+from pytest_recbench.records.metrics import METRICS
 
 _INSERTIONS = frozenset({"append", "appendleft", "extend", "add", "insert", "setdefault"})
 _WAITING = tuple(
@@ -29,6 +31,7 @@ _HOOKS = (f"{PACKAGE_FOLDER}/rank/loops/", f"{PACKAGE_FOLDER}/rank/phase_clock.p
 """Ours, and so what they do from one release to the next must not show in a baseline."""
 _AWAITS = frozenset({"result", "join", "wait", "get"})
 OLDEST_GENERATION = 2
+_CHILD_NOISE = METRICS["child_retained_bytes"].least_change / 2
 
 
 @cache
@@ -147,6 +150,9 @@ def count_python(
     finally:
         gc.callbacks.remove(on_collection)
     all_steps = steps * count.python_passes
+    # A worker's heap comes and goes with its batches, whereas a leak shows in most passes.
+    if median(one[""] for one in kept_by_children) < steps * _CHILD_NOISE:
+        kept_by_children, child_sites = [{"": 0}] * count.python_passes, SiteTally()
     counts = {
         "gc_collections": RankCount(
             passes=collections, steps=steps, sites=collection_sites.sites(places, all_steps)
