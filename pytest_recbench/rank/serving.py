@@ -40,11 +40,13 @@ from pytest_recbench.rank.instruments.places import run_steps
 from pytest_recbench.rank.instruments.profiler import take_profile, take_trace
 from pytest_recbench.rank.instruments.recorder import record_steps
 from pytest_recbench.rank.instruments.steps import Step, StepWithSetup
+from pytest_recbench.rank.instruments.tensors import EARLIER
 from pytest_recbench.rank.instruments.timer import calibrate, time_steps
 from pytest_recbench.rank.state import BuiltInStep, TestState
 from pytest_recbench.records.baselines import METHOD, Conditions
 from pytest_recbench.records.counts import RankCount
 from pytest_recbench.records.measurement import Measurement
+from pytest_recbench.records.metrics import PEAK
 from pytest_recbench.settings.values import MAX_CYCLE
 from pytest_recbench.stack import versions
 
@@ -187,7 +189,10 @@ class Server:
     def _count(self, step: Step, command: Count) -> Counted:
         __tracebackhide__ = True
         state = self._state
-        counted = count_steps(step, command, state.world, state.setup_cost)
+        setup = state.setup_cost
+        counted = count_steps(step, command, state.world, self._places, setup.earlier_tensors or ())
+        if peak := counted.counts.get(PEAK):
+            peak.sites += setup.share_out(peak.passes[-1].get(EARLIER[1], 0))
         counted.setup_times = dict(state.setup_times)
         counted.counts |= {name: RankCount.constant(n) for name, n in state.constants.items()}
         pipelines = live_pipelines()

@@ -3,7 +3,7 @@
 import contextlib
 import gc
 import time
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 from pytest_recbench.protocol.measuring import Arrivals, Count, Counted
 from pytest_recbench.rank.instruments.base import StepCounter, Totals, step_counters
@@ -16,15 +16,14 @@ from pytest_recbench.rank.instruments.operators import (
     ArrivalWatcher,
     OperatorCounter,
 )
-from pytest_recbench.rank.instruments.places import run_steps
+from pytest_recbench.rank.instruments.places import Places, run_steps
 from pytest_recbench.rank.instruments.python import (
     CallCounter,
     count_python,
     why_calls_cannot_be_counted,
 )
 from pytest_recbench.rank.instruments.steps import Step, StepWithSetup, prepared
-from pytest_recbench.rank.instruments.tensors import EARLIER, LiveTensors
-from pytest_recbench.rank.setup_cost import SetupCost
+from pytest_recbench.rank.instruments.tensors import LiveTensors
 from pytest_recbench.rank.world import World
 from pytest_recbench.records.counts import RankCount
 from pytest_recbench.records.metrics import PEAK
@@ -43,11 +42,13 @@ class KernelLaunches(StepCounter):
         return self.world.device.counting_kernels(totals)
 
 
-def count_steps(step: Step, count: Count, world: World, setup: SetupCost) -> Counted:
+def count_steps(
+    step: Step, count: Count, world: World, places: Places, earlier_tensors: Container[object]
+) -> Counted:
     """First the operators, and then Python's part, which the dispatch mode would add to."""
     __tracebackhide__ = True
-    compiled, suspects, places = has_compiled(), LeakSuspects(), setup.places
-    live = None if compiled else LiveTensors(world.device.torch, setup.earlier_tensors or ())
+    compiled, suspects = has_compiled(), LeakSuspects()
+    live = None if compiled else LiveTensors(world.device.torch, earlier_tensors)
     operators = OperatorCounter(world.device, places, suspects, live)
     batches = BatchCounter(lambda: operators.in_backward)
     passes, arrivals = [], []
@@ -84,14 +85,8 @@ def count_steps(step: Step, count: Count, world: World, setup: SetupCost) -> Cou
         }
         if "ops" in counts:
             counts["ops"].backward = operators.in_backward / (count.steps * count.passes)
-            earlier = passes[-1][PEAK][EARLIER[1]]
-            counts[PEAK] = RankCount(
-                passes=counts[PEAK].passes[1:],
-                sites=[
-                    *operators.sites[PEAK].sites(places, count.passes - 1),
-                    *setup.share_out(earlier),
-                ],
-            )
+            sites = operators.sites[PEAK].sites(places, count.passes - 1)
+            counts[PEAK] = RankCount(passes=counts[PEAK].passes[1:], sites=sites)
         calls = CallCounter(places, suspects)
         counts |= count_python(step, count, world, places, suspects, calls)
         leaks_unseen = why_leaks_cannot_be_seen(world.device)
