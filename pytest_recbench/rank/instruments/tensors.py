@@ -40,7 +40,7 @@ class LiveTensors:
     operator takes it. So is one in `from_before`, which may belong to another test.
     """
 
-    def __init__(self, device: torch.device, from_before: Container[torch.UntypedStorage]) -> None:
+    def __init__(self, device: torch.device, from_before: Container[object]) -> None:
         self._device = device
         self._live: dict[weakref.ref[torch.UntypedStorage], tuple[int, _Origin]] = {}
         # A storage may be freed on any thread, and a deque needs no lock.
