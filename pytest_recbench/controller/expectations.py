@@ -83,7 +83,9 @@ class RunPlan:
                 is_ours = self._could_measure(file.platform)
             if is_ours and (why := self._fate(test_id)):
                 lacks_devices = self.devices.shortage(*_shape(file.platform)) is not None
-                optional = lacks_devices or not self.collection.is_selected(test_id)
+                optional = lacks_devices or (
+                    why == GONE and not self.collection.is_selected(test_id)
+                )
                 yield Expected(
                     id=test_id,
                     kind=file.kind,

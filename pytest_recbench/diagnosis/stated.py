@@ -99,7 +99,7 @@ def _started(which: str, line: Line | None) -> str:
 
 
 def _regressed(metrics: Mapping[str, MetricResult], name: str) -> bool:
-    return name in metrics and metrics[name].verdict == "regressed"
+    return name in metrics and metrics[name].gated and metrics[name].verdict == "regressed"
 
 
 def _at(line: Line | None) -> str:

@@ -63,7 +63,7 @@ def test_work_in_every_few_steps_counts_at_its_rate(run, case, calls):
 
 def test_rare_work_makes_a_counter_a_sample(run):
     calls = run.results["test_now_and_then[50-20]"]["metrics"]["collective_calls"]
-    assert sorted(calls["by_pass"])[-2:] == [1, 2]
+    assert set(calls["by_pass"]) == {1, 2}
 
 
 def test_settings_describe_a_script(run):

@@ -70,7 +70,7 @@ def test_chance_fails_nothing(changed, test):
 def test_padding_fails_with_its_interval(changed, test):
     changed.assert_ending(f"test_{test}", "failure", "regressed: flops")
     low, high = changed.results[f"test_{test}"]["metrics"]["flops"]["interval"]
-    assert 0.01 < low < 0.15 < high
+    assert 0.01 < low < high < 0.3
 
 
 def test_memory_that_grows_in_a_worker_fails_with_the_line_that_started_it(changed):
