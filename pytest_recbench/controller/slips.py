@@ -36,7 +36,7 @@ def remarks_on_settings(settings: Settings, launch: LaunchData) -> Iterator[str]
 def check_gate(evidence: Evidence) -> None:
     """Raise if `gate` names a metric that the benchmark lacks, and so would check nothing."""
     comparison, seen = evidence.comparison, evidence.observations
-    taken = {*comparison.metrics, *seen.unavailable, *seen.unstable}
+    taken = {*comparison.metrics, *seen.unavailable}
     for name in comparison.own_rules.gate or ():
         is_due = "step_time" in comparison.metrics or (name in METRICS and METRICS[name].exact)
         if is_due and name not in taken and not comparison.platform.simulated:

@@ -16,12 +16,14 @@ def find_gaps(comparison: Comparison, seen: Observations) -> dict[str, Unchecked
             metric = comparison.metrics.get(name)
             if vanished and metric and metric.verdict == "improved":
                 gaps[name] = Unchecked(gap="missing", reason=vanished)
-            elif gap := (_when_taken if metric else _when_absent)(name, comparison, seen):
+            elif gap := (
+                _when_taken(name, comparison) if metric else _when_absent(name, comparison, seen)
+            ):
                 gaps[name] = gap
     return gaps
 
 
-def _when_taken(name: str, comparison: Comparison, _: Observations) -> Unchecked | None:
+def _when_taken(name: str, comparison: Comparison) -> Unchecked | None:
     metric = comparison.metrics[name]
     if excuse := comparison.excuse(name):
         return Unchecked(gap="excused", reason=excuse)

@@ -79,7 +79,8 @@ class PairedRuns:
         """Time the two sides in turns, for one run."""
         log, clock = self._log, self._side.timesheet.budget_clock
         started, has_stalls = clock(), log.samples[0].data.has_stalls
-        other_batches = stopping.draws_other_batches(log.comparison())
+        comparison = log.comparison()
+        other_batches = stopping.draws_other_batches(comparison)
         # With stalls, each side must get as far as the sample did when it showed them.
         blocks = log.stall_blocks if has_stalls else LONG_BLOCKS if other_batches else RUN_BLOCKS
         limit = self._limit / 2 if blocks == RUN_BLOCKS else self._limit
@@ -93,7 +94,7 @@ class PairedRuns:
             launching = clock() - started if len(launches) > 1 else 0.0
             interleave(launches, blocks, limit * len(launches), launching)
 
-        fresh = bool(log.pairs) and stopping.needs_fresh_processes(log.comparison(), log.pairs)
+        fresh = bool(log.pairs) and stopping.needs_fresh_processes(comparison, log.pairs)
         ours, theirs = self._run_both(replace(test, fresh=fresh), measure)
         if why_apart := self._lineup.why_apart:
             log.note(f"the two sides were timed one at a time: {why_apart}")
