@@ -31,7 +31,7 @@ class Allows(Protocol):
     @property
     def permission(self) -> Permission: ...
     def covers_change(self, name: str, metric: MetricResult) -> bool: ...
-    def covers_gap(self, name: str, gap: Gap) -> bool: ...
+    def covers_gap(self, name: str, gap: Gap, *, taken: bool) -> bool: ...
     def sets(self, criteria: Criteria | None) -> bool: ...
 
 
@@ -68,7 +68,7 @@ class Allowance:
             return False
         return worsening(name, metric) <= self.bound + _ROUNDING
 
-    def covers_gap(self, name: str, gap: Gap) -> bool:
+    def covers_gap(self, name: str, gap: Gap, *, taken: bool) -> bool:
         """A bound cannot be checked on a metric that was not compared."""
         return self.metric in (None, as_word(name)) and self.bound == math.inf
 

@@ -69,12 +69,12 @@ def why_absent(name: str, comparison: Comparison, seen: Observations) -> str:
 
 
 def vanished_work(old: Entry, new: Entry) -> str | None:
-    """Say what a step has stopped doing. It is then faster by every measure, and no better."""
+    """Say what every step did, and none does now. That is faster, and no better."""
     was, now = old.metrics.get("ops"), new.metrics.get("ops")
-    flops = [entry.metrics["flops"].value for entry in (old, new) if "flops" in entry.metrics]
-    share = flops[1] / flops[0] if len(flops) == 2 and flops[0] else 1.0
     if was and now and was.backward and now.backward == 0:
         return "work has vanished: the step seems no longer to run a backward pass"
-    if was and now and was.value and not now.value:
-        return "work has vanished: the step no longer runs any operator"
-    return "work has vanished: the step no longer multiplies anything" if share == 0 else None
+    for name, work in (("ops", "runs any operator"), ("flops", "multiplies anything")):
+        was, now = old.metrics.get(name), new.metrics.get(name)
+        if was and now and all(was.by_pass or [was.value]) and not now.value:
+            return f"work has vanished: the step no longer {work}"
+    return None

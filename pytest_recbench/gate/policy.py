@@ -101,12 +101,14 @@ class Rules:
     def allowing_change(self, name: str, metric: MetricResult) -> Permission | None:
         return next((a.permission for a in self.allowances if a.covers_change(name, metric)), None)
 
-    def allowing_gap(self, name: str, gap: Gap) -> Permission | None:
-        return next((a.permission for a in self.allowances if a.covers_gap(name, gap)), None)
+    def allowing_gap(self, name: str, gap: Gap, *, taken: bool) -> Permission | None:
+        """Return what allows a metric to go unchecked. `taken` is whether the run measured it."""
+        covering = (one for one in self.allowances if one.covers_gap(name, gap, taken=taken))
+        return next((one.permission for one in covering), None)
 
     def allowing_limit(self, name: str) -> Permission | None:
         """A bound is on a change, so only an allowance without one covers a limit."""
-        return self.allowing_gap(name, "excused")
+        return self.allowing_gap(name, "excused", taken=True)
 
     def tolerance_of(self, name: str, reading: Reading | None = None) -> float:
         return self.tolerance_for(metric_of(name, reading))

@@ -57,7 +57,7 @@ def build_result(evidence: Evidence, ending: Ending | None = None) -> BenchmarkR
         if one.gated and policy.fails_verdict(one.verdict)
     }
     faults |= {
-        name: rules.allowing_gap(name, why.gap)
+        name: rules.allowing_gap(name, why.gap, taken=name in metrics)
         for name, why in unchecked.items()
         if policy.fails_gap(why.gap, evidence.compared_with)
     }

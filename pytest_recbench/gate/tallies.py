@@ -60,9 +60,11 @@ def _agree(metric: Metric, values: Sequence[float]) -> bool:
 
 
 def _reading(metric: Metric, launches: Sequence[_Ranks]) -> Reading:
-    longest = max(launches, key=lambda ranks: len(ranks[0].passes))
+    # A launch that looks constant may only have missed a rare branch.
+    varying = [ranks for ranks in launches if not _agree(metric, _series(ranks))]
+    longest = max(varying or launches, key=lambda ranks: len(ranks[0].passes))
     series, period, chosen = _series(longest), None, list(longest)
-    if not _agree(metric, series):
+    if varying:
         period = period_of(series[longest[0].first_in_a_row :])
         chosen = [_with(count, count.passes[-(period or len(series)) :]) for count in longest]
     elif _agree(metric, means := [fmean(_series(ranks)) for ranks in launches]):

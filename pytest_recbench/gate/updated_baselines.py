@@ -56,10 +56,12 @@ class UpdatedBaseline:
         recorded = definition.worsening(ratio - 1)
         return 1 + worsening(name, metric) <= (1 + recorded) * (1 + 2 * metric.tolerance)
 
-    def covers_gap(self, name: str, gap: Gap) -> bool:
-        is_dropped = name in self.new.not_taken and name not in self.old.not_taken
-        is_recorded = self.is_new_workload or is_dropped or vanished_work(self.old, self.new)
-        return gap == "missing" and bool(is_recorded)
+    def covers_gap(self, name: str, gap: Gap, *, taken: bool) -> bool:
+        if taken:
+            is_recorded = self.is_new_workload or bool(vanished_work(self.old, self.new))
+        else:
+            is_recorded = name in self.new.not_taken and name not in self.old.not_taken
+        return gap == "missing" and is_recorded
 
     def sets(self, criteria: Criteria | None) -> bool:
         return self.old.criteria != self.new.criteria == criteria

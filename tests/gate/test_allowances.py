@@ -161,8 +161,19 @@ def test_an_updated_baseline_covers_a_lesser_rank(lesser, failing):
     assert after_an_update(on_ranks(99, 10), on_ranks(99, 30), on_ranks(99, lesser)) == failing
 
 
-def after_an_update(old, recorded, new):
+def test_a_new_workload_in_the_baseline_does_not_allow_a_run_that_took_no_time():
+    old, new = entry(ops=100, settings={"rows": 1}), entry(ops=100, settings={"rows": 2})
+    updated = an_update(old, new, new)
+    assert updated[0].is_new_workload
+    seen = {"unavailable": {"step_time": "coverage is on"}}
+    assert result(new, old, rules={"allowances": updated}, **seen).failing == ["step_time"]
+
+
+def an_update(old, recorded, new):
     header = {"format": BASELINE_FORMAT, "kind": "counters", "platform": PLATFORM.for_counters()}
     files = (BaselineFile(**header, benchmarks={"t": one}) for one in (old, recorded))
-    updated = list(updated_baselines([ChangedFile("b.json", *files)], ("t", "t"), new, PLATFORM))
-    return judged(old, new, updated).failing
+    return list(updated_baselines([ChangedFile("b.json", *files)], ("t", "t"), new, PLATFORM))
+
+
+def after_an_update(old, recorded, new):
+    return judged(old, new, an_update(old, recorded, new)).failing

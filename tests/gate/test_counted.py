@@ -7,6 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.records import VERSIONS, compare, entry, plan, result
 
+from pytest_recbench.controller.trials.stopping import needs_more_steps, needs_recount
+from pytest_recbench.gate.policy import Policy
 from pytest_recbench.gate.tallies import counter_readings
 from pytest_recbench.records.baselines import Reading
 from pytest_recbench.records.counts import RankCount
@@ -83,15 +85,38 @@ def test_padding_of_15_percent_fails_whatever_the_seed():
 
 
 @pytest.mark.parametrize("distinct", [3, 4])
-@pytest.mark.parametrize(("seed", "padding"), [(0, 1.15), (1, 10)])
-def test_padding_fails_in_a_short_ring_of_batches(distinct, seed, padding):
-    assert result(ragged(seed, padding, distinct), ragged(0, distinct=distinct)).failing
+def test_padding_fails_in_a_short_ring_of_the_same_batches(distinct):
+    assert result(ragged(0, 1.15, distinct), ragged(0, distinct=distinct)).failing
 
 
-@pytest.mark.parametrize(("launches", "failing"), [((900, 1200), []), ((3000, 3060), ["flops"])])
-def test_a_counter_that_differs_between_launches_fails_if_all_are_far_above(launches, failing):
-    new = counter_readings([[{"flops": RankCount(passes=[{"": n}] * 8)}] for n in launches])
-    assert result(entry(**new), entry(flops=1000)).failing == failing
+def test_a_counter_that_differs_between_launches_has_one_value_from_each():
+    new = counter_readings([[{"flops": RankCount(passes=[{"": n}] * 8)}] for n in (1100, 1200)])
+    assert new["flops"].by_pass == [1100, 1200]
+    assert result(entry(**new), entry(flops=1000)).verdict == "inconclusive"
+
+
+def counted_as_a_trial_does(draw, old, **rules):
+    def count(steps):
+        launches.append([{"flops": RankCount(passes=[{"": draw()} for _ in range(steps)])}])
+        return entry(**counter_readings(launches))
+
+    launches = []
+    comparison = compare(old, first := count(8), **rules)
+    if not needs_recount(comparison, will_be_timed=False):
+        return first
+    return count(264 if needs_more_steps(comparison) else 8)
+
+
+@pytest.mark.parametrize(("usual", "rare"), [(0, (900, 900)), (0, (300, 900)), (900, (0, 0))])
+def test_a_branch_that_chance_takes_fails_no_identical_code(usual, rare):
+    chance = random.Random(0)
+
+    def draw():
+        return chance.randint(*rare) if chance.random() < 0.07 else usual
+
+    for _ in range(400):
+        old = counted_as_a_trial_does(draw, None, policy=Policy(updating=True))
+        assert not result(counted_as_a_trial_does(draw, old), old).failing
 
 
 @given(st.integers(1, 20), st.integers(0, 19))

@@ -6,8 +6,6 @@ from statistics import fmean, stdev
 
 CONFIDENCE = 0.999
 """It is high because a run has many counters, and any of them can fail it."""
-_FAR_APART = 2
-"""However few the values, chance does not put all of them this many times above the others."""
 
 
 def period_of(series: Sequence[float]) -> int | None:
@@ -36,15 +34,13 @@ def compare_samples(
         # Batches that come round again are no further evidence.
         before, after = before[:common][-period:], after[:common][-period:]
         margin = _margin_of_pairs(before, after)
-    was, now = fmean(before), fmean(after)
-    if min(after) > _FAR_APART * max(before):
-        margin = min(margin, (now - min(after)) + (max(before) - was))
-    return was, now, margin
+    return fmean(before), fmean(after), margin
 
 
 def _margin_of_pairs(before: Sequence[float], after: Sequence[float]) -> float:
-    """A change may add the same to every step, or multiply each by the same."""
-    factors = [1.0, sum(after) / sum(before)] if any(before) and any(after) else [1.0]
+    """Return the margin of a change that adds the same to every step, or multiplies each."""
+    # Work that few steps have would fit some factor by chance.
+    factors = [1.0, sum(after) / sum(before)] if all(before) and all(after) else [1.0]
     return min(
         margin_of_mean([now - factor * was for was, now in zip(before, after, strict=True)])
         for factor in factors
