@@ -35,9 +35,9 @@ def run(**settings: Any) -> Measurement:
         document = {**read_document(config), **document}
     if swept := [name for name, value in layer.items() if isinstance(value, layers.Sweep)]:
         raise RecbenchError(f"{_SOURCE} measures one workload; call it for each {swept[0]}")
-    document |= {
-        name: layer[name] for name in ("data", "trace", "script", "writes") if name in layer
-    }
+    paths = ("data", "trace", "script", "cwd", "writes")
+    document |= {"cwd": Path.cwd()} if "command" in layer else {}
+    document |= {name: layer[name] for name in paths if name in layer}
     with tempfile.TemporaryDirectory(prefix="recbench-") as name:
         folder = Path(name)
         (folder / "bench_run.json").write_text(json.dumps(document or {"scale": 1}, default=str))

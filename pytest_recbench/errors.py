@@ -12,6 +12,14 @@ class UnsupportedError(RecbenchError):
     """This device cannot run what the test asks for: a skip, or an error under strict."""
 
 
+class LoopEndedError(RecbenchError):
+    """The user's loop has run to its end, having given the controller so many steps."""
+
+    def __init__(self, text: str, steps: int) -> None:
+        super().__init__(text)
+        self.steps = steps
+
+
 def with_contexts(error: BaseException | None) -> Iterator[BaseException]:
     """Yield an error, then the one that was being handled when it was raised, and so on."""
     while error is not None:

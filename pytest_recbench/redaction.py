@@ -11,6 +11,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 MASK = "***"
+ARGUMENT_SETTINGS = ("command", "args", "env")
+"""The settings that are stored as lists of words, any of which could be a credential."""
 _SHORTEST = 6
 """A shorter value would be found in text that has nothing to do with it."""
 _FRAGMENT = 12

@@ -7,7 +7,7 @@ listeners: list[Callable[[], None]] = []
 
 
 def tick() -> None:
-    """End a step of a loop that `recbench.script` or `recbench.loop` runs. Elsewhere, nothing."""
+    """End a step of a loop that recbench is measuring. Elsewhere, nothing."""
     __tracebackhide__ = True
     for listener in listeners:
         listener()

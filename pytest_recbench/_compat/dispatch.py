@@ -34,6 +34,12 @@ modes_disabled: Callable[[], AbstractContextManager[object]] = (
     _python_dispatch._disable_current_modes
 )
 
+MODE_KEYS = (torch._C.DispatchKey.Python, torch._C.DispatchKey.PythonTLSSnapshot)
+"""The dispatch keys that a thread includes while any mode is on."""
+set_key_included = torch._C._dispatch_tls_set_dispatch_key_included
+KEY_GUARDS: tuple[Any, ...] = (torch._C._InferenceMode, torch._C._ForceDispatchKeyGuard)
+"""The context managers by which `inference_mode` and compiled functions restore those keys."""
+
 
 class DispatchMode(_python_dispatch.TorchDispatchMode):
     """A `TorchDispatchMode` that neither imports dynamo nor changes what it compiles."""

@@ -1,5 +1,6 @@
 """Private parts of `torch.distributed`: its register of process groups, and shards' placements."""
 
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -12,6 +13,11 @@ from torch._C._distributed_c10d import TCPStore as TCPStore
 from torch._C._distributed_c10d import _resolve_process_group
 from torch.distributed.distributed_c10d import _world
 from torch.distributed.remote_device import _remote_device
+
+
+def lone_gloo_group(store: Store, rank: int, size: int, timeout: timedelta) -> Any:
+    """Make a gloo group that needs no default group, and is in no register."""
+    return torch._C._distributed_c10d.ProcessGroupGloo(store, rank, size, timeout)
 
 
 def groups_made() -> int:

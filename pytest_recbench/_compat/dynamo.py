@@ -1,7 +1,13 @@
 """Dynamo's records of what torch.compile has done, read without importing it (which is slow)."""
 
 import sys
+from collections.abc import Callable
+from functools import partial
+from types import CodeType
 from typing import Any
+
+import torch
+from torch._C._dynamo import eval_frame
 
 from pytest_recbench._compat.names import DYNAMO_MODULE
 
@@ -10,6 +16,18 @@ _UTILS = f"{DYNAMO_MODULE}.utils"
 
 def is_imported() -> bool:
     return DYNAMO_MODULE in sys.modules
+
+
+def disabled(function: Callable[..., None]) -> Callable[..., None]:
+    """As `torch.compiler.disable`, which imports dynamo at once. This does at the first call."""
+    return torch._disable_dynamo(partial(function))
+
+
+def never_compile(code: CodeType) -> None:
+    """Have dynamo pass over the frames of this code."""
+    action = eval_frame._FrameAction
+    strategy = eval_frame._FrameExecStrategy(action.SKIP, action.DEFAULT)
+    eval_frame.set_code_exec_strategy(code, strategy)
 
 
 def graphs_compiled() -> int:

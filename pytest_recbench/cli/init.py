@@ -4,11 +4,12 @@ import json
 import os
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from importlib import metadata
 from pathlib import Path
 
 from pytest_recbench import git
+from pytest_recbench.cli import trying
 from pytest_recbench.errors import RecbenchError
 from pytest_recbench.protocol.paths import PACKAGE_FOLDER
 from pytest_recbench.records.files import read_bytes
@@ -64,7 +65,13 @@ _CONFIGS = {
 }
 
 
-def run(folder: Path) -> int:
+def run(folder: Path, command: Sequence[str]) -> int:
+    if command:
+        if not _create(folder / trying.NAME, trying.as_yaml(command)):
+            raise RecbenchError(f"{trying.NAME} exists. Put the command in it, or rename it")
+        print(f"wrote {trying.NAME}")
+        if not trying.try_out(folder / trying.NAME):
+            return 1
     root = _project_root(folder)
     targets = _benchmarks_in(root)
     arguments = shlex.join([*(targets or ["benchmarks/"]), "--recbench-cpus", "2"])

@@ -62,7 +62,8 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     sub = commands.add_parser("init", help="write a first benchmark, a workflow and ini lines")
-    sub.set_defaults(run=lambda _: init.run(Path.cwd()))
+    sub.add_argument("command", nargs="*", metavar="-- COMMAND", help="what you type to train")
+    sub.set_defaults(run=lambda args: init.run(Path.cwd(), args.command))
 
     sub = commands.add_parser("doctor", help="check that torch, FBGEMM and TorchRec fit")
     sub.add_argument("--fix", action="store_true", help="run the commands that mend them")

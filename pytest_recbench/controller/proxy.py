@@ -1,7 +1,8 @@
 """Stands in for a distributed test: each phase runs on ranks, and its outcome is raised here."""
 
 import contextlib
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from inspect import getsource
 from pathlib import Path
@@ -23,11 +24,14 @@ from pytest_recbench.controller.trials.launch import Launch
 from pytest_recbench.controller.trials.trial import RUNS, Trial
 from pytest_recbench.gate.launches import LaunchData
 from pytest_recbench.gate.results import Evidence, build_result
+from pytest_recbench.plugin.config_files import ConfigBenchmark
 from pytest_recbench.plugin.markers import configs_read, swept_settings
 from pytest_recbench.plugin.selection import our_fixtures
 from pytest_recbench.protocol.launching import SandboxSpec
 from pytest_recbench.records.device_types import DEVICE_TYPES, DeviceKind
 from pytest_recbench.settings.vocabulary import NOT_WORKLOAD, Settings
+
+_MOST_FRESH_STARTS = 3
 
 
 @dataclass(frozen=True)
@@ -59,8 +63,10 @@ class Proxy:
         self._item = item
         self._services = services
         self._ignored = ""
-        script = settings.script is not None or _calls_script(item)
-        self._sandbox = SandboxSpec(script=script, writes=settings.writes)
+        self._runs_a_command = _calls(item, "command")
+        self._runs_a_program = self._runs_a_command or _calls(item, "script")
+        self._loop_lengths: list[int] = []
+        """Where its loop has been seen to end, each time sooner."""
         self._reset()
 
     def _reset(self) -> None:
@@ -83,6 +89,10 @@ class Proxy:
     @property
     def shape(self) -> tuple[DeviceKind, int]:
         return self.settings.device, self.settings.world_size
+
+    @property
+    def chooses_its_ranks(self) -> bool:
+        return self._runs_a_command
 
     @property
     def place_in_line(self) -> tuple[object, ...] | None:
@@ -124,12 +134,16 @@ class Proxy:
             *self.shape,
             self.settings.timeout,
             following.id if following and following.shape == self.shape else None,
-            sandbox=self._sandbox,
+            sandbox=SandboxSpec(writes=self.settings.writes),
+            loop_steps=min(self._loop_lengths, default=None),
             # On a GPU, the run that counts is not timed.
             timed=options.policy.mode != "counters"
             and not DEVICE_TYPES[self.settings.device].accelerator,
         )
-        return options.trial.prepare(test, options.devices, self.settings, our_fixtures(self._item))
+        test = options.trial.prepare(test, options.devices, self.settings, our_fixtures(self._item))
+        if self._runs_a_program:
+            return test.running_a_program(is_command=self._runs_a_command)
+        return test
 
     def _account_for_keys(self, path: Path) -> None:
         file = configs_read(self._item.config)[path]
@@ -148,6 +162,7 @@ class Proxy:
             with self.phases.recording("call"):
                 self._judge(self._trial)
         self.phases.replay("call")
+        self.phases.replay("setup")  # It may have been set up again.
 
     def take_run(self, next_id: str | None) -> None:
         """Run the test once more on ranks, to the end of its teardown."""
@@ -157,7 +172,7 @@ class Proxy:
         if not self._is_set_up:
             self._set_up()
         if not self.phases.errors:
-            with self.phases.recording("call"):
+            with self.phases.recording("call"), self._starting_over_if_the_loop_ends():
                 if self._trial:
                     self.phases.on_ranks = True
                     self._trial.take_run(next_id)
@@ -167,6 +182,17 @@ class Proxy:
         if self.place_in_line:
             progress.expect_another()
 
+    @contextlib.contextmanager
+    def _starting_over_if_the_loop_ends(self) -> Iterator[None]:
+        """The new trial fits each of its launches into the steps that the loop has."""
+        try:
+            yield
+        except RanksError as error:
+            if not error.loop_steps or len(self._loop_lengths) == _MOST_FRESH_STARTS:
+                raise
+            self._loop_lengths.append(error.loop_steps)
+            self._is_set_up, self._is_called, self._trial = False, False, None
+
     def _take_first_run(self) -> None:
         side, runner = self._services.ranks.side, self._services.runner
         self._is_called = True
@@ -174,7 +200,8 @@ class Proxy:
         if not (ready := side.call()):
             runner.check_needs_no_measuring(self._item)
             return
-        self._sandbox = side.test.sandbox
+        sandbox = side.test.sandbox
+        self._runs_a_program, self._runs_a_command = sandbox.script, sandbox.command
         self._trial = runner.trial_for(Launch(side, ready), self.settings)
         self._trial.begin()
 
@@ -228,9 +255,15 @@ class Proxy:
         return conclusion
 
 
-def _calls_script(item: pytest.Item) -> bool:
-    """Knowing it beforehand saves a launch. A call from a helper is found when it is made."""
+def _calls(item: pytest.Item, method: str) -> bool:
+    """Tell from its source whether a test calls `recbench.script` or `recbench.command`.
+
+    Knowing it beforehand saves a launch. A call from a helper is found when it is made.
+    """
+    if isinstance(item.parent, ConfigBenchmark):
+        return getattr(item, "originalname", None) == method
     try:
-        return isinstance(item, pytest.Function) and "recbench.script(" in getsource(item.function)
+        source = getsource(item.function) if isinstance(item, pytest.Function) else ""
     except (OSError, TypeError):
         return False
+    return bool(re.search(rf"^[^#'\"\n]*\brecbench\.{method}\(", source, re.MULTILINE))

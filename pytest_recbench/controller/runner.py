@@ -10,6 +10,7 @@ import pytest
 
 from pytest_recbench import git
 from pytest_recbench.controller import other_plugins
+from pytest_recbench.controller.groups.starter import Test
 from pytest_recbench.controller.progress import Progress
 from pytest_recbench.controller.rank_manager import RankManager
 from pytest_recbench.controller.references import References
@@ -132,7 +133,7 @@ class BenchmarkRunner:
                 run.policy,
                 allowances=self._allowances(launch, former_id),
                 limits=settings.limits,
-                left_its_devices=self._has_left_its_devices(test_id, settings),
+                left_its_devices=self._has_left_its_devices(launch.side.test, settings),
             ),
             budget=settings.budget,
             progress=self._progress.set,
@@ -151,14 +152,17 @@ class BenchmarkRunner:
         )
         return run.trial(launch, options)
 
-    def _has_left_its_devices(self, test_id: str, settings: Settings) -> bool:
+    def _has_left_its_devices(self, test: Test, settings: Settings) -> bool:
         """Tell whether the test chooses its devices, and this run has those of its baseline."""
         devices = self._options.devices
-        return (settings.device, settings.world_size) != (devices.kind, devices.count) and any(
+        if test.sandbox.command and self._options.pairing:
+            return True
+        has_others = (settings.device, settings.world_size) != (devices.kind, devices.count)
+        return (has_others or test.sandbox.command) and any(
             file.platform.device == devices.kind
             and not devices.shortage(devices.kind, file.platform.world_size)
             for file in self.baselines
-            if test_id in file.benchmarks
+            if test.id in file.benchmarks
         )
 
     def _allowances(self, launch: Launch, former_id: str) -> list[Allows]:

@@ -158,7 +158,9 @@ class Controller:
             self._proxies[item].following = self._proxies[following]
         if items:
             timeouts = {item: self._proxies[item].settings.timeout for item in items}
-            self._ranks.expect(timeouts, _modules_needed(items))
+            self._ranks.expect(
+                timeouts, _modules_needed({one: self._proxies[one] for one in items})
+            )
         with _as_usage_error():
             self._runner.follow_renames([item.nodeid for item in self._benchmarks])
             self.summary.ledger.outlook = outlook = self._outlook(items)
@@ -184,8 +186,9 @@ class Controller:
             shapes={proxy.id: proxy.shape for proxy in self._proxies.values()},
             pinned={
                 item.nodeid
-                for item in self._proxies
+                for item, proxy in self._proxies.items()
                 if explicit_settings(item).keys() & {"device", "world_size"}
+                or proxy.chooses_its_ranks
             },
             elsewhere=self._elsewhere,
             sweeps_overridden=bool(self._overrides)
@@ -287,12 +290,15 @@ class Controller:
                 ledger.allowances.append(allowance)
 
 
-def _modules_needed(items: list[pytest.Item]) -> list[str]:
+def _modules_needed(items: dict[pytest.Item, Proxy]) -> list[str]:
     used = {name for item in items for name in our_fixtures(item)}
     if used & (MODEL_FIXTURES - {"shard"}):
         return rank_manager.BUILT_IN
     if "shard" in used or "torchrec" in sys.modules:
         return rank_manager.TORCHREC
-    if all(our_fixtures(item) & COMMUNICATION_FIXTURES for item in items):
+    if all(
+        proxy.chooses_its_ranks or our_fixtures(item) & COMMUNICATION_FIXTURES
+        for item, proxy in items.items()
+    ):
         return rank_manager.COMMUNICATING
     return rank_manager.MEASURING if "recbench" in used else rank_manager.TORCH

@@ -20,7 +20,7 @@ from pytest_recbench.protocol.host_messages import (
     Prepare,
     Start,
 )
-from pytest_recbench.protocol.launching import Kill, Pause, Poll, Runtime, SandboxSpec, Spawn
+from pytest_recbench.protocol.launching import Kill, Pause, Poll, Runtime, Spawn
 from pytest_recbench.protocol.messages import Message
 from pytest_recbench.protocol.paths import moved, translation
 
@@ -76,8 +76,8 @@ class Agent:
         job.project = self._translate(job.project)
         job.coverage_file = job.coverage_file and self._translate(job.coverage_file)
         writes = (self._translate(one) + "/" * one.endswith("/") for one in job.sandbox.writes)
-        job.sandbox = SandboxSpec(
-            script=job.sandbox.script, writes=tuple(one.replace("//", "/") for one in writes)
+        job.sandbox = job.sandbox.model_copy(
+            update={"writes": tuple(one.replace("//", "/") for one in writes)}
         )
         # gloo would go by the host's name, which often resolves to loopback.
         if "GLOO_SOCKET_IFNAME" not in os.environ:

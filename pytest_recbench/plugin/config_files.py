@@ -11,6 +11,10 @@ from pytest_recbench.errors import RecbenchError
 from pytest_recbench.settings.configs import looks_like_config, read_config
 from pytest_recbench.settings.documents import read_document
 
+_FOR_PROGRAMS = {"args": ["script"]} | dict.fromkeys(
+    ["step_on", "cwd", "env"], ["script", "command"]
+)
+
 
 def is_config(path: Path) -> bool:
     try:
@@ -47,14 +51,19 @@ class ConfigBenchmark(GeneratedModule):
             __tracebackhide__ = True  # Its source would be the file's text, with the arguments.
             recbench.script()
 
+        def command(recbench: Any) -> None:
+            __tracebackhide__ = True
+            recbench.command()
+
         by_key: dict[str, Any] = {"collective": communicate, "size": communicate, "trace": replay}
-        by_key |= {"quantize": infer, "export": infer, "script": script}
+        by_key |= {"quantize": infer, "export": infer, "script": script, "command": command}
         tests = {test for key, test in by_key.items() if key in layer}
         if len(tests) > 1 or (tests - {infer} and "model" in layer):
             keys = " and ".join(key for key in ("model", *by_key) if key in layer)
             raise self.CollectError(f"{self.path}: {keys} are not one benchmark; split the file")
-        if "script" not in layer and (idle := [key for key in ("args", "step_on") if key in layer]):
-            raise self.CollectError(f"{self.path}: {idle[0]} is for a script; add `script: FILE`")
+        for key, takers in _FOR_PROGRAMS.items():
+            if key in layer and layer.keys().isdisjoint(takers):
+                raise self.CollectError(f"{self.path}: {key} is for a {' or a '.join(takers)}")
         test = tests.pop() if tests else train
         # Reports point at the file, and not at this module.
         test.__code__ = test.__code__.replace(co_filename=str(self.path), co_firstlineno=1)
@@ -63,4 +72,4 @@ class ConfigBenchmark(GeneratedModule):
         return module
 
     def funcnamefilter(self, name: str) -> bool:
-        return name in ("train", "infer", "communicate", "replay", "script")
+        return name in ("train", "infer", "communicate", "replay", "script", "command")

@@ -40,6 +40,20 @@ class BadMessageError(ChannelError):
     """The other end is alive, and has sent what cannot be read."""
 
 
+def encode(message: Message) -> str:
+    return f"{type(message).__name__} {message.model_dump_json()}"
+
+
+def decode(text: str | bytes) -> Message:
+    name, _, body = (text.encode() if isinstance(text, str) else text).partition(b" ")
+    if name not in MESSAGE_TYPES:
+        raise BadMessageError(f"unknown message {name[:40]!r}")
+    try:
+        return MESSAGE_TYPES[name].model_validate_json(body)
+    except ValidationError as error:
+        raise BadMessageError(str(error)) from None
+
+
 class Channel:
     """One end of a connection between two of our processes."""
 
@@ -69,7 +83,7 @@ class Channel:
         return bool(poller.poll(0))
 
     def send(self, message: Message, fds: Sequence[int] = (), timeout: float | None = 60.0) -> None:
-        body = f"{type(message).__name__} {message.model_dump_json()}".encode()
+        body = encode(message).encode()
         _log("to", self.peer, message)
         frame = _HEADER.pack(len(body)) + body
         try:
@@ -87,12 +101,7 @@ class Channel:
             (size,) = _HEADER.unpack(self._read(_HEADER.size, deadline))
             if size > limit:
                 raise BadMessageError(f"a message of {size:,} bytes is over the limit of {limit:,}")
-            name, _, body = self._read(size, deadline).partition(b" ")
-            if name not in MESSAGE_TYPES:
-                raise BadMessageError(f"unknown message {name[:40]!r}")
-            message = MESSAGE_TYPES[name].model_validate_json(body)
-        except ValidationError as error:
-            raise BadMessageError(str(error)) from None
+            message = decode(self._read(size, deadline))
         except OSError as error:
             raise ChannelError(str(error)) from None
         _log("from", self.peer, message)

@@ -8,14 +8,17 @@ from pytest_recbench.records.device_types import DEVICE_TYPES, DeviceKind
 SECRET_VARIABLE = "RECBENCH_SECRET"
 SUPERVISOR_VARIABLE = "RECBENCH_SUPERVISOR"
 """The id of the process that has started a worker, and that the worker is to end with."""
+OUR_THREADS_VARIABLE = "RECBENCH_DEFAULTED"
+"""Names the variable that limits a rank's threads, if the user has not set that."""
 # They describe the process that started the ranks. The agent's store is not the ranks' to use.
 _NOT_INHERITED = ("PYTEST_XDIST", "TORCHELASTIC_", SECRET_VARIABLE, SUPERVISOR_VARIABLE)
 
 
 def launcher_environment(inherited: Mapping[str, str], device: DeviceKind) -> dict[str, str]:
     """What must be set before Python and torch start."""
+    threads = {"OMP_NUM_THREADS": "1", OUR_THREADS_VARIABLE: "OMP_NUM_THREADS"}  # as torchrun does
     environment = {
-        "OMP_NUM_THREADS": "1",  # as torchrun does
+        **({} if "OMP_NUM_THREADS" in inherited else threads),
         "GLOO_SOCKET_IFNAME": "lo",
         **{name: value for name, value in inherited.items() if not name.startswith(_NOT_INHERITED)},
     }

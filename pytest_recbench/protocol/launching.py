@@ -35,7 +35,8 @@ class SandboxSpec(BaseModel, frozen=True):
     """Whether a test's ranks must be confined, and where they may write."""
 
     script: bool = False
-    """Whether it is known to run a script."""
+    """Whether it is known to run a script or a command."""
+    command: bool = False
     writes: tuple[str, ...] = ()
     """The setting: absolute paths, of which those that end with a slash are folders."""
 

@@ -1,6 +1,6 @@
 """The messages that pass while a test is inside `recbench(step)`."""
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from pytest_recbench.diagnosis.aggregation import RankSummary
 from pytest_recbench.protocol.messages import Message
@@ -198,6 +198,22 @@ class TraceTaken(Message):
 
 class NeedsSandbox(Message):
     """Sent in place of `Ready`: the test runs a script, and its ranks were not started for one."""
+
+    command: bool = False
+    """Whether it is a command, which needs a supervisor in place of ranks."""
+
+
+class Relay(Message):
+    """Have a command's supervisor pass this encoded message on to the processes that train."""
+
+    command: str
+    timeout: float
+
+
+class Relayed(Message):
+    """Their encoded replies, by rank."""
+
+    replies: list[str] = Field(repr=False)
 
 
 class Abandon(Message):

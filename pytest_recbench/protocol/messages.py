@@ -120,6 +120,8 @@ class PhaseDone(Message):
     summary: str = Field(default="", repr=False)
     """One line: the exception, or the reason for a skip."""
     text: str = Field(default="", repr=False)
+    loop_steps: int | None = None
+    """If it failed because the user's loop ended, the steps that this gave."""
     xfail: tuple[str, bool] | None = None
     """The reason and strictness of an xfail mark that passed."""
     sections: list[tuple[str, str]] = Field(default=[], repr=False)

@@ -1,4 +1,4 @@
-"""The steps that every launch begins with. From them a rank knows how long a loop must be."""
+"""The steps that every launch begins with."""
 
 import math
 
@@ -13,7 +13,8 @@ _PYTHON_PASSES = 3
 _COUNTED_STEPS = 8
 """Enough that a counter which varies seldom looks constant."""
 _FURTHER_STEPS = 256
-LOOP_TOO_SHORT = "and the benchmark needed more"
+FEWEST_LOOP_STEPS = 20
+"""What a launch needs to find the end of a step, to warm up, and to count two passes."""
 _LOOP_STEPS = 40
 """A user's own loop logs and evaluates every so many steps. This shows a period of 20 twice."""
 
@@ -26,12 +27,16 @@ def steps_before_counting(cycle: int, period: int) -> int:
     return round_up(_CYCLES_BEFORE_COUNTING * cycle + 1, period)
 
 
-def counting(period: int, *, own_loop: bool) -> Count:
+def counting(period: int, *, own_loop: bool, steps_left: float = math.inf) -> Count:
+    """Plan the usual count, or as much of it as a short loop has steps for."""
+    python_steps = round_up(BLOCK_STEPS, period)
+    python_passes = _PYTHON_PASSES if period <= 2 * BLOCK_STEPS else 2
+    wanted = round_up(_LOOP_STEPS if own_loop else _COUNTED_STEPS, period)
     return Count(
         steps=period,
-        passes=max(2, math.ceil((_LOOP_STEPS if own_loop else _COUNTED_STEPS) / period)),
-        python_steps=round_up(BLOCK_STEPS, period),
-        python_passes=_PYTHON_PASSES if period <= 2 * BLOCK_STEPS else 2,
+        passes=max(2, int(min(wanted, steps_left - python_steps * python_passes) / period)),
+        python_steps=python_steps,
+        python_passes=python_passes,
     )
 
 
@@ -44,9 +49,3 @@ def counting_further(period: int, affordable: float) -> Count:
         python_steps=python_steps,
         python_passes=max(2, int(steps / python_steps / 4)),
     )
-
-
-def steps_for_counters(cycle: int) -> int:
-    """The most that a launch of a loop takes if it is not timed."""
-    first = steps_before_counting(cycle, cycle)
-    return first + counting(cycle, own_loop=True).all_steps + round_up(STRAGGLER_STEPS, cycle)

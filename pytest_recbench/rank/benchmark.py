@@ -4,36 +4,39 @@ import contextlib
 import inspect
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import shlex
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, SupportsFloat, TypeVar
 
-import pytest
 import torch
 
 from pytest_recbench import redaction
 from pytest_recbench.errors import RecbenchError
 from pytest_recbench.protocol.measuring import NeedsSandbox
+from pytest_recbench.rank import imports
 from pytest_recbench.rank.instruments.steps import Step, StepWithSetup
+from pytest_recbench.rank.loops import surroundings
+from pytest_recbench.rank.loops.commands.running import run_command
 from pytest_recbench.rank.loops.named import StepOn
 from pytest_recbench.rank.loops.running import iterate_batches, run_loop
-from pytest_recbench.rank.loops.scripts import Script
+from pytest_recbench.rank.loops.scripts import Script, check_variables
 from pytest_recbench.rank.loops.stopping import stopping_on_sigterm
 from pytest_recbench.rank.phase_clock import Phase, PhaseClock
 from pytest_recbench.rank.serving import NEVER_RUNS, Description, Server
 from pytest_recbench.rank.state import BuiltInStep, TestState
 from pytest_recbench.records.measurement import Measurement
 from pytest_recbench.records.metrics import Better
-from pytest_recbench.settings.vocabulary import Settings
+from pytest_recbench.settings.vocabulary import Settings, validate
 
 _Batch = TypeVar("_Batch")
 _DEFERRING = (inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction)
 
 
 class Recbench:
-    """Measures one benchmark: call it with a step, or use `script`, `loop` or `iterate`.
+    """Measures one benchmark: call it with a step, or use `command`, `script`, `loop` or `iterate`.
 
-    All four take the same description. `samples` is per rank and step. `cycle` is the period of
+    All take the same description. `samples` is per rank and step. `cycle` is the period of
     the work, in steps. `workload` holds whatever else defines the benchmark. `model` is a model
     that you sharded yourself.
     """
@@ -138,17 +141,63 @@ class Recbench:
             script = Script.of(command, Path(caller).parent)
         else:
             script = Script.of_settings(state.usage.view)
-        redaction.learn_arguments(script.arguments)
-        state.link.tell_credentials()
-        if not state.sandbox.job.sandbox.script:
-            state.link.exchange(NeedsSandbox())
-            pytest.skip("the script will be run by ranks that have a sandbox")
+        check_variables(state.usage.settings.env or ())
         if script.path:
             state.setup_cost.places.include(script.path.parent)
         server = self._server(samples, cycle, workload, model)
-        with stopping_on_sigterm(), state.sandbox.running_script():
+        with self._running_a_program(script.arguments, is_command=False):
             self._result = run_loop(script.run, script.name, step_on, server, state)
         return self._result
+
+    def command(
+        self,
+        *words: str | os.PathLike[str] | float,
+        step_on: str | None = None,
+        samples: int | None = None,
+        cycle: int = 1,
+        workload: Mapping[str, Any] | None = None,
+    ) -> Measurement:
+        """Run a command as you would type it, and measure the loop of the processes that train.
+
+        Give its words, or one line for bash. With neither, the setting `command` gives it.
+        """
+        __tracebackhide__ = True
+        state = self._state
+        if len(words) == 1 and isinstance(words[0], str):
+            line: str | None = words[0]
+        elif words:
+            line = shlex.join(map(imports.on_this_side, validate("args", words, "the command")))
+        else:
+            line = state.usage.view.command
+        if not (line and isinstance(step_on, str | None)):
+            raise RecbenchError(
+                'give the command, and any step_on by name: recbench.command("bash", "train.sh")'
+            )
+        description = self._description(samples, cycle, workload, None)
+        with self._running_a_program(validate("args", line, "the command"), is_command=True):
+            step_on = step_on or state.usage.settings.step_on
+            self._result = run_command(line, step_on, description, state)
+        return self._result
+
+    @contextlib.contextmanager
+    def _running_a_program(self, words: Sequence[str], *, is_command: bool) -> Iterator[None]:
+        """Surround a script or a command with its sandbox, its folder and its variables."""
+        __tracebackhide__ = True
+        state = self._state
+        redaction.learn_arguments(words)
+        state.link.tell_credentials()
+        started_for = state.sandbox.job.sandbox
+        if not started_for.script or started_for.command != is_command:
+            state.link.exchange(NeedsSandbox(command=is_command))  # It does not return.
+        cwd = state.usage.settings.cwd
+        with (
+            stopping_on_sigterm(),
+            state.sandbox.running_script(),
+            surroundings.working_in(
+                cwd and Path(imports.on_this_side(str(cwd))), state.usage.view.env or {}
+            ),
+        ):
+            yield
 
     def loop(
         self,
@@ -191,6 +240,14 @@ class Recbench:
         self, samples: int | None, cycle: int, workload: Mapping[str, Any] | None, model: object
     ) -> Server:
         __tracebackhide__ = True
+        if self._state.sandbox.job.sandbox.command:
+            raise RecbenchError("this test has a call of recbench.command, and must use no other")
+        return Server(self._state, self._description(samples, cycle, workload, model))
+
+    def _description(
+        self, samples: int | None, cycle: int, workload: Mapping[str, Any] | None, model: object
+    ) -> Description:
+        __tracebackhide__ = True
         if self._called:
             raise RecbenchError(
                 "recbench(...) can be called once per test; use parametrize or a sweep for more. "
@@ -203,7 +260,7 @@ class Recbench:
         cycle = settings.cycle if cycle == 1 else cycle
         description = Description(samples or settings.samples, cycle, _as_json(workload), model)
         self._called = True
-        return Server(self._state, description)
+        return description
 
 
 def _check_function(function: object, taker: str, what: str) -> None:

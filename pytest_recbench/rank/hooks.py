@@ -151,7 +151,9 @@ class RankPlugin:
         command = self._next_command(message)
         if self._setup_cost:
             self._setup_cost.leave_out(time.monotonic() - asked)
-        self._abandoned |= isinstance(command, Abandon)
+        if isinstance(command, Abandon):
+            self._abandoned = True
+            pytest.skip("other processes will take it from here")
         if isinstance(command, messages.Stop):
             self._stopping = True
             pytest.exit("stopped by the controller", returncode=0)

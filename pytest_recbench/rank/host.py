@@ -13,6 +13,11 @@ from pathlib import Path
 
 import psutil
 
+from pytest_recbench.launcher.process import has_children
+
+other_ranks: set[int] = set()
+"""Process ids. In a command, one rank may have started the others."""
+
 
 @cache
 def cpu_model() -> str:
@@ -27,6 +32,16 @@ def cpu_model() -> str:
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0))
+
+
+def children() -> list[psutil.Process]:
+    """Return this rank's helpers: all processes below it, but for other ranks and theirs."""
+    found = psutil.Process().children(recursive=True) if has_children() else []
+    for rank in [one for one in found if one.pid in other_ranks]:
+        with contextlib.suppress(psutil.Error):
+            theirs = [rank, *rank.children(recursive=True)]
+            found = [one for one in found if one not in theirs]
+    return found
 
 
 def reset_peak_memory() -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import pytest
 
-from pytest_recbench.errors import RecbenchError, UnsupportedError
+from pytest_recbench.errors import LoopEndedError, RecbenchError, UnsupportedError
 from pytest_recbench.protocol.messages import Outcome, PhaseDone, RankWarning
 from pytest_recbench.protocol.output import bounded
 from pytest_recbench.rank.tracebacks import Scrubber, take_out_values
@@ -79,6 +79,7 @@ class PhaseRecorder:
             sections=[(title, redact(bounded(text))) for title, text in sections],
             properties=_as_json(report.user_properties, redact),
             subtests=subtests,
+            loop_steps=error.steps if isinstance(error, LoopEndedError) else None,
         )
         done.text = scrubber.traceback(done.text)
         ours = isinstance(error, RecbenchError) or not error

@@ -7,13 +7,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-import pytest
 import torch
 
 from pytest_recbench._compat.torchrec_internals import pipelined_modules
 from pytest_recbench.errors import RecbenchError
 from pytest_recbench.protocol.measuring import (
-    Abandon,
     Calibrate,
     Count,
     Counted,
@@ -71,8 +69,6 @@ class Server:
 
     def __init__(self, state: TestState, description: Description) -> None:
         self.cycle = math.lcm(description.cycle, state.cycle)
-        self.step_time = math.inf
-        """The least that a timed turn has shown."""
         self._state = state
         self._description = description
         self._places = state.setup_cost.places
@@ -162,7 +158,6 @@ class Server:
                     reply = time_steps(_running_its_body(step), command, world)
                 case Run():
                     reply = time_steps(timed[command.part], command, world)
-                    self.step_time = min(self.step_time, reply.ends[-1] / command.steps)
                 case TakeProfile():
                     reply = take_profile(timed[None], command, world, places, state.phases)
                 case TakeTrace():
@@ -179,8 +174,6 @@ class Server:
                     reply = survey(command, places, world, state.threads_before)
                 case FindSlowLine():
                     reply = find_slow_line(timed[None], command, world, places)
-                case Abandon():
-                    pytest.skip("these processes have counted, and fresh ones will be timed")
                 case Finish():
                     return command.measurement
                 case _:

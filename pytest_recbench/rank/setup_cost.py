@@ -1,7 +1,8 @@
 """What a test takes before its first step, its imports included."""
 
+import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from weakref import WeakSet
 
@@ -19,7 +20,7 @@ from pytest_recbench.records.counts import Site
 class SetupCost:
     """Made when a test begins, and ended when it calls `recbench`, or else when it is over."""
 
-    def __init__(self, project: Path, test_file: Path, imports: ImportMemory) -> None:
+    def __init__(self, project: Path, test_file: Path, imports: ImportMemory | None = None) -> None:
         self._began = time.monotonic()
         self.seconds: float | None = None
         """On the host, once it has ended."""
@@ -36,7 +37,8 @@ class SetupCost:
         """Those from before its own fixtures and body, which depend on what else was selected."""
         self._sampler = LineSampler(self.places)
 
-    def sample_lines(self) -> None:
+    def sample_lines(self, until: Callable[[], bool] = lambda: False) -> None:
+        self._sampler.is_needless = until
         self._sampler.start()
 
     def note_earlier_tensors(self) -> None:
@@ -55,6 +57,12 @@ class SetupCost:
         """For a wait for the controller, or the import of a library."""
         self._began += seconds
 
+    @contextlib.contextmanager
+    def leaving_out(self) -> Iterator[None]:
+        began = time.monotonic()
+        yield
+        self.leave_out(time.monotonic() - began)
+
     def end(self) -> None:
         self._sampler.stop()
         if self.seconds is None:
@@ -65,12 +73,14 @@ class SetupCost:
         on_host, since = time.monotonic() - self._began, time.perf_counter()
         device.wait_for_stream()
         queued = time.perf_counter() - since
+        imports = self._imports
         return SetUp(
             seconds=self.earlier_fixtures() + on_host + queued,
             queued=queued,
             reused=self.reused,
             leftover_memory=self.leftover_memory,
             time_sites=self._sampler.time_sites(),
-            import_memory=self._imports.by_file(self.test_file),
-            memory_sites=[*self._imports.by_line(self.test_file), *self._sampler.memory_sites()],
+            import_memory=imports.by_file(self.test_file) if imports else {},
+            memory_sites=(imports.by_line(self.test_file) if imports else [])
+            + self._sampler.memory_sites(),
         )

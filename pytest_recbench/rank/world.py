@@ -23,7 +23,7 @@ from pytest_recbench.rank.phase_clock import PhaseClock
 from pytest_recbench.records.platform import Platform
 
 # The controller bounds every wait, by the test's own timeout. torch must not give up before it.
-_TORCH_TIMEOUT = timedelta(days=1)
+TORCH_TIMEOUT = timedelta(days=1)
 Meeting = Path | socket.socket | tuple[str, int]
 """A folder on one host. Between hosts, rank 0's listening socket, or its address."""
 
@@ -35,16 +35,16 @@ class TestFacts(Protocol):
     setup_times: dict[str, float]
 
 
-def _store(meeting: Meeting, size: int) -> Store:
+def open_store(meeting: Meeting, size: int) -> Store:
     # A file where possible, because a TCPStore has no authentication.
     if isinstance(meeting, Path):
-        store = FileStore(str(meeting / "store"), size)
-        store.set_timeout(_TORCH_TIMEOUT)
+        store = FileStore(str(meeting), size)
+        store.set_timeout(TORCH_TIMEOUT)
         return store
     if isinstance(meeting, tuple):
-        return TCPStore(*meeting, size, timeout=_TORCH_TIMEOUT)
+        return TCPStore(*meeting, size, timeout=TORCH_TIMEOUT)
     address, port = meeting.getsockname()[:2]
-    return TCPStore(address, port, size, True, _TORCH_TIMEOUT, master_listen_fd=meeting.detach())
+    return TCPStore(address, port, size, True, TORCH_TIMEOUT, master_listen_fd=meeting.detach())
 
 
 class World:
@@ -67,7 +67,7 @@ class World:
         self.size = size = spawn.world_size
         self.idle_memory = self._idle_code = 0
         self._threads_at_start = torch.get_num_threads()
-        self.device = open_device(spawn.device, int(os.environ["LOCAL_RANK"]))
+        self.device = open_device(spawn.device, int(spawn.environment.get("LOCAL_RANK", 0)))
         # Forks inherit one random state, whereas processes under torchrun each have their own.
         torch.manual_seed(random.getrandbits(63))
         numpy.random.seed()
@@ -76,15 +76,15 @@ class World:
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         dist.init_process_group(
             self.device.backend,
-            store=_store(meeting, size),
+            store=open_store(meeting / "store" if isinstance(meeting, Path) else meeting, size),
             rank=rank,
             world_size=size,
-            timeout=_TORCH_TIMEOUT,
+            timeout=TORCH_TIMEOUT,
             **self.device.group_options(),
         )
         assert dist.group.WORLD is not None
         self.group: dist.ProcessGroup = dist.group.WORLD
-        self._control = dist.new_group(backend="gloo", timeout=_TORCH_TIMEOUT)
+        self._control = dist.new_group(backend="gloo", timeout=TORCH_TIMEOUT)
 
     def before_test(self) -> None:
         """Called before each test, and again once the test has imported TorchRec."""
@@ -104,7 +104,7 @@ class World:
 
     def new_group(self, members: Sequence[int]) -> dist.ProcessGroup | None:
         """Make a process group. All ranks must call this, and those outside it get None."""
-        group = dist.new_group(list(members), timeout=_TORCH_TIMEOUT)
+        group = dist.new_group(list(members), timeout=TORCH_TIMEOUT)
         return group if isinstance(group, dist.ProcessGroup) else None
 
     def scatter(self, texts: Sequence[str]) -> str:

@@ -158,9 +158,11 @@ class Conditions(Stored):
     @field_validator("settings")
     @classmethod
     def _digest_arguments(cls, settings: dict[str, JsonValue]) -> dict[str, Any]:
-        if isinstance(words := settings.get("args"), list):
-            return {**settings, "args": redaction.digested_arguments(list(map(str, words)))}
-        return settings
+        return settings | {
+            name: redaction.digested_arguments(list(map(str, words)))
+            for name in redaction.ARGUMENT_SETTINGS
+            if isinstance(words := settings.get(name), list)
+        }
 
     @field_validator("workload")
     @classmethod

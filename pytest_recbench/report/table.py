@@ -5,6 +5,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from pytest_recbench.ids import function_of
+from pytest_recbench.records.counts import CONFIG_SUFFIXES
 from pytest_recbench.records.metrics import Table
 from pytest_recbench.records.results import BenchmarkResult, Verdict
 from pytest_recbench.report.columns import Cell, row_of, table_of
@@ -25,11 +27,20 @@ class Line:
 
 def short_names(ids: Sequence[str]) -> dict[str, str]:
     """Without the file where that is unambiguous, or else without the common folder."""
-    names = [test_id.partition("::")[2] or test_id for test_id in ids]
+    names = list(map(_short_name, ids))
     if len(set(names)) < len(set(ids)):
         folders = [posixpath.dirname(test_id.partition("::")[0].lstrip("/")) for test_id in ids]
         names = [test_id.removeprefix(f"{posixpath.commonpath(folders)}/") for test_id in ids]
     return dict(zip(ids, map(printable, names), strict=True))
+
+
+def _short_name(test_id: str) -> str:
+    """Return a test's name, or a config file's, as `train` for `bench_train.yaml`."""
+    file, _, name = test_id.partition("::")
+    stem, suffix = posixpath.splitext(posixpath.basename(file))
+    if suffix not in CONFIG_SUFFIXES:
+        return name or test_id
+    return stem.removeprefix("bench_") + test_id.removeprefix(function_of(test_id))
 
 
 def align(rows: Sequence[Row]) -> list[str]:

@@ -13,13 +13,13 @@ import yaml
 from pydantic import TypeAdapter
 
 from pytest_recbench.errors import RecbenchError
-from pytest_recbench.redaction import masked_arguments, redact
+from pytest_recbench.redaction import ARGUMENT_SETTINGS, masked_arguments, redact
 from pytest_recbench.settings.communication import SizeRange, size_label
 from pytest_recbench.settings.groups import Group
 from pytest_recbench.settings.vocabulary import LIST_VALUED, Settings, adapter, validate
 
 MAX_SWEEP = 10_000
-_BY_METRIC = ("tolerance", "limits")
+_BY_KEY = ("tolerance", "limits", "env")
 Layer = dict[str, Any]
 
 
@@ -84,13 +84,13 @@ def anchored(layer: Layer, folder: Path) -> Layer:
 
 
 def merge(layers: Iterable[Layer]) -> Layer:
-    """Later layers win. Tolerances and limits merge metric by metric."""
+    """Later layers win. Tolerances, limits and variables merge key by key."""
     merged: Layer = {}
     for layer in layers:
         for name, value in layer.items():
             below = merged.get(name)
-            both_by_metric = name in _BY_METRIC and {type(below), type(value)} == {dict}
-            merged[name] = {**merged[name], **value} if both_by_metric else value
+            both_by_key = name in _BY_KEY and {type(below), type(value)} == {dict}
+            merged[name] = {**merged[name], **value} if both_by_key else value
     return merged
 
 
@@ -124,8 +124,8 @@ def _label(name: str, value: Any) -> str:
         return (
             f"tables:{len(value)}x{hashlib.sha256(adapter(name).dump_json(value)).hexdigest()[:6]}"
         )
-    if name == "args":
-        value = tuple(masked_arguments(value))
+    if name in ARGUMENT_SETTINGS:
+        value = tuple(masked_arguments(adapter(name).dump_python(value, mode="json")))
     if name == "size":
         return size_label(value)
     if isinstance(value, Group):

@@ -8,7 +8,7 @@ import shlex
 from collections.abc import Mapping
 from typing import Annotated, Any, get_args
 
-from pydantic import BeforeValidator, Field, WithJsonSchema
+from pydantic import BeforeValidator, Field, PlainSerializer, WithJsonSchema
 
 from pytest_recbench import redaction
 from pytest_recbench.errors import unknown_name
@@ -94,6 +94,32 @@ def _words(value: Any) -> list[str]:
     return words
 
 
+def _command_line(value: Any) -> str:
+    words = _words(value)
+    if not words:
+        raise ValueError("write the command as you would type it")
+    return value.strip() if isinstance(value, str) else shlex.join(words)
+
+
+def _variables(value: Any) -> dict[str, str | None]:
+    if not isinstance(value, Mapping):
+        raise ValueError("write each variable with its value, as in {WANDB_MODE: disabled}")
+    for name, text in value.items():
+        if not re.fullmatch(r"[A-Za-z_]\w*", str(name)):
+            raise ValueError("write NAME: value, with a space after the colon")
+        if isinstance(text, bool | dict | list | tuple) or "\0" in str(text):
+            raise ValueError(f"write the value of {name} as text, or null to unset it")
+    variables = {name: None if text is None else str(text) for name, text in value.items()}
+    redaction.learn_arguments(as_assignments(variables))
+    return variables
+
+
+def as_assignments(variables: Mapping[str, str | None]) -> list[str]:
+    """Write variables as the arguments of `env` would have them."""
+    ordered = sorted(variables.items())
+    return [f"--unset={name}" if text is None else f"{name}={text}" for name, text in ordered]
+
+
 def _paths(value: Any) -> list[str]:
     if not all(isinstance(path, str | os.PathLike) for path in as_list(value)):
         raise ValueError("expected paths, as in [cache/, train.log]")
@@ -162,6 +188,21 @@ Paths = Annotated[
     WithJsonSchema({"type": ["array", "string"], "items": {"type": "string"}}),
 ]
 """Kept as text, since a slash at the end says that a path is a folder."""
+CommandLine = Annotated[
+    str,
+    BeforeValidator(_command_line),
+    PlainSerializer(lambda line: shlex.split(line), when_used="json"),
+    WithJsonSchema({"type": ["string", "array"], "items": {"type": ["string", "number"]}}),
+]
+"""A line for bash. Like `args` and `env`, it is stored as words, which are then masked."""
+Variables = Annotated[
+    dict[str, str | None],
+    BeforeValidator(_variables),
+    PlainSerializer(as_assignments, when_used="json"),
+    WithJsonSchema(
+        {"type": "object", "additionalProperties": {"type": ["string", "number", "null"]}}
+    ),
+]
 Arguments = Annotated[
     tuple[str, ...],
     Field(max_length=10_000),

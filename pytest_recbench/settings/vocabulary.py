@@ -19,6 +19,7 @@ from pydantic import (
 
 from pytest_recbench.errors import RecbenchError, unknown_name
 from pytest_recbench.records.device_types import CPU, DEVICE_TYPES, DeviceKind
+from pytest_recbench.redaction import ARGUMENT_SETTINGS
 from pytest_recbench.settings import choices, communication
 from pytest_recbench.settings.groups import (
     DenseOptimizer,
@@ -34,6 +35,7 @@ from pytest_recbench.settings.registry import model_name
 from pytest_recbench.settings.values import (
     Arguments,
     Budget,
+    CommandLine,
     Count,
     Gate,
     Paths,
@@ -42,6 +44,7 @@ from pytest_recbench.settings.values import (
     Share,
     Sizes,
     Tolerance,
+    Variables,
     Versus,
     Whole,
     as_list,
@@ -67,8 +70,11 @@ class Settings(BaseModel):
 
     config: Path | None = None
 
+    command: CommandLine | None = None
     script: Path | None = None
     args: Arguments | None = None
+    cwd: Path | None = None
+    env: Variables | None = None
     writes: Paths = ()
     step_on: str | None = None
     samples: Count | None = None
@@ -142,10 +148,10 @@ class Settings(BaseModel):
 
 NOT_WORKLOAD = frozenset(
     {"config", "scale", "world_size", "device", "timeout", "tolerance", "gate", "budget"}
-    | {"limits", "script", "writes", "step_on", "samples", "cycle", "versus"}
+    | {"limits", "script", "cwd", "writes", "step_on", "samples", "cycle", "versus"}
 )
 """No part of a benchmark's identity: they say where to run or how to judge, or set others."""
-LIST_VALUED = frozenset({"args", "gate", "metrics", "dense_layers", "over_layers"})
+LIST_VALUED = frozenset({"command", "args", "gate", "metrics", "dense_layers", "over_layers"})
 """For these a list is one value, and a list of lists is a sweep."""
 
 
@@ -183,7 +189,8 @@ def validate(name: str, value: Any, source: str, kind: TypeAdapter[Any] | None =
         reason = problem["msg"].removeprefix("Value error, ")
         keys = [str(key) for key in problem["loc"] if str(key).strip() not in _NOT_KEYS]
         # Arguments that cannot be read cannot be searched for credentials.
-        shown = "" if name == "args" else f"={reprlib.repr(problem['input'] if keys else value)}"
+        given = reprlib.repr(problem["input"] if keys else value)
+        shown = "" if name in ARGUMENT_SETTINGS else f"={given}"
         raise RecbenchError(f"{source}: {'.'.join([name, *keys])}{shown}: {reason}") from None
 
 

@@ -6,9 +6,12 @@ ENDINGS = {
     "test_raises": "rank 1: ZeroDivisionError",
     "test_dies": "rank 1 exited with",
     "test_exits_with_a_status": "rank 1: the loop called sys.exit(3)",
-    "test_exits_quietly": "rank 1: the loop ended after 6 steps",
+    "test_exits_quietly": "rank 1: the loop ended after about 6 steps",
     "test_hangs": "no progress for ",
-    "test_too_short": "plain.py ended after 10 steps, and the benchmark needed more: 69 for its",
+    "test_too_short": "plain.py ended after about 10 steps, which is too few. Let it go on for at least 20",
+    "test_spawning": "spawning.py starts its own ranks. Run it with `command`",
+    "test_shell_wrapper": "train.sh is no Python script. Run it with `command`",
+    "test_late_variable": "env: OMP_NUM_THREADS is read before a script begins",
     "test_no_boundary": 'step_on="train_step"',
     "test_misspelt_step_on": "step_on='trian_step' had ended no step",
     "test_step_on_in_c": "step_on takes a function or method written in Python",
@@ -38,6 +41,10 @@ def test_a_fault_fails_its_test_and_names_the_cause(run, test):
 
 def test_the_steps_that_an_error_asks_for_are_enough(run):
     assert run.outcomes["test_just_long_enough"] == "passed"
+
+
+def test_a_script_gets_its_folder_and_variables(run):
+    assert run.outcomes["test_folder_and_variables"] == "passed"
 
 
 def test_a_hang_shows_the_line_of_the_loop(run):

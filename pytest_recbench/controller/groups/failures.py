@@ -35,6 +35,8 @@ class RanksError(Exception):
         self.outcome = outcome
         self.importing: str | None = None
         """The id of the test file whose import went wrong."""
+        self.loop_steps: int | None = None
+        """Set if the user's loop has ended, and may do for a launch that takes only so many."""
         self.side: object = None
         """The `Side` whose ranks it came from."""
 
@@ -112,7 +114,10 @@ def explain(
     blocks += [
         f"As a result, {name_ranks(ranks)}: {summary}" for (_, summary, _), ranks in echoes.items()
     ]
-    return RanksError("failed", "\n\n".join(blocks))
+    error = RanksError("failed", "\n\n".join(blocks))
+    lengths = [reply.loop_steps for reply in replies.values() if isinstance(reply, PhaseDone)]
+    error.loop_steps = min(filter(None, lengths), default=None)
+    return error
 
 
 def _without_fault(

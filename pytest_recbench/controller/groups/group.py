@@ -55,13 +55,14 @@ class RankGroup:
         store = (address, 0) if len(hosts) > 1 else None
         port = 0 if store else free_port(address)
         for rank in range(size):
+            variables = rank_environment(rank, size, len(hosts), (address, port), run_id)
             spawn = Spawn(
                 group=self._number,
                 run_id=run_id,
                 rank=rank,
                 world_size=size,
                 device=runtime.device,
-                environment=rank_environment(rank, size, len(hosts), (address, port), run_id),
+                environment={} if self.job.sandbox.command else variables,
                 job=self.job,
                 store=store,
             )

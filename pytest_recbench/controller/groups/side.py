@@ -1,9 +1,9 @@
 """One version of the code, and the group of ranks that runs it."""
 
 import contextlib
+import math
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -12,7 +12,8 @@ from pytest_recbench.controller.groups.group import RankGroup
 from pytest_recbench.controller.groups.starter import GroupStarter, Test, check_collected
 from pytest_recbench.controller.timesheet import Activity, Timesheet
 from pytest_recbench.launcher.handle import LauncherError
-from pytest_recbench.launcher.process import describe_exit
+from pytest_recbench.launcher.process import EXIT_GRACE, describe_exit
+from pytest_recbench.protocol.channel import decode, encode
 from pytest_recbench.protocol.measuring import (
     Abandon,
     Count,
@@ -21,6 +22,8 @@ from pytest_recbench.protocol.measuring import (
     NeedsSandbox,
     Ready,
     Record,
+    Relay,
+    Relayed,
     TakeProfile,
     TakeTrace,
 )
@@ -41,6 +44,8 @@ from pytest_recbench.records.measurement import Measurement
 
 _Reply = TypeVar("_Reply", bound=Message)
 _SETTLE_TIMEOUT = 10.0
+_SUPERVISOR_GRACE = 3 * EXIT_GRACE
+"""A command's supervisor bounds its own waits, and then needs time to end the command."""
 _ACTIVITIES: dict[type[Message], Activity] = {
     **dict.fromkeys([Setup, Proceed, Abandon, Finish, ListImports], "set-up"),
     **dict.fromkeys([TakeProfile, TakeTrace, FindSlowLine, Record], "profiling"),
@@ -146,8 +151,7 @@ class Side:
         if isinstance(replies[0], NeedsSandbox):
             self.abandon()
             self.rest()
-            sandbox = self.test.sandbox.model_copy(update={"script": True})
-            return self.launch(replace(self.test, sandbox=sandbox))
+            return self.launch(self.test.running_a_program(is_command=replies[0].command))
         if any(isinstance(reply, PhaseDone) and reply.recorded for reply in replies):
             raise self.failure(
                 "recbench.record adds to a benchmark, and this test measures no step"
@@ -220,8 +224,15 @@ class Side:
         if isinstance(command, Count | TakeProfile | TakeTrace):
             self._fit_to_time &= not DEVICE_TYPES[self.test.device].accelerator
         with self._watching(), self.timesheet.booking(_ACTIVITIES.get(type(command), "measuring")):
+            timeout = self.test.timeout + extra_time
+            if self.test.sandbox.command:
+                if self._measuring:
+                    command = Relay(command=encode(command), timeout=timeout)
+                timeout += _SUPERVISOR_GRACE
             self._group.broadcast(command)
-            replies = self._group.gather(self.test.timeout + extra_time)
+            replies = self._group.gather(timeout)
+            if isinstance(replies[0], Relayed):
+                replies = list(map(decode, replies[0].replies))
             if isinstance(replies[0], PhaseDone):
                 self._group.exited()
         typed = [reply for reply in replies if isinstance(reply, expected)]
@@ -300,6 +311,10 @@ class Side:
         except RanksError as error:
             error.side = self
             self._measuring = False
+            if self._test and self._test.sandbox.command:
+                error.text = error.text.removeprefix("rank 0: ")  # That is the supervisor.
+            if error.loop_steps and error.loop_steps >= (self.test.loop_steps or math.inf):
+                error.loop_steps = None  # Fewer steps have been tried.
             # A rank that gave up may have left its peers a collective, or a broken device.
             self._tainted |= error.outcome not in ("skipped", "unsupported")
             if self._group:

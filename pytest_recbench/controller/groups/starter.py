@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from pytest_recbench.controller.groups.failures import RanksError
 from pytest_recbench.controller.groups.gathering import Observer
@@ -14,6 +14,8 @@ from pytest_recbench.protocol.launching import Job, SandboxSpec, WorldSpec
 from pytest_recbench.protocol.messages import Collected, Joined
 from pytest_recbench.records.device_types import DeviceKind
 from pytest_recbench.units import name_ranks
+
+_SUPERVISOR = "pytest_recbench.rank.loops.commands.worlds:SupervisorWorld"
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,18 @@ class Test:
     """Whether its ranks will run no other test after it."""
     fresh: bool = False
     """Whether its ranks must not have run any other test."""
+    loop_steps: int | None = None
+    """How many steps a launch can take, once its loop has been seen to end."""
+
+    def running_a_program(self, *, is_command: bool) -> "Test":
+        """Return it as it is started for a script, or with one supervisor for a command."""
+        sandbox = self.sandbox.model_copy(update={"script": True, "command": is_command})
+        if not is_command:
+            return replace(self, sandbox=sandbox)
+        if self.world != WorldSpec():
+            raise RanksError("unsupported", "a command cannot be simulated, whereas a script can")
+        world = WorldSpec(name=_SUPERVISOR, arguments={"size": self.world_size})
+        return replace(self, sandbox=sandbox, world=world, world_size=1, next_id=None)
 
     @property
     def file(self) -> str:

@@ -52,7 +52,11 @@ def _block(launch: Launch) -> int:
 
 def take_profile(launch: Launch) -> None:
     block = _block(launch)
-    steps = block * max(1, min(_BLOCKS, int(_PROFILE_TIME / launch.step_time / block)))
+    if launch.steps_left < block:
+        launch.ready.notes.append("not profiled: the loop is too short")
+        return
+    affordable = min(_PROFILE_TIME / launch.step_time, launch.steps_left / 2)
+    steps = block * max(1, min(_BLOCKS, int(affordable / block)))
     extra_time = _SLOWED_BY_PROFILING * steps * launch.step_time
     replies = launch.side.ask(TakeProfile(steps=steps), Profiled, extra_time)
     launch.steps_done += steps
@@ -118,7 +122,9 @@ def locate_stall(launch: Launch, sample: LaunchData) -> SlowLine | None:
     if not sample.has_stalls:
         return None
     seconds, period = sample.stall()
-    steps = round_up(period or sample.timed_steps / 2, launch.ready.cycle)
+    steps = round_up(
+        min(period or sample.timed_steps / 2, launch.steps_left * 2 / 3), launch.ready.cycle
+    )
     extra_time = _SLOWED_BY_PROFILING * steps * launch.step_time
     ranks = launch.side.ask(FindSlowLine(steps=steps), SlowLine, extra_time)
     launch.steps_done += steps

@@ -49,14 +49,16 @@ def interleave(
     with _taking_turns(launches, stop_others=background) as turn_of:
         if is_new:
             sizes = _block_sizes(launches, limit, alike=alike)
-            warm_up = max(1, min(warm_up, int(limit / _seconds_per_block(launches, sizes))))
+            affordable = limit / _seconds_per_block(launches, sizes)
+            warm_up = max(1, int(min(warm_up, affordable, _blocks_left(launches, sizes) / 3)))
             for launch, (steps, stride) in zip(launches, sizes, strict=True):
                 with turn_of(launch):
                     launch.warm_up(warm_up * steps, stride)
         sizes = _block_sizes(launches, limit, alike=alike)
         each, done, spent = _seconds_per_block(launches, sizes), 0, 0.0
-        blocks = max(blocks, int(seconds / each))
-        while done < (goal := max(_FEWEST_BLOCKS, min(blocks, done + int((limit - spent) / each)))):
+        blocks = int(min(max(blocks, seconds / each), _blocks_left(launches, sizes)))
+        fewest = _FEWEST_BLOCKS if is_new else min(_FEWEST_BLOCKS, blocks)
+        while done < (goal := max(fewest, min(blocks, done + int((limit - spent) / each)))):
             taken = min(per_turn, goal - done) if len(launches) > 1 else goal - done
             for index in in_random_order(len(launches)):
                 with turn_of(launches[index]):
@@ -76,10 +78,13 @@ def _block_sizes(launches: Sequence[Launch], limit: float, *, alike: bool) -> li
         cycle = math.lcm(*(peer.ready.cycle for peer in peers))
         stride = cycle if launch.ready.stride else math.ceil(_TIME_BETWEEN_CLOCK_READS / step_time)
         steps = math.lcm(cycle if is_slow else round_up(BLOCK_STEPS, cycle), stride)
-        sizes.append(
-            (round_up(min(_SHORTEST_BLOCK, limit / RUN_BLOCKS) / step_time, steps), stride)
-        )
+        wanted = min(_SHORTEST_BLOCK, limit / RUN_BLOCKS) / step_time
+        sizes.append((round_up(min(wanted, launch.length / LONG_BLOCKS), steps), stride))
     return sizes
+
+
+def _blocks_left(launches: Sequence[Launch], sizes: Sequence[tuple[int, int]]) -> float:
+    return min(one.steps_left / steps for one, (steps, _) in zip(launches, sizes, strict=True))
 
 
 def _seconds_per_block(launches: Sequence[Launch], sizes: Sequence[tuple[int, int]]) -> float:

@@ -85,9 +85,15 @@ class Launch:
         self.busiest_thread: Line | None = None
         self.straggler: Straggler | None = None
         self.steps_done = 0
+        self.length = side.test.loop_steps or math.inf
         self.step_time = math.inf
         """A rough figure, for sizing turns. It includes what a step's `setup=` takes."""
         self._untimed = 0.0
+
+    @property
+    def steps_left(self) -> float:
+        """Before the user's loop ends, if it is known to."""
+        return self.length - self.steps_done
 
     def run(
         self, steps: int, stride: int = 1, *, reset_peak: bool = False, part: str | None = None
@@ -137,7 +143,9 @@ class Launch:
 
     def count(self) -> None:
         """Take the counters. This comes right after `begin`, so always sees the same batches."""
-        command = counting(self.ready.counting_cycle, own_loop=self.own_loop)
+        command = counting(
+            self.ready.counting_cycle, own_loop=self.own_loop, steps_left=self.steps_left
+        )
         replies = self._count(command)
         self.data.counts = [reply.counts for reply in replies]
         self.data.conditions.batches = replies[0].batches
@@ -148,8 +156,11 @@ class Launch:
 
     def count_further(self, seconds: float) -> None:
         """Add to the counters' passes, for up to about so long."""
-        affordable = seconds / _SLOWED_BY_COUNTING / self.step_time
-        replies = self._count(counting_further(self.ready.counting_cycle, affordable))
+        affordable = min(seconds / _SLOWED_BY_COUNTING / self.step_time, self.steps_left / 2)
+        command = counting_further(self.ready.counting_cycle, affordable)
+        if command.all_steps > self.steps_left:
+            return
+        replies = self._count(command)
         self.data.counts = [
             {
                 name: count.followed_by(reply.counts[name])
@@ -167,9 +178,10 @@ class Launch:
 
     def confirm_straggler(self) -> None:
         """Keep the straggler only if it is as late without counting, which is uneven too."""
-        if self.straggler is None:
-            return
         steps = round_up(min(STRAGGLER_STEPS, _STRAGGLER_TIME / self.step_time), self.ready.cycle)
+        if self.straggler is None or steps > self.steps_left:
+            self.straggler = None
+            return
         replies = self.side.ask(TimeArrivals(steps=steps), Arrivals, 2 * steps * self.step_time)
         self.steps_done += steps
         again = find_straggler([reply.arrivals for reply in replies])

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from pytest_recbench.controller.groups.failures import RanksError
 from pytest_recbench.controller.trials import captures, runs, stopping
 from pytest_recbench.controller.trials.interleaving import (
     LONG_BLOCKS,
@@ -20,7 +19,6 @@ from pytest_recbench.gate.launches import LaunchData
 from pytest_recbench.gate.results import Evidence
 from pytest_recbench.gate.stats.intervals import CHECKS
 from pytest_recbench.gate.stats.stalls import stall_share
-from pytest_recbench.protocol.schedule import LOOP_TOO_SHORT
 
 _MOST_SAMPLES = 3
 _WATCHING_TIME = 4.0
@@ -127,11 +125,12 @@ class MeasuredTrial(Trial):
         launch.count()
         if self._paired and not is_ours:
             self._paired.check_reference(launch)
-        if self._counts_further and not self._count_further(launch):
-            (log.launches if is_ours else log.reference_counts).append(launch)
-            return
+        if self._counts_further:
+            launch.count_further(self.options.budget / 2)
         # Counting kernels attaches CUPTI, which cannot safely be detached and slows a GPU.
-        samples_later = log.timed and launch.data.platform.device_type.accelerator
+        # A short loop has too few steps left.
+        on_accelerator = launch.data.platform.device_type.accelerator
+        samples_later = log.timed and (on_accelerator or self.test.loop_steps is not None)
         if log.timed and not samples_later:
             if launch is self.first:
                 self._sample(launch)
@@ -148,17 +147,6 @@ class MeasuredTrial(Trial):
         else:
             launch.finish(launch.data)
         (log.launches if is_ours else log.reference_counts).append(launch)
-
-    def _count_further(self, launch: Launch) -> bool:
-        """Return False if that took the user's loop to its end, and so ended the launch."""
-        try:
-            launch.count_further(self.options.budget / 2)
-        except RanksError as error:
-            if LOOP_TOO_SHORT not in error.text:
-                raise
-            self.log.note("its counters vary, and a longer loop would let them be compared closely")
-            return False
-        return True
 
     def _finish(self, launch: Launch) -> None:
         launch.finish(self.first.data)
@@ -197,5 +185,7 @@ class MeasuredTrial(Trial):
         if stall_share(so_far := launch.data.series()) <= least:
             return False
         self.log.stall_blocks = max(LONG_BLOCKS, len(so_far))
+        if launch.steps_left < launch.data.timed_steps:
+            return True  # The runs will show whether they come again.
         interleave([launch], self.log.stall_blocks, self._limit)
         return stall_share(launch.data.series()[len(so_far) :]) > least

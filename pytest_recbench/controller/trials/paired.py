@@ -39,7 +39,8 @@ class PairedRuns:
         try:
             yield
         except RanksError as error:
-            if isinstance(error, RunEndedError) or error.side in (None, self._side):
+            is_ours = isinstance(error, RunEndedError) or error.side in (None, self._side)
+            if is_ours or error.loop_steps:
                 raise
             is_new = isinstance(error, MissingTestError) and not self._log.reference_counts
             if not (is_new and self._turn_to_todays_tests()):

@@ -49,7 +49,7 @@ class Lineup:
                 raise
             except RanksError as error:
                 is_own = self.candidate is not None and error.side is self.candidate
-                if is_own and "out of memory" not in error.text.lower():
+                if error.loop_steps or (is_own and "out of memory" not in error.text.lower()):
                     raise
                 summary = without_asserted_values(error.summary).partition(". ")[0]
                 self.why_apart = f"when alive together, {summary}"

@@ -9,11 +9,10 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-import psutil
 import torch
 
 from pytest_recbench._compat import dispatch
-from pytest_recbench.launcher.process import has_children
+from pytest_recbench.rank import host
 from pytest_recbench.rank.devices import Device
 from pytest_recbench.rank.instruments.places import Place, Places
 from pytest_recbench.records.counts import Site
@@ -70,7 +69,7 @@ def memory_of_children() -> dict[int, int]:
     do not.
     """
     sizes = {}
-    for child in psutil.Process().children(recursive=True) if has_children() else []:
+    for child in host.children():
         with contextlib.suppress(OSError):
             text = Path(f"/proc/{child.pid}/smaps_rollup").read_text()
             kib = {name: int(size) for name, size in re.findall(r"(\w+): +(\d+) kB", text)}

@@ -14,7 +14,6 @@ import psutil
 
 from pytest_recbench._compat.interpreter import frame_of
 from pytest_recbench._compat.torch_runtime import DataLoaderIterator
-from pytest_recbench.launcher.process import has_children
 from pytest_recbench.protocol.measuring import PythonThread, Survey, Surveyed
 from pytest_recbench.rank import host, origins
 from pytest_recbench.rank.instruments.base import Meter
@@ -141,7 +140,7 @@ def survey(
     """
     cpu_times: dict[int, float] = {}
     memory: dict[int, int] = {}
-    children = psutil.Process().children(recursive=True) if has_children() else []
+    children = host.children()
     for child in children:
         with contextlib.suppress(psutil.Error):
             cpu_times[child.pid] = sum(child.cpu_times()[:4])

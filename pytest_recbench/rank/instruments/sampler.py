@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 from pytest_recbench.rank import host
 from pytest_recbench.rank.instruments.places import Place, Places
@@ -26,12 +26,14 @@ class LineSampler(threading.Thread):
         super().__init__(name="recbench line sampler", daemon=True)
         self._places = places
         self._stopping = threading.Event()
+        self.is_needless: Callable[[], bool] = lambda: False
+        """Ends it in a process that will never call `stop`."""
         self._seconds: dict[Place, float] = defaultdict(float)
         self._bytes: dict[Place, float] = defaultdict(float)
 
     def run(self) -> None:
         then, held = time.monotonic(), host.resident_memory()
-        while not self._stopping.wait(_INTERVAL):
+        while not (self._stopping.wait(_INTERVAL) or self.is_needless()):
             place, _ = self._places.here()
             now, holds = time.monotonic(), host.resident_memory()
             # A frame that is between two lines has no line number.

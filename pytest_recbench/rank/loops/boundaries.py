@@ -10,21 +10,23 @@ from collections.abc import Callable, Hashable
 from functools import partial
 from types import FunctionType
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
 import torch
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from pytest_recbench import ticking
-from pytest_recbench._compat import dispatch
+from pytest_recbench._compat import dispatch, dynamo
 from pytest_recbench._compat.torchrec_internals import pipeline_is_training
 from pytest_recbench.errors import RecbenchError
 from pytest_recbench.rank.inspection import live_pipelines, pipeline_classes
 from pytest_recbench.rank.instruments.places import frames_of_step
+from pytest_recbench.rank.loops.dispatch_keys import keeping_modes_in_effect
 from pytest_recbench.rank.loops.intercepting import intercepting
 from pytest_recbench.rank.loops.named import StepOn, Target, looking_for, target_of
 
 TICK = "pytest_recbench.tick"
+NAME_THE_STEP = f'Name the function whose return ends a step, as in step_on="train_step", or call {TICK}() there'
 _MOST_UPDATES_IN_A_STEP = 200
 _OPTIMIZER_STEP = Optimizer.profile_hook_step(lambda: None).__code__
 """What torch wraps around every optimizer's `step`, and calls the hooks from."""
@@ -51,6 +53,7 @@ class Boundaries:
         self._watched: set[FunctionType] = set()
         self._depth = 0
         self._optimizers: WeakKeyDictionary[Optimizer, tuple[str, int]] = WeakKeyDictionary()
+        self._first_parameters: WeakKeyDictionary[Optimizer, ref[Any]] = WeakKeyDictionary()
         self._passed_over: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
         """How often each other optimizer has stepped since the last boundary."""
         self._evaluates_only: bool | None = None
@@ -59,10 +62,12 @@ class Boundaries:
     def __enter__(self) -> "Boundaries":
         step_on = self._step_on
         # Within a compiled function, dynamo would otherwise compile the whole measurement.
-        self._happened = torch.compiler.disable(self._note)
+        self._happened = dynamo.disabled(self._note)
+        self._hooks.enter_context(keeping_modes_in_effect())
         if step_on is None:
-            hook = torch.compiler.disable(self._after_optimizer)
-            self._hooks.enter_context(register_optimizer_step_post_hook(hook))
+            self._stepped = dynamo.disabled(self._after_optimizer)
+            self._hooks.enter_context(register_optimizer_step_post_hook(self._stepped))
+            self._watch_scaler()
             self.watch_pipelines()
         elif step_on in (TICK, ticking.tick):
             pass
@@ -77,6 +82,12 @@ class Boundaries:
         ticking.listeners.clear()
         self._hooks.close()
 
+    def follow_fork(self) -> None:
+        """In a new fork of a process that has taken no step, watch for this one's."""
+        if self._chosen is None:
+            self._home = (os.getpid(), threading.get_ident())
+            self.seen.clear()
+
     def watch_pipelines(self) -> None:
         """Called again whenever the loop may have imported or defined another class of them."""
         if self._step_on is not None or self._chosen is not None:
@@ -85,6 +96,15 @@ class Boundaries:
             progress = vars(kind).get("progress")
             if isinstance(progress, FunctionType) and progress not in self._watched:
                 self._watch(progress, "pipeline", self._pipeline_label)
+
+    def _watch_scaler(self) -> None:
+        """Take a `GradScaler`'s step for its optimizer's, which it skips after an overflow."""
+
+        def after(_scaler: object, optimizer: Optimizer, *_: object, **__: object) -> None:
+            __tracebackhide__ = True
+            self._stepped(optimizer)
+
+        self._after_each_call(vars(torch.GradScaler)["step"], after)
 
     def _watch_target(self, target: Target) -> None:
         label = f"{target.function.__qualname__.rpartition('<locals>.')[2]}()"
@@ -99,6 +119,17 @@ class Boundaries:
     ) -> None:
         """`label_of` gets a call's first argument, and returns None if that call is no step."""
 
+        def after(first: object = None, /, *_: object, **__: object) -> None:
+            __tracebackhide__ = True
+            if label := label_of(first):
+                self._happened(candidate, label)
+
+        self._watched.add(function)
+        self._after_each_call(function, after)
+
+    def _after_each_call(self, function: FunctionType, after: Callable[..., None]) -> None:
+        """Pass each call's arguments to `after` when it returns. Nothing within it ends a step."""
+
         def call(plain: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             __tracebackhide__ = True
             if self._depth or threading.get_ident() != self._home[1]:
@@ -108,11 +139,9 @@ class Boundaries:
                 result = plain(*args, **kwargs)
             finally:
                 self._depth -= 1
-            if label := label_of(args[0] if args else None):
-                self._happened(candidate, label)
+            after(*args, **kwargs)
             return result
 
-        self._watched.add(function)
         self._hooks.enter_context(intercepting(function, call))
 
     def _pipeline_label(self, pipeline: object) -> str | None:
@@ -129,10 +158,12 @@ class Boundaries:
         __tracebackhide__ = True
         if self._depth or dispatch.in_backward_pass():
             return
+        groups = optimizer.param_groups
+        first = next((parameter for group in groups for parameter in group["params"]), None)
+        if first is not None and self._is_further_group(optimizer, first):
+            return
         if (candidate := self._optimizers.get(optimizer)) is None:
             # A loop may make its optimizer anew for each epoch.
-            groups = optimizer.param_groups
-            first = next((parameter for group in groups for parameter in group["params"]), None)
             candidate = self._optimizers[optimizer] = (type(optimizer).__name__, id(first))
             self.watch_pipelines()
         if self._chosen not in (None, candidate):
@@ -143,14 +174,21 @@ class Boundaries:
         if callers.count(_OPTIMIZER_STEP) <= 1:
             self._note(candidate, f"{type(optimizer).__name__}.step()")
 
+    def _is_further_group(self, optimizer: Optimizer, first: object) -> bool:
+        """ZeRO steps one optimizer for each of its groups in turn. The first group's step counts."""
+        known = self._first_parameters.get(optimizer)
+        if known is None or known() is None:
+            known = self._first_parameters[optimizer] = ref(first)
+        return known() is not first
+
     def _check_choice(self, optimizer: Optimizer) -> None:
         """One that ran only at first, as in a search for the learning rate, was the wrong one."""
         self._passed_over[optimizer] = self._passed_over.get(optimizer, 0) + 1
         if self._chosen != TICK and self._passed_over[optimizer] == _MOST_UPDATES_IN_A_STEP:
             raise RecbenchError(
                 f"{self.label} was taken as the end of a step, and has not come again in "
-                f"{_MOST_UPDATES_IN_A_STEP} steps of another {type(optimizer).__name__}. Name the "
-                f'function whose return ends a step, as in step_on="train_step", or call {TICK}()'
+                f"{_MOST_UPDATES_IN_A_STEP} steps of another {type(optimizer).__name__}. "
+                f"{NAME_THE_STEP}"
             )
 
     def _note(self, candidate: Hashable, label: str) -> None:
@@ -159,6 +197,8 @@ class Boundaries:
         if (os.getpid(), threading.get_ident()) != self._home:
             return
         if self._chosen is None:
+            if torch.utils.data.get_worker_info():
+                return
             self.seen[candidate] += 1
             if candidate == TICK or (self.seen[candidate] > 1 and not _will_tick()):
                 self._chosen, self.label = candidate, label

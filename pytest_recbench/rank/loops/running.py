@@ -7,12 +7,12 @@ from collections.abc import Callable, Generator, Iterable
 from functools import partial
 from typing import TypeVar
 
-from pytest_recbench.errors import RecbenchError
-from pytest_recbench.protocol.schedule import LOOP_TOO_SHORT, steps_for_counters
+from pytest_recbench.errors import LoopEndedError, RecbenchError
+from pytest_recbench.protocol.schedule import FEWEST_LOOP_STEPS
 from pytest_recbench.rank.inspection import accumulation_period, live_plan
 from pytest_recbench.rank.instruments.steps import Step
 from pytest_recbench.rank.loops import surroundings
-from pytest_recbench.rank.loops.boundaries import TICK, Boundaries
+from pytest_recbench.rank.loops.boundaries import NAME_THE_STEP, Boundaries
 from pytest_recbench.rank.loops.handover import Handover
 from pytest_recbench.rank.loops.named import StepOn
 from pytest_recbench.rank.loops.stopping import EnoughSteps, Stopper, follows_the_stop
@@ -23,7 +23,7 @@ from pytest_recbench.units import plural
 
 _Batch = TypeVar("_Batch")
 _STEPS_TO_CHOOSE = 2
-"""More than one launch can take, with its warm-up and its search for stalls."""
+"""These come before the first that is measured."""
 
 
 def run_loop(
@@ -38,9 +38,7 @@ def run_loop(
     def serve(step: Step) -> Measurement:
         __tracebackhide__ = True
         until_first_step.close()
-        state.plan = state.plan or live_plan()
-        server.cycle = math.lcm(server.cycle, accumulation_period())
-        return server.measure(step, boundaries.label)
+        return serve_loop(step, boundaries.label, server, state)
 
     def at_boundary() -> None:
         __tracebackhide__ = True
@@ -73,9 +71,15 @@ def run_loop(
         return handover.measurement
     if not boundaries.seen:
         raise RecbenchError(_no_boundary(name, step_on or state.usage.settings.step_on))
-    # The steps before the server started were seen while their boundary was being chosen.
-    steps = max(boundaries.seen.values()) + handover.steps
-    raise RecbenchError(_too_few_steps(name, steps, server, state.usage.settings.budget))
+    raise LoopEndedError(too_few_steps(name, handover.steps), handover.steps)
+
+
+def serve_loop(step: Step, ends_with: str | None, server: Server, state: TestState) -> Measurement:
+    """Measure a loop that is waiting at its first boundary."""
+    __tracebackhide__ = True
+    state.plan = state.plan or live_plan()
+    server.cycle = math.lcm(server.cycle, accumulation_period())
+    return server.measure(step, ends_with)
 
 
 def _run_to_its_end(loop: Callable[[], object], name: str, handover: Handover) -> None:
@@ -110,21 +114,15 @@ def _no_boundary(name: str, step_on: StepOn | None) -> str:
         )
     return (
         f"{name} ended, and no step was seen: neither a TorchRec pipeline nor an optimizer ran on "
-        "its main thread. Name the function whose return ends a step, as in "
-        f'step_on="train_step", or call {TICK}() there'
+        f"its main thread. {NAME_THE_STEP}"
     )
 
 
-def _too_few_steps(name: str, steps: int, server: Server, budget: float) -> str:
-    counted = _STEPS_TO_CHOOSE + steps_for_counters(server.cycle)
-    timed = "more"
-    if server.step_time < math.inf:
-        most = max(counted, steps) + budget / server.step_time
-        timed = f"up to about {float(f'{most:.1g}'):,.0f}"
+def too_few_steps(name: str, measured: int) -> str:
     return (
-        f"{name} ended after {plural(steps, 'step')}, {LOOP_TOO_SHORT}: {counted} for "
-        f"its counters, and {timed} if it is timed. Let it go on for longer, as with more epochs. "
-        "It is stopped as soon as there are enough, and must not end before that on any rank"
+        f"{name} ended after about {plural(_STEPS_TO_CHOOSE + measured, 'step')}, which is too few. "
+        f"Let it go on for at least {FEWEST_LOOP_STEPS} on every rank, times its `cycle`, as with "
+        "more epochs"
     )
 
 

@@ -3,18 +3,24 @@
 import re
 import runpy
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from importlib import util
 from pathlib import Path
 from types import ModuleType
 from unittest import mock
 
+import torch
+
 from pytest_recbench.errors import RecbenchError
 from pytest_recbench.rank import imports
+from pytest_recbench.rank.loops.intercepting import intercepting
 from pytest_recbench.settings.vocabulary import Settings
 
 _EXAMPLE = 'recbench.script("train.py", "--epochs", "100")'
+_AS_A_COMMAND = "`command`, in place of `script`, as you would type it"
+_READ_AT_THE_START = re.compile(r"(OMP|MKL|NCCL|GLOO|CUDA|(PY)?TORCH|LD|MALLOC)_|PYTHON")
+"""The variables that a rank has acted on before its script begins."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +47,8 @@ class Script:
             raise RecbenchError(
                 f"there is no script {path}. Its path is relative to the file that names it{hint}"
             )
+        if _is_for_a_shell(path):
+            raise RecbenchError(f"{path.name} is no Python script. Run it with {_AS_A_COMMAND}")
         return cls(path.name, path.resolve(), rest)
 
     @classmethod
@@ -65,6 +73,7 @@ class Script:
         with (
             mock.patch.object(sys, "argv", [self.name, *self.arguments]),
             mock.patch.object(sys, "path", [str(folder), *sys.path]),
+            intercepting(vars(torch.multiprocessing)["start_processes"], self._refuse_to_spawn),
         ):
             if self.path:
                 # runpy's frames have no file, and `inspect.stack` searches all modules for each.
@@ -81,3 +90,20 @@ class Script:
                 runpy.run_module(self.name, run_name="__main__", alter_sys=True)
             else:
                 raise RecbenchError(f"there is no module {self.name} to run from {folder}")
+
+    def _refuse_to_spawn(self, *_: object, **__: object) -> None:
+        __tracebackhide__ = True
+        raise RecbenchError(f"{self.name} starts its own ranks. Run it with {_AS_A_COMMAND}")
+
+
+def check_variables(names: Iterable[str]) -> None:
+    """Raise if a script's `env` has a variable that would come too late."""
+    if late := next(filter(_READ_AT_THE_START.match, names), None):
+        raise RecbenchError(
+            f"env: {late} is read before a script begins. Run the script with {_AS_A_COMMAND}"
+        )
+
+
+def _is_for_a_shell(path: Path) -> bool:
+    with path.open("rb") as file:
+        return path.suffix == ".sh" or bool(re.match(rb"#!.*sh\b", file.readline(200)))

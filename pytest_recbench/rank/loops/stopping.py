@@ -13,13 +13,15 @@ from typing import Any, NoReturn
 from pytest_recbench.errors import with_contexts
 from pytest_recbench.rank.instruments.places import frames_of_step, run_steps
 
-_WHY = "recbench has enough steps, and is stopping the loop"
 _never_unwound: list[object] = []
 """A greenlet that is collected while it waits gets an exception, and would run on."""
 
 
 class EnoughSteps(BaseException):
     """Unwinds a loop from within. Like SystemExit, it passes `except Exception`."""
+
+    def __str__(self) -> str:
+        return "recbench has enough steps, and is stopping the loop"
 
 
 class Stopper:
@@ -53,7 +55,7 @@ class Stopper:
                 if frame.f_code is not Stopper.stop.__code__:
                     frame.f_trace = _raise_once_handled
             sys.settrace(lambda *_: None)
-        raise EnoughSteps(_WHY)
+        raise EnoughSteps
 
 
 @contextlib.contextmanager
@@ -84,7 +86,7 @@ def stopping_on_sigterm() -> Iterator[None]:
 
 def _raise_once_handled(frame: FrameType, event: str, _: object) -> Any:
     if event == "line" and sys.exc_info()[1] is None:
-        raise EnoughSteps(_WHY)
+        raise EnoughSteps
     return _raise_once_handled
 
 

@@ -4,11 +4,12 @@ import builtins
 import contextlib
 import inspect
 import logging
+import os
 import re
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import cache
 from importlib import util
 from pathlib import Path
@@ -19,6 +20,7 @@ from unittest import mock
 import torch.distributed as dist
 
 from pytest_recbench.errors import RecbenchError
+from pytest_recbench.protocol.environment import OUR_THREADS_VARIABLE
 from pytest_recbench.rank import host
 from pytest_recbench.rank.loops.intercepting import intercepting
 from pytest_recbench.rank.setup_cost import SetupCost
@@ -66,6 +68,28 @@ def _check_group(asked: dict[str, Any], world: World) -> None:
             f"init_process_group asks for {backend}, and these are {device.kind} ranks, which use "
             f"{device.backend}. Run on the devices that it is meant for, or let it choose by device"
         )
+
+
+@contextlib.contextmanager
+def working_in(folder: Path | None, variables: Mapping[str, str | None]) -> Iterator[None]:
+    """Apply the settings `cwd` and `env`. A variable whose value is None is unset."""
+    if folder and not folder.is_dir():
+        raise RecbenchError(
+            f"cwd: there is no folder {folder}. It is relative to the file that names it"
+        )
+    before = Path.cwd()
+    with mock.patch.dict(os.environ):
+        if os.environ.get(OUR_THREADS_VARIABLE) in variables:
+            del os.environ[OUR_THREADS_VARIABLE]
+        for name, value in variables.items():
+            os.environ.pop(name, None)
+            os.environ.update({} if value is None else {name: value})
+        os.chdir(folder or before)
+        try:
+            yield
+        finally:
+            with contextlib.suppress(OSError):
+                os.chdir(before)
 
 
 @contextlib.contextmanager

@@ -57,7 +57,32 @@ def test_too_short(recbench):
 
 
 def test_just_long_enough(recbench):
-    recbench.script("plain.py", "--epochs", 1, "--batches", 69)
+    recbench.script("plain.py", "--epochs", 1, "--batches", 20)
+
+
+def test_spawning(recbench):
+    recbench.script("spawning.py", "spawn")
+
+
+def test_shell_wrapper(recbench, tmp_path):
+    (tmp_path / "train.sh").write_text("torchrun plain.py")
+    recbench.script(tmp_path / "train.sh")
+
+
+@pytest.mark.recbench(env={"OMP_NUM_THREADS": 2})
+def test_late_variable(recbench):
+    recbench.script("plain.py")
+
+
+@pytest.mark.recbench(cwd="/usr", env={"RANK": None, "GREETING": "hello"})
+def test_folder_and_variables(recbench, tmp_path):
+    (tmp_path / "train.py").write_text(
+        "import os, pytest_recbench\n"
+        "assert (os.getcwd(), os.getenv('RANK'), os.getenv('GREETING')) == ('/usr', None, 'hello')\n"
+        "while True: pytest_recbench.tick()"
+    )
+    recbench.script(tmp_path / "train.py")
+    assert "RANK" in os.environ
 
 
 def test_no_boundary(recbench):

@@ -1,0 +1,158 @@
+"""Standing between the controller and the training processes of a command."""
+
+import contextlib
+import os
+import select
+import socket
+import struct
+import sys
+import time
+from collections import defaultdict
+from typing import NoReturn
+
+from pytest_recbench.errors import LoopEndedError, RecbenchError
+from pytest_recbench.launcher.process import describe_exit
+from pytest_recbench.protocol.channel import Channel, ChannelError
+from pytest_recbench.protocol.messages import Message, StartFailed, Stop
+from pytest_recbench.rank.loops.boundaries import NAME_THE_STEP
+from pytest_recbench.rank.loops.commands.folder import Folder
+from pytest_recbench.rank.loops.commands.messages import Peers, Training
+from pytest_recbench.rank.loops.commands.processes import Processes
+from pytest_recbench.rank.loops.running import too_few_steps
+from pytest_recbench.rank.tracebacks import Scrubber
+from pytest_recbench.units import name_ranks
+
+_POLL_INTERVAL = 0.25
+_CREDENTIALS = struct.Struct("3i")
+_NEVER_ATTACHED = (
+    "No Python process of it has imported torch with recbench attached. It must train on this "
+    "machine, in Python 3.10 or later, and with its variables passed on: not through ssh, srun, "
+    "docker or `env -i`"
+)
+
+
+class Supervisor:
+    """Waits for a command's ranks, and then asks all of them whatever the controller asks."""
+
+    def __init__(self, processes: Processes, listener: socket.socket, folder: Folder) -> None:
+        self._processes, self._listener, self._folder = processes, listener, folder
+        self._channels: dict[int, Channel] = {}
+        self._pids: dict[int, int] = {}
+
+    def await_ranks(self, timeout: float) -> list[Message]:
+        """Return each rank's `Ready`, once all have ended a step."""
+        deadline, size = time.monotonic() + timeout, None
+        while len(self._channels) != size:
+            if self._has_caller():
+                size = self._admit(timeout) or size
+            elif self._folder.refusal.exists():
+                raise RecbenchError(
+                    f"the command runs {self._folder.refusal.read_text(encoding='utf-8')}. "
+                    "Install pytest-recbench in that environment"
+                )
+            elif (status := self._processes.status()) is not None:
+                advice = None if status else self._why_no_step()
+                self._fail(f"the command {describe_exit(status)} before a step was seen", advice)
+            elif time.monotonic() > deadline:
+                late = set(range(size or 0)) - self._channels.keys()
+                who = f"{name_ranks(late)} of {size}" if late else "the command"
+                self._hang(f"{who} ended no step in {timeout:g} s", self._why_no_step())
+        self._folder.training.touch()
+        return self.ask(Peers(pids=list(self._pids.values())), timeout)
+
+    def _has_caller(self) -> bool:
+        poller = select.poll()
+        poller.register(self._listener, select.POLLIN)
+        return bool(poller.poll(1000 * _POLL_INTERVAL))
+
+    def _admit(self, timeout: float) -> int | None:
+        """Take a new connection. Returns the world size that it gives."""
+        connection, _ = self._listener.accept()
+        peer = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+        pid, user, _ = _CREDENTIALS.unpack(peer)
+        if user != os.geteuid():  # An abstract socket has no permissions.
+            connection.close()
+            return None
+        try:
+            hello = _checked((channel := Channel(connection)).receive(timeout))
+        except ChannelError:
+            return None  # Its death will end the command.
+        assert isinstance(hello, Training)
+        if hello.rank in self._channels:
+            raise RecbenchError(
+                f"two processes of the command train as rank {hello.rank}. It must run one job"
+            )
+        self._channels[hello.rank], self._pids[hello.rank] = channel, pid
+        return hello.world_size
+
+    def ask(self, command: Message, timeout: float) -> list[Message]:
+        """Return each rank's reply, in the order of the ranks."""
+        deadline, replies = time.monotonic() + timeout, dict[int, Message]()
+        waiting = {channel.fileno(): rank for rank, channel in self._channels.items()}
+        poller = select.poll()
+        for fd in waiting:
+            poller.register(fd, select.POLLIN)
+        self._tell(command)
+        while waiting:
+            if not (ready := poller.poll(1000 * max(0, deadline - time.monotonic()))):
+                self._hang(f"{name_ranks(waiting.values())} made no progress for {timeout:.0f} s")
+            arrived = {}
+            for fd, _ in ready:
+                poller.unregister(fd)
+                rank = waiting.pop(fd)
+                try:
+                    arrived[rank] = self._channels[rank].receive(timeout)
+                except ChannelError:
+                    self._explain_loss(rank, deadline)
+            replies |= {rank: _checked(reply) for rank, reply in arrived.items()}
+        return [replies[rank] for rank in sorted(replies)]
+
+    def stop_ranks(self) -> None:
+        """Let the ranks unwind their loops, which are waiting between two steps."""
+        self._processes.let_ranks_end_first(self._pids.values(), lambda: self._tell(Stop()))
+
+    def _tell(self, message: Message) -> None:
+        for channel in self._channels.values():
+            with contextlib.suppress(ChannelError):  # The wait for its reply notices.
+                channel.send(message)
+
+    def close(self) -> None:
+        for channel in self._channels.values():
+            channel.close()
+
+    def _explain_loss(self, rank: int, deadline: float) -> NoReturn:
+        """A rank has gone. Its loop has ended if the command succeeds, or goes on to another."""
+        self.close()
+        while (status := self._processes.status()) is None and not self._has_caller():
+            if time.monotonic() > deadline:
+                self._hang(f"rank {rank} has ended, and the command has not")
+        if status:
+            self._fail(f"rank {rank} has ended, and the command {describe_exit(status)}")
+        steps = int.from_bytes(self._folder.steps(self._pids[rank]).read_bytes(), sys.byteorder)
+        raise LoopEndedError(too_few_steps("the command's loop", steps), steps)
+
+    def _why_no_step(self) -> str:
+        if not any(self._folder.path.glob("stack*")):
+            return _NEVER_ATTACHED
+        return f"If it does train, its steps were not seen on a main thread. {NAME_THE_STEP}"
+
+    def _fail(self, what: str, advice: str | None = None) -> NoReturn:
+        error = self._processes.first_error()
+        cause = f": {Scrubber(None).message(error)}" if error else ""
+        raise RecbenchError(f"{what}{cause}\n\n{advice or 'See its captured output'}.")
+
+    def _hang(self, what: str, advice: str | None = None) -> NoReturn:
+        ranks = {pid: rank for rank, pid in self._pids.items()}
+        places = defaultdict(list)
+        for pid, stack in self._processes.stacks().items():
+            if pid in ranks or not self._folder.training.exists():
+                places[stack].append(f"rank {ranks[pid]}" if pid in ranks else f"process {pid}")
+        blocks = [f"{', '.join(names)}:\n{stack}" for stack, names in places.items()]
+        blocks.append("If it is only slow, raise the `timeout` setting.")
+        raise RecbenchError("\n\n".join([what, *blocks, *([f"{advice}."] if advice else [])]))
+
+
+def _checked(reply: Message) -> Message:
+    if isinstance(reply, StartFailed):
+        raise RecbenchError(Scrubber(None).message(reply.text))
+    return reply

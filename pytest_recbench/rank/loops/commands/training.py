@@ -1,0 +1,156 @@
+"""Within a command's process: watching for steps, and serving the supervisor from the first one."""
+
+import contextlib
+import faulthandler
+import mmap
+import os
+import socket
+import sys
+import traceback
+from pathlib import Path
+from typing import NoReturn
+
+import torch.distributed as dist
+
+from pytest_recbench.errors import RecbenchError
+from pytest_recbench.launcher.process import STACK_SIGNAL
+from pytest_recbench.protocol import messages
+from pytest_recbench.protocol.channel import Channel, ChannelError
+from pytest_recbench.protocol.output import bounded
+from pytest_recbench.rank import host, imports, origins
+from pytest_recbench.rank.instruments.steps import Step
+from pytest_recbench.rank.loops import surroundings
+from pytest_recbench.rank.loops.boundaries import Boundaries
+from pytest_recbench.rank.loops.commands import ports
+from pytest_recbench.rank.loops.commands.folder import Folder
+from pytest_recbench.rank.loops.commands.messages import Assignment, Peers, Training
+from pytest_recbench.rank.loops.handover import Handover
+from pytest_recbench.rank.loops.stopping import EnoughSteps
+from pytest_recbench.rank.opened_files import OpenedFiles
+from pytest_recbench.rank.setup_cost import SetupCost
+from pytest_recbench.records.measurement import Measurement
+from pytest_recbench.sandbox.bytecode import list_libraries
+
+
+class TrainingProcess:
+    """A process of a command that has imported torch. Launchers and workers never take a step."""
+
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
+        self._given = given = Assignment.model_validate_json(folder.assignment.read_bytes())
+        self._idle_memory = host.resident_memory()
+        self._cost = SetupCost(Path(given.project), Path(given.test_file))
+        self._cost.places.include(Path(given.cwd))
+        self._opened = OpenedFiles(given.job)
+        self._boundaries = Boundaries(given.step_on, self._at_boundary)
+        self._until_first_step = contextlib.ExitStack()
+        self._handover: Handover | None = None
+        self._is_stopping = False
+
+    def watch(self) -> None:
+        """Put the hooks in place, for as long as the process lives."""
+        self._show_stack_on_request()
+        ports.move_stores(self._folder)
+        origins.watch()
+        if self._given.job.watches_files:
+            self._opened.watch()
+        self._boundaries.__enter__()
+        os.register_at_fork(after_in_child=self._boundaries.follow_fork)
+        self._cost.sample_lines(until=self._folder.training.exists)
+        self._until_first_step.enter_context(
+            surroundings.watching_imports(self._cost, self._boundaries.watch_pipelines)
+        )
+
+    def _show_stack_on_request(self) -> None:
+        file = os.open(self._folder.stack(os.getpid()), os.O_WRONLY | os.O_CREAT)
+        faulthandler.register(STACK_SIGNAL, file, all_threads=False)
+
+    def _at_boundary(self) -> None:
+        __tracebackhide__ = True
+        if self._handover is None:
+            self._show_stack_on_request()  # This may be a fork.
+            with self._folder.steps(os.getpid()).open("w+b") as file:
+                file.truncate(8)
+                self._steps = memoryview(mmap.mmap(file.fileno(), 8)).cast("Q")
+            self._handover = Handover(self._serve)
+            self._cost.places.waiting_loop = self._handover.waiting_frame
+        if not self._handover.pause():
+            self._stop(self._handover.error)
+        self._steps[0] = self._handover.steps
+
+    def _serve(self, step: Step) -> Measurement:
+        __tracebackhide__ = True
+        self._channel = Channel(connection := socket.socket(socket.AF_UNIX))
+        connection.connect(self._given.address)
+        # Only now, since launchers and workers have no use for these.
+        from pytest_recbench.rank.loops.commands.worlds import TrainingWorld
+        from pytest_recbench.rank.loops.running import serve_loop
+        from pytest_recbench.rank.serving import Description, Server
+        from pytest_recbench.rank.state import TestState
+        from pytest_recbench.sandbox.base import Sandbox
+        from pytest_recbench.settings.usage import SettingsUsage
+        from pytest_recbench.settings.vocabulary import Settings
+
+        self._until_first_step.close()
+        self._cost.end()
+        given, (rank, size) = self._given, _place_in_the_job()
+        with self._cost.leaving_out():
+            peers = self.exchange(Training(rank=rank, world_size=size))
+            assert isinstance(peers, Peers)
+            host.other_ranks.update(peers.pids)
+            world = TrainingWorld(rank, size, self._folder.store, self._idle_memory)
+            list_libraries(self._folder.path.parent)
+        state = TestState(
+            world,
+            self,
+            SettingsUsage(Settings()),
+            Path(given.project),
+            self._cost,
+            Sandbox(given.job),
+            {},
+            given.criteria,
+        )
+        server = Server(state, Description(given.samples, given.cycle, given.workload, None))
+        return serve_loop(step, self._boundaries.label, server, state)
+
+    def exchange(self, message: messages.Message) -> messages.Message:
+        """Send to the supervisor, and return its next command."""
+        while True:
+            self._channel.send(message, timeout=None)
+            command = self._channel.receive(timeout=None)
+            if isinstance(command, messages.Stop):
+                raise EnoughSteps
+            if not isinstance(command, messages.ListImports):
+                return command
+            message = self._imports()
+
+    def tell_credentials(self) -> None:
+        """The supervisor has done so, for the whole command."""
+
+    def _imports(self) -> messages.Imports:
+        given, job = self._given, self._given.job
+        found = imports.list_imports(Path(job.project), job.redirect)
+        self._opened.add_to(found, Path(given.test_file))
+        if job.reference and not job.redirect and sys.prefix != given.prefix:
+            found.misplaced.append(f"the command ran {sys.executable}; have it call `python`")
+        return found
+
+    def _stop(self, error: BaseException | None) -> NoReturn:
+        """Unwind the loop. If it swallows that, or the measuring has failed, exit at once."""
+        __tracebackhide__ = True
+        if isinstance(error, EnoughSteps) and not self._is_stopping:
+            self._is_stopping = True
+            raise EnoughSteps
+        if error and not self._is_stopping:
+            is_ours = isinstance(error, RecbenchError)
+            text = str(error) if is_ours else "".join(traceback.format_exception(error))
+            with contextlib.suppress(ChannelError):
+                self._channel.send(messages.StartFailed(text=bounded(text)))
+        os._exit(1)
+
+
+def _place_in_the_job() -> tuple[int, int]:
+    """Return the rank and the world size. Replicas under torchrun may have no process group."""
+    if dist.is_initialized():
+        return dist.get_rank(), dist.get_world_size()
+    return int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
