@@ -63,6 +63,11 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
         return True
 
 
+def is_composite(operator: Any) -> bool:
+    """Whether it is made of other operators, which its `decompose` runs."""
+    return bool(operator._can_decompose())
+
+
 def in_backward_pass() -> bool:
     """Whether this thread is running a node of an autograd graph."""
     return torch._C._current_graph_task_id() >= 0

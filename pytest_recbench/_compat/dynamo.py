@@ -6,8 +6,8 @@ from functools import partial
 from types import CodeType
 from typing import Any
 
-import torch
 from torch._C._dynamo import eval_frame
+from torch._compile import _disable_dynamo
 
 from pytest_recbench._compat.names import DYNAMO_MODULE
 
@@ -20,7 +20,7 @@ def is_imported() -> bool:
 
 def disabled(function: Callable[..., None]) -> Callable[..., None]:
     """As `torch.compiler.disable`, which imports dynamo at once. This does at the first call."""
-    return torch._disable_dynamo(partial(function))
+    return _disable_dynamo(partial(function))
 
 
 def never_compile(code: CodeType) -> None:

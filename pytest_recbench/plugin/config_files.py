@@ -11,9 +11,10 @@ from pytest_recbench.errors import RecbenchError
 from pytest_recbench.settings.configs import looks_like_config, read_config
 from pytest_recbench.settings.documents import read_document
 
-_FOR_PROGRAMS = {"args": ["script"]} | dict.fromkeys(
-    ["step_on", "cwd", "env"], ["script", "command"]
-)
+_FOR_PROGRAMS = {
+    "args": ("script",),
+    **dict.fromkeys(["step_on", "cwd", "env"], ("script", "command")),
+}
 
 
 def is_config(path: Path) -> bool:

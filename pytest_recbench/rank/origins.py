@@ -1,6 +1,6 @@
-"""Where the user's code sets torch's thread count, and where it starts processes.
+"""Where the user's code sets torch's thread count and starts processes, and whether it profiles.
 
-Either can make a step several times slower, and neither shows in a profile of the step.
+Each can make a step several times slower, and none shows in our profile of the step.
 """
 
 import functools
@@ -9,8 +9,16 @@ import multiprocessing.process
 import subprocess
 import traceback
 from collections.abc import Callable
+from typing import Any
+from weakref import WeakSet
 
 import torch
+
+from pytest_recbench._compat.torch_runtime import profiler_is_running
+
+_SCHEDULE_HORIZON = 1000
+"""More steps than any of our own profiler's sessions lasts."""
+_profilers: WeakSet[Any] = WeakSet()
 
 Stack = list[tuple[str, int]]
 """Files and line numbers, innermost first."""
@@ -26,6 +34,17 @@ def watch() -> None:
     _after(torch, "set_num_threads", _note_threads)
     _after(subprocess.Popen, "__init__", _note_child)
     _after(multiprocessing.process.BaseProcess, "start", _note_child)
+    _after(torch.profiler.profile, "start", lambda _, profiler: _profilers.add(profiler))
+    _after(torch.profiler.profile, "stop", lambda _, profiler: _profilers.discard(profiler))
+
+
+def has_own_profiler() -> bool:
+    """Tell whether the user's profiler is running, or is scheduled to. torch allows only one."""
+    return profiler_is_running() or any(
+        one.schedule(one.step_num + ahead) != torch.profiler.ProfilerAction.NONE
+        for one in _profilers
+        for ahead in range(_SCHEDULE_HORIZON)
+    )
 
 
 def _note_threads(stack: Stack, _count: object) -> None:

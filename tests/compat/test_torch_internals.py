@@ -74,6 +74,11 @@ def test_a_composite_kernel_shows_the_operators_within():
     assert "aten::copy_" in mode.seen
 
 
+def test_a_composite_operator_is_told_from_one_with_a_kernel():
+    assert dispatch.is_composite(torch.ops.aten.matmul.default)
+    assert not dispatch.is_composite(torch.ops.aten.mm.default)
+
+
 def test_the_backward_pass_is_recognised():
     weight, seen = torch.ones((), requires_grad=True), []
     weight.register_hook(lambda _: seen.append(dispatch.in_backward_pass()))

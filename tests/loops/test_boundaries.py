@@ -63,6 +63,40 @@ def test_overflow_on_one_rank(recbench):
         optimizer.zero_grad()
     forever(recbench, step)
 """
+OWN_TOOLS = """
+import torch, pytest_recbench
+
+def test_profiler(recbench):
+    def loop():
+        weight = torch.ones(4, device="cuda")
+        schedule = torch.profiler.schedule(wait=10, warmup=1, active=1)
+        with torch.profiler.profile(schedule=schedule) as profiler:
+            while True:
+                weight.mul_(1)
+                profiler.step()
+                pytest_recbench.tick()
+    recbench.loop(loop)
+
+def captured():
+    weight = torch.ones(4, device="cuda", requires_grad=True)
+    weight.grad, optimizer = torch.ones_like(weight), torch.optim.SGD([weight])
+    for _ in range(3):
+        optimizer.step()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        optimizer.step()
+    while True:
+        graph.replay()
+        yield
+
+def test_graph(recbench):
+    recbench.loop(lambda: all(not step for step in captured()))
+
+def test_graph_with_ticks(recbench):
+    def loop():
+        for _ in captured():
+            pytest_recbench.tick()
+    recbench.loop(loop, step_on="pytest_recbench.tick")
+"""
 SHORT = """
 import pytest, torch, pytest_recbench
 from virtual_time import clock
@@ -104,6 +138,15 @@ def test_a_step_is_one_round_of_the_loop(run, test):
 
 def test_operators_are_counted_under_inference_mode(run):
     assert run.value("test_inference_mode", "flops") == 16
+
+
+def test_a_script_keeps_its_profiler_and_its_graph(new_cuda_project):
+    project = new_cuda_project()
+    project.write("test_it.py", OWN_TOOLS)
+    run = project.run("--gpus=1", "--recbench-gate=counters")
+    assert "own code is using" in run.results["test_profiler"]["unavailable"]["kernel_launches"]
+    run.assert_ending("test_graph", "failure", "after each replay")
+    assert run.value("test_graph_with_ticks", "kernel_launches") == 1
 
 
 @pytest.fixture(scope="module")

@@ -42,7 +42,7 @@ def helper(recbench, *words): return recbench.command(*words, samples=8)
 def test_surroundings(recbench, tmp_path):
     line = f"env > {tmp_path}/env; python ../alone.py"
     assert helper(recbench, "bash", "-c", line).metrics["flops"] == 1024
-    seen = dict(one.split("=", 1) for one in (tmp_path / "env").read_text().splitlines() if "=" in one)
+    seen = dict(one.partition("=")[::2] for one in (tmp_path / "env").read_text().splitlines())
     assert seen["GREETING"] == "hello" and seen["PWD"].endswith("/inner")
     assert not seen.keys() & {"HOME", "RANK", "MASTER_PORT", "OMP_NUM_THREADS"}
     assert recbench.world_size == 2 and "GREETING" not in os.environ

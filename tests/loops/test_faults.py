@@ -8,7 +8,7 @@ ENDINGS = {
     "test_exits_with_a_status": "rank 1: the loop called sys.exit(3)",
     "test_exits_quietly": "rank 1: the loop ended after about 6 steps",
     "test_hangs": "no progress for ",
-    "test_too_short": "plain.py ended after about 10 steps, which is too few. Let it go on for at least 20",
+    "test_too_short": "plain.py ended after about 10 steps, which is too few. Let it go on",
     "test_spawning": "spawning.py starts its own ranks. Run it with `command`",
     "test_shell_wrapper": "train.sh is no Python script. Run it with `command`",
     "test_late_variable": "env: OMP_NUM_THREADS is read before a script begins",

@@ -6,6 +6,7 @@ import time
 from collections.abc import Container, Iterator
 
 from pytest_recbench.protocol.measuring import Arrivals, Count, Counted
+from pytest_recbench.rank import origins
 from pytest_recbench.rank.instruments.base import StepCounter, Totals, step_counters
 from pytest_recbench.rank.instruments.batches import BatchCounter
 from pytest_recbench.rank.instruments.compilation import has_compiled
@@ -31,6 +32,8 @@ from pytest_recbench.records.metrics import PEAK
 _PASSES_PER_COLLECTION = 12
 """Over all of a loop's many passes, garbage in cycles could fill the device."""
 _COMPILED = "torch.compile hides operators in its kernels, and counting them would turn it off"
+_OWN_PROFILER = "counting them takes torch's profiler, which the benchmark's own code is using"
+_NO_CUPTI = "the profiler saw none; it may lack access to CUPTI"
 _ELSEWHERE = (
     "the step only waits for another thread or process, whose work cannot be counted; "
     "call that work from the step itself, or `gate` its times alone"
@@ -39,6 +42,8 @@ _ELSEWHERE = (
 
 class KernelLaunches(StepCounter):
     def counting(self, totals: Totals) -> contextlib.AbstractContextManager[object]:
+        if origins.has_own_profiler():
+            return contextlib.nullcontext()
         return self.world.device.counting_kernels(totals)
 
 
@@ -101,7 +106,7 @@ def count_steps(
     if "python_calls" not in counts:
         unavailable["python_calls"] = why_calls_cannot_be_counted() or ""
     if world.device.asynchronous and "kernel_launches" not in counts:
-        unavailable["kernel_launches"] = "the profiler saw none; it may lack access to CUPTI"
+        unavailable["kernel_launches"] = _OWN_PROFILER if origins.has_own_profiler() else _NO_CUPTI
     # A rank whose set-up takes longer is no straggler.
     arrivals = [] if has_setup else arrivals
     return Counted(

@@ -18,7 +18,7 @@ _SHORTEST_WATCH = 0.1
 def watching_state(world: World) -> Iterator[dict[str, str]]:
     """Yield a dict that, when the block ends, describes what else may have slowed the rank."""
     state: dict[str, str] = {}
-    for_host = os.environ["LOCAL_RANK"] == "0"
+    for_host = int(os.environ.get("LOCAL_RANK", world.rank)) == 0
     start, before = time.monotonic(), _cpu_times() if for_host else {}
     yield state
     if uuid := world.device.nvml_uuid():

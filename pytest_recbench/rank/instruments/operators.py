@@ -91,6 +91,9 @@ class OperatorCounter(ArrivalWatcher):
             self._add("collective_calls", collective.kind, 1, *where)
             self._add("collective_bytes", collective.kind, collective.bytes, *where)
             return super().run_operator(func, args, kwargs)
+        if torch.is_inference_mode_enabled() and dispatch.is_composite(func):
+            with self:  # Autograd would have taken it apart, as `linear` into `addmm`.
+                return func.decompose(*args, **kwargs)
         result = func(*args, **kwargs)
         if not self._compiled and func.namespace != "profiler":
             self._count_operator(func, args, kwargs, result)

@@ -26,7 +26,10 @@ from pytest_recbench.rank.loops.intercepting import intercepting
 from pytest_recbench.rank.loops.named import StepOn, Target, looking_for, target_of
 
 TICK = "pytest_recbench.tick"
-NAME_THE_STEP = f'Name the function whose return ends a step, as in step_on="train_step", or call {TICK}() there'
+NAME_THE_STEP = (
+    'Name the function whose return ends a step, as in step_on="train_step", or call '
+    f"{TICK}() there"
+)
 _MOST_UPDATES_IN_A_STEP = 200
 _OPTIMIZER_STEP = Optimizer.profile_hook_step(lambda: None).__code__
 """What torch wraps around every optimizer's `step`, and calls the hooks from."""
@@ -175,7 +178,7 @@ class Boundaries:
             self._note(candidate, f"{type(optimizer).__name__}.step()")
 
     def _is_further_group(self, optimizer: Optimizer, first: object) -> bool:
-        """ZeRO steps one optimizer for each of its groups in turn. The first group's step counts."""
+        """Tell whether this is a later one of the calls that ZeRO makes, one for each group."""
         known = self._first_parameters.get(optimizer)
         if known is None or known() is None:
             known = self._first_parameters[optimizer] = ref(first)
@@ -205,6 +208,11 @@ class Boundaries:
         if candidate == self._chosen:
             if self._passed_over:
                 self._passed_over.clear()
+            if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+                raise RecbenchError(
+                    f"{self.label} is being captured in a CUDA graph, and so will end no further "
+                    f'step. Call {TICK}() after each replay, and add step_on="{TICK}"'
+                )
             self._at_boundary()
         elif candidate == TICK:
             raise RecbenchError(

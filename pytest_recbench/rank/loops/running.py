@@ -120,9 +120,9 @@ def _no_boundary(name: str, step_on: StepOn | None) -> str:
 
 def too_few_steps(name: str, measured: int) -> str:
     return (
-        f"{name} ended after about {plural(_STEPS_TO_CHOOSE + measured, 'step')}, which is too few. "
-        f"Let it go on for at least {FEWEST_LOOP_STEPS} on every rank, times its `cycle`, as with "
-        "more epochs"
+        f"{name} ended after about {plural(_STEPS_TO_CHOOSE + measured, 'step')}, which is too "
+        f"few. Let it go on for at least {FEWEST_LOOP_STEPS} on every rank, times its `cycle`, as "
+        "with more epochs"
     )
 
 

@@ -78,7 +78,8 @@ def test_late_variable(recbench):
 def test_folder_and_variables(recbench, tmp_path):
     (tmp_path / "train.py").write_text(
         "import os, pytest_recbench\n"
-        "assert (os.getcwd(), os.getenv('RANK'), os.getenv('GREETING')) == ('/usr', None, 'hello')\n"
+        "assert os.getcwd() == '/usr'\n"
+        "assert (os.getenv('RANK'), os.getenv('GREETING')) == (None, 'hello')\n"
         "while True: pytest_recbench.tick()"
     )
     recbench.script(tmp_path / "train.py")

@@ -13,7 +13,7 @@ from pytest_recbench.rank.loops.commands.folder import Folder
 
 
 def move_stores(folder: Folder) -> None:
-    """From now on, put every `TCPStore` of this machine on a free port, the same in each process."""
+    """Put every later `TCPStore` of this machine on a free port, the same in each process."""
     plain = TCPStore.__init__
 
     def agreed(port: int, proposal: int) -> int:
