@@ -31,10 +31,11 @@ def replay(case, sides=("candidate", "reference")):
         return LaunchData(Conditions(method=METHOD), PLATFORM, **data)
 
     pairs = [Pair(*(launch(run[side]) for side in sides), run["together"]) for run in case["runs"]]
-    for count in [*(runs for runs in CHECKS if runs < len(pairs)), len(pairs)]:
+    for count in [*(runs for runs in (1, *CHECKS) if runs < len(pairs)), len(pairs)]:
         interval = interleaved(METRICS["mean_step_time"], pairs[:count])
         changes = map(math.expm1, (interval.center, interval.low, interval.high))
-        if (found := verdict(*changes, 0.05, final=count == len(pairs))) != "inconclusive":
+        found = verdict(*changes, 0.05, final=count == len(pairs))
+        if found == "unchanged" or (found != "inconclusive" and count > 1):
             break
     return found
 

@@ -95,6 +95,12 @@ def ratios(model, slowdown=1.0):
 
 
 @pytest.mark.parametrize("model", ["cpu", "launch_bound", "mixed", "gpu_bound"])
+def test_no_single_recorded_run_clears_a_slowdown_of_ten_percent(model):
+    intervals = [across_runs([run], SPREAD) for run in ratios(model, 1.1)]
+    assert min(one.high for one in intervals) >= math.log(1.1)
+
+
+@pytest.mark.parametrize("model", ["cpu", "launch_bound", "mixed", "gpu_bound"])
 def test_no_two_recorded_runs_of_identical_code_raise_an_alarm(model):
     intervals = [across_runs(runs, SPREAD) for runs in combinations(ratios(model), 2)]
     assert max(max(one.low, -one.high) for one in intervals) < math.log(1.05)

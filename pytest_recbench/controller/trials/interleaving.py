@@ -7,7 +7,10 @@ from collections.abc import Callable, Iterator, Sequence
 from statistics import fmean
 
 from pytest_recbench.controller.trials.launch import Launch
+from pytest_recbench.gate.estimates import Pair
+from pytest_recbench.gate.stats.intervals import Ratio
 from pytest_recbench.protocol.schedule import BLOCK_STEPS, round_up
+from pytest_recbench.records.metrics import METRICS
 
 SAMPLE_BLOCKS = 6
 RUN_BLOCKS = 8
@@ -34,6 +37,8 @@ def interleave(
 ) -> None:
     """Time `blocks` blocks of each launch, or more until `seconds` have passed, within `limit`.
 
+    A pair stops sooner once its blocks' noise is less than what differs between processes.
+
     The launches take turns in random order, so whatever the machine does, it does to all. A turn
     is one block. It is several where a pause would change the next steps: on a GPU, in a pipeline,
     in the user's own loop, and with background work. `alike` launches take the same steps.
@@ -56,6 +61,7 @@ def interleave(
                     launch.warm_up(warm_up * steps, stride)
         sizes = _block_sizes(launches, limit, alike=alike)
         each, done, spent = _seconds_per_block(launches, sizes), 0, 0.0
+        needed = blocks
         blocks = int(min(max(blocks, seconds / each), _blocks_left(launches, sizes)))
         fewest = _FEWEST_BLOCKS if is_new else min(_FEWEST_BLOCKS, blocks)
         while done < (goal := max(fewest, min(blocks, done + int((limit - spent) / each)))):
@@ -64,8 +70,15 @@ def interleave(
                 with turn_of(launches[index]):
                     spent += launches[index].time(taken, *sizes[index])
             done += taken
+            if len(launches) == 2 and done >= max(needed, fewest) and _is_sharp(launches):
+                break
     for launch, (survey, first_step) in zip(launches, surveys, strict=True) if is_new else ():
         launch.note_background(survey, launch.steps_done - first_step)
+
+
+def _is_sharp(launches: Sequence[Launch]) -> bool:
+    ratio = Ratio.of_blocks(Pair(launches[0].data, launches[1].data).log_ratios())
+    return ratio.variance <= METRICS["step_time"].spread ** 2
 
 
 def _block_sizes(launches: Sequence[Launch], limit: float, *, alike: bool) -> list[tuple[int, int]]:

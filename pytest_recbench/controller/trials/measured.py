@@ -112,7 +112,9 @@ class MeasuredTrial(Trial):
 
     def _needs_another_run(self, comparison: Comparison) -> bool:
         log, taken = self.log, len(self.log.pairs)
-        if taken < CHECKS[0] or stopping.needs_fresh_processes(comparison, log.pairs):
+        if taken < CHECKS[0]:
+            return log.samples[0].data.has_stalls or not stopping.is_unchanged(comparison)
+        if stopping.needs_fresh_processes(comparison, log.pairs):
             return True
         if log.final or stopping.is_settled(comparison, taken):
             return False

@@ -104,6 +104,11 @@ def needs_fresh_processes(comparison: Comparison, pairs: Sequence[Pair]) -> bool
     )
 
 
+def is_unchanged(comparison: Comparison) -> bool:
+    """Tell whether every gated time and memory is unchanged. One run may show that, and no more."""
+    return all(one.verdict == "unchanged" for one in _may_fail(comparison, exact=False).values())
+
+
 def is_settled(comparison: Comparison, runs: int) -> bool:
     """Tell whether a check is due after so many runs, and finds the test's outcome clear."""
     if runs not in CHECKS:
