@@ -1,34 +1,45 @@
-"""Compare the step time that recbench reports for a script with the script's own under torchrun.
+"""Compare the step time that recbench reports for a program with the program's own.
 
-    python scripts/loops.py [--launches N] train.py [its arguments]
+    python scripts/loops.py [--launches N] 'COMMAND'
+    python scripts/loops.py [--launches N] --script 'train.py ARGUMENTS'    # beside torchrun
     python scripts/loops.py    # what it costs to find the end of a step
 
-Both are alive, and take turns of equal length. The script must step one optimizer in every step.
+Two copies are alive, and take turns of equal length. The plain one runs in this folder, and its
+writes are real. The program must step one optimizer in every step, for about 500 steps.
 """
 
 import argparse
+import contextlib
 import json
 import math
+import os
+import shlex
 import statistics
-import subprocess
 import sys
 import time
 from pathlib import Path
 
 import numpy as np
+import psutil
 from scipy.stats import trim_mean
 from scratch import TIMEOUT, scratch_project
 
-BENCHMARK = "def test_it(recbench): recbench.script(*{!r})"
+BENCHMARK = """
+import pytest
+@pytest.mark.recbench(cwd={cwd!r})
+def test_it(recbench): recbench.{method}(*{words!r})
+"""
 
-UNDER_TORCHRUN = """
-import os, runpy, socket, sys, time
+SITECUSTOMIZE = """
+import os, socket, time
+import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 def turns():
     for _ in range(60):
         yield
-    with socket.create_server("turns", family=socket.AF_UNIX) as server:
+    address = os.path.join(os.path.dirname(__file__), "../turns")
+    with socket.create_server(address, family=socket.AF_UNIX) as server:
         server.settimeout(600)
         asker = server.accept()[0].makefile("rw")
     for steps in map(int, asker):
@@ -38,19 +49,15 @@ def turns():
             yield
             marks.append(time.perf_counter())
         print(*(end - start for start, end in zip(marks, marks[1:])), file=asker, flush=True)
-    os._exit(1)  # torchrun then ends the other rank
+    os._exit(1)
 
 def after_step(optimizer, *_, first=[], clock=turns()):
     if not first:
         first.append(optimizer)
-    if optimizer is first[0]:
+    if optimizer is first[0] and not (dist.is_initialized() and dist.get_rank()):
         next(clock)
 
-if os.environ["RANK"] == "0":
-    register_optimizer_step_post_hook(after_step)
-sys.argv = sys.argv[1:]
-sys.path.insert(0, os.path.dirname(sys.argv[0]))
-runpy.run_path(sys.argv[0], run_name="__main__")
+register_optimizer_step_post_hook(after_step)
 """
 
 CONFTEST = """
@@ -58,16 +65,16 @@ import functools, socket
 from pytest_recbench.controller.trials.launch import Launch
 
 @functools.cache
-def torchrun():
+def plain_copy():
     link = socket.socket(socket.AF_UNIX)
     link.settimeout(600)
     link.connect("turns")
     return link.makefile("rw")
 
 def in_turns(launch, blocks, steps, stride, time=Launch.time):
-    print(blocks * steps, file=torchrun(), flush=True)
+    print(blocks * steps, file=plain_copy(), flush=True)
     with open("own", "a") as file:
-        file.write(torchrun().readline())
+        file.write(plain_copy().readline())
     with open("block", "w") as file:
         print(steps, file=file)
     launch.run(launch.ready.cycle)
@@ -110,16 +117,21 @@ def test_it(recbench, ending):
 """
 
 
-def one_launch(command):
-    """Returns the script's own step time, as a trimmed mean of its blocks, and the reported one."""
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
-    with scratch_project(BENCHMARK.format(command), CONFTEST, blocks=48) as project:
+def one_launch(line, is_script):
+    """Returns the program's own step time, as a trimmed mean of blocks, and the reported one."""
+    method, words = "command", [line]
+    if is_script:
+        script, *arguments = shlex.split(line)
+        method, words = "script", [str(Path(script).resolve()), *arguments]
+        line = f"{sys.executable} -m torch.distributed.run --standalone --nproc-per-node=2 {line}"
+    benchmark = BENCHMARK.format(cwd=str(Path.cwd()), method=method, words=words)
+    with scratch_project(benchmark, CONFTEST, blocks=48) as project:
         folder = project.path
-        (folder / "timed.py").write_text(UNDER_TORCHRUN)
+        (folder / "site").mkdir()
+        (folder / "site/sitecustomize.py").write_text(SITECUSTOMIZE)
         with (folder / "log").open("w") as log:
-            job = subprocess.Popen(
-                [*torchrun, "timed.py", *command], cwd=folder, stdout=log, stderr=log
-            )
+            environment = {**os.environ, "PYTHONPATH": str(folder / "site")}
+            job = psutil.Popen(["bash", "-c", line], env=environment, stdout=log, stderr=log)
         try:
             deadline = time.monotonic() + TIMEOUT
             while not (folder / "turns").exists():
@@ -128,7 +140,10 @@ def one_launch(command):
                 time.sleep(0.1)
             project.run("--recbench-cpus=2", "--recbench-json=report.json")
         finally:
-            job.terminate()
+            with contextlib.suppress(psutil.Error):
+                for process in [*job.children(recursive=True), job]:
+                    with contextlib.suppress(psutil.Error):
+                        process.kill()
             job.wait(TIMEOUT)
         own, block = np.loadtxt(folder / "own"), int((folder / "block").read_text())
         (result,) = json.loads((folder / "report.json").read_text())["benchmarks"]
@@ -137,11 +152,11 @@ def one_launch(command):
     return trim_mean(blocks, 0.2), result["metrics"]["step_time"]["value"]
 
 
-def compare(command, launches):
+def compare(line, is_script, launches):
     ratios = []
     for _ in range(launches):
-        own, reported = one_launch(command)
-        print(f"torchrun {own * 1e3:.2f} ms, recbench {reported * 1e3:.2f} ms", flush=True)
+        own, reported = one_launch(line, is_script)
+        print(f"plain {own * 1e3:.2f} ms, recbench {reported * 1e3:.2f} ms", flush=True)
         ratios.append(math.log(reported / own))
     excess, error = math.expm1(statistics.fmean(ratios)), statistics.stdev(ratios) / launches**0.5
     print(f"recbench reports {excess:+.1%} (standard error {error:.1%}, {launches} launches)")
@@ -150,11 +165,11 @@ def compare(command, launches):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--launches", type=int, default=10)
-    parser.add_argument("script", type=Path, nargs="?")
-    parser.add_argument("arguments", nargs=argparse.REMAINDER)
+    parser.add_argument("--script", action="store_true")
+    parser.add_argument("line", nargs="?")
     options = parser.parse_args()
-    if options.script:
-        compare([str(options.script.resolve()), *options.arguments], options.launches)
+    if options.line:
+        compare(options.line, options.script, options.launches)
         return
     with scratch_project(HOOKS) as project:
         project.run()

@@ -29,6 +29,7 @@ from pytest_recbench.plugin.markers import configs_read, swept_settings
 from pytest_recbench.plugin.selection import our_fixtures
 from pytest_recbench.protocol.launching import SandboxSpec
 from pytest_recbench.records.device_types import DEVICE_TYPES, DeviceKind
+from pytest_recbench.report.table import short_name
 from pytest_recbench.settings.vocabulary import NOT_WORKLOAD, Settings
 
 _MOST_FRESH_STARTS = 3
@@ -63,7 +64,7 @@ class Proxy:
         self._item = item
         self._services = services
         self._ignored = ""
-        self._runs_a_command = _calls(item, "command")
+        self.chooses_its_ranks = self._runs_a_command = _calls(item, "command")
         self._runs_a_program = self._runs_a_command or _calls(item, "script")
         self._loop_lengths: list[int] = []
         """Where its loop has been seen to end, each time sooner."""
@@ -91,10 +92,6 @@ class Proxy:
         return self.settings.device, self.settings.world_size
 
     @property
-    def chooses_its_ranks(self) -> bool:
-        return self._runs_a_command
-
-    @property
     def place_in_line(self) -> tuple[object, ...] | None:
         """Runs of one kind come together, and among those, the ones that one group can serve."""
         if self.phases.errors:
@@ -107,7 +104,7 @@ class Proxy:
 
     def _setup(self) -> None:
         if not self._is_set_up:
-            self._services.progress.start(self._item.name)
+            self._services.progress.start(short_name(self.id))
             self._set_up()
         self.phases.replay("setup")
 
@@ -168,7 +165,7 @@ class Proxy:
         """Run the test once more on ranks, to the end of its teardown."""
         progress = self._services.progress
         if self._is_called or not self._is_set_up:
-            progress.start(self._item.name, announced=False)
+            progress.start(short_name(self.id), announced=False)
         if not self._is_set_up:
             self._set_up()
         if not self.phases.errors:

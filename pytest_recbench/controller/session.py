@@ -219,7 +219,9 @@ class Controller:
             return []
         pairing = self._options.pairing
         against = f", paired with {pairing.compared_with}" if pairing else ""
-        lines = [f"{self._options.devices}{against}", *self._ranks.pool.instructions()]
+        is_theirs = all(proxy.chooses_its_ranks for proxy in self._proxies.values())
+        devices = "the ranks that each command starts" if is_theirs else self._options.devices
+        lines = [f"{devices}{against}", *self._ranks.pool.instructions()]
         return [f"recbench: {line}" for line in lines]
 
     @pytest.hookimpl(wrapper=True)

@@ -20,6 +20,7 @@ from pytest_recbench.records.results import BenchmarkResult, Report
 from pytest_recbench.report import outputs, rankings, table
 from pytest_recbench.report.account import account_lines, headline
 from pytest_recbench.report.wording import printable
+from pytest_recbench.units import plural
 
 _COLOURS = {
     "regressed": "red",
@@ -157,7 +158,7 @@ class Summary:
         if results:
             pairing = self._options.pairing
             against = pairing.compared_with if pairing else self._baselines()
-            terminalreporter.write_line(f"against {against}, on {self._options.devices}")
+            terminalreporter.write_line(f"against {against}, on {self._devices_of(results)}")
             width = self._config.get_terminal_writer().fullwidth
             for line in table.render(results, width):
                 colour = _COLOURS.get(line.verdict or "")
@@ -168,6 +169,14 @@ class Summary:
             terminalreporter.write_line(printable(remark))
         for error in errors:
             terminalreporter.write_line(f"FAILED {printable(error)}", red=True, bold=True)
+
+    def _devices_of(self, results: list[BenchmarkResult]) -> str:
+        """Name the run's devices, unless all benchmarks chose others, as a command does."""
+        devices = self._options.devices
+        used = dict.fromkeys((one.platform.device_type, one.world_size) for one in results)
+        if devices.simulated or (devices.type, devices.count) in used:
+            return str(devices)
+        return " and ".join(plural(count, kind.noun) for kind, count in used)
 
     def _baselines(self) -> str:
         folder, start = self._options.baselines, self._config.invocation_params.dir

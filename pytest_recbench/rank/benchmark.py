@@ -5,22 +5,19 @@ import inspect
 import json
 import os
 import shlex
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, SupportsFloat, TypeVar
 
 import torch
 
-from pytest_recbench import redaction
 from pytest_recbench.errors import RecbenchError
-from pytest_recbench.protocol.measuring import NeedsSandbox
 from pytest_recbench.rank import imports
 from pytest_recbench.rank.instruments.steps import Step, StepWithSetup
-from pytest_recbench.rank.loops import surroundings
-from pytest_recbench.rank.loops.commands.running import run_command
+from pytest_recbench.rank.loops import programs
 from pytest_recbench.rank.loops.named import StepOn
 from pytest_recbench.rank.loops.running import iterate_batches, run_loop
-from pytest_recbench.rank.loops.scripts import Script, check_variables
+from pytest_recbench.rank.loops.scripts import Script
 from pytest_recbench.rank.loops.stopping import stopping_on_sigterm
 from pytest_recbench.rank.phase_clock import Phase, PhaseClock
 from pytest_recbench.rank.serving import NEVER_RUNS, Description, Server
@@ -141,12 +138,9 @@ class Recbench:
             script = Script.of(command, Path(caller).parent)
         else:
             script = Script.of_settings(state.usage.view)
-        check_variables(state.usage.settings.env or ())
-        if script.path:
-            state.setup_cost.places.include(script.path.parent)
-        server = self._server(samples, cycle, workload, model)
-        with self._running_a_program(script.arguments, is_command=False):
-            self._result = run_loop(script.run, script.name, step_on, server, state)
+        description = self._description(samples, cycle, workload, model)
+        step_on = step_on or state.usage.settings.step_on
+        self._result = programs.run_script(script, step_on, description, state)
         return self._result
 
     def command(
@@ -174,30 +168,9 @@ class Recbench:
                 'give the command, and any step_on by name: recbench.command("bash", "train.sh")'
             )
         description = self._description(samples, cycle, workload, None)
-        with self._running_a_program(validate("args", line, "the command"), is_command=True):
-            step_on = step_on or state.usage.settings.step_on
-            self._result = run_command(line, step_on, description, state)
+        step_on = step_on or state.usage.settings.step_on
+        self._result = programs.run_command(line, step_on, description, state)
         return self._result
-
-    @contextlib.contextmanager
-    def _running_a_program(self, words: Sequence[str], *, is_command: bool) -> Iterator[None]:
-        """Surround a script or a command with its sandbox, its folder and its variables."""
-        __tracebackhide__ = True
-        state = self._state
-        redaction.learn_arguments(words)
-        state.link.tell_credentials()
-        started_for = state.sandbox.job.sandbox
-        if not started_for.script or started_for.command != is_command:
-            state.link.exchange(NeedsSandbox(command=is_command))  # It does not return.
-        cwd = state.usage.settings.cwd
-        with (
-            stopping_on_sigterm(),
-            state.sandbox.running_script(),
-            surroundings.working_in(
-                cwd and Path(imports.on_this_side(str(cwd))), state.usage.view.env or {}
-            ),
-        ):
-            yield
 
     def loop(
         self,
@@ -241,7 +214,7 @@ class Recbench:
     ) -> Server:
         __tracebackhide__ = True
         if self._state.sandbox.job.sandbox.command:
-            raise RecbenchError("this test has a call of recbench.command, and must use no other")
+            raise RecbenchError(programs.ONLY_A_COMMAND)
         return Server(self._state, self._description(samples, cycle, workload, model))
 
     def _description(

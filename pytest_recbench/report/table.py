@@ -27,14 +27,14 @@ class Line:
 
 def short_names(ids: Sequence[str]) -> dict[str, str]:
     """Without the file where that is unambiguous, or else without the common folder."""
-    names = list(map(_short_name, ids))
+    names = list(map(short_name, ids))
     if len(set(names)) < len(set(ids)):
         folders = [posixpath.dirname(test_id.partition("::")[0].lstrip("/")) for test_id in ids]
         names = [test_id.removeprefix(f"{posixpath.commonpath(folders)}/") for test_id in ids]
     return dict(zip(ids, map(printable, names), strict=True))
 
 
-def _short_name(test_id: str) -> str:
+def short_name(test_id: str) -> str:
     """Return a test's name, or a config file's, as `train` for `bench_train.yaml`."""
     file, _, name = test_id.partition("::")
     stem, suffix = posixpath.splitext(posixpath.basename(file))

@@ -220,6 +220,45 @@ def test_init_tries_a_command_and_writes_its_benchmark(with_programs):
     assert "bench_train.yaml" in project.read(".github/workflows/benchmarks.yml")
 
 
+OWN_WORLD = """
+import os, sys
+if "sets" in sys.argv and os.environ["RANK"] == "1":
+    os.environ["OMP_NUM_THREADS"] = "2"
+import torch, torch.distributed as dist, pytest_recbench
+dist.init_process_group("cpu:gloo,meta:gloo" if "asks" in sys.argv else "gloo")
+while True:
+    dist.all_reduce(torch.ones(torch.get_num_threads() if "given" in sys.argv else 1))
+    for _ in range(torch.get_num_threads() + ("meta" in dist.get_backend())):
+        torch.ones(1).item()
+    if "fails" in sys.argv and dist.get_rank():
+        raise ValueError("no data")
+    pytest_recbench.tick()
+"""
+
+
+@pytest.fixture(scope="module")
+def own_world(new_project):
+    project = new_project()
+    project.environment.pop("OMP_NUM_THREADS", None)
+    project.write("train.py", OWN_WORLD)
+    for name in ("plain", "sets", "asks", "given", "fails"):
+        env = "env: {OMP_NUM_THREADS: 2}" if name in ("given", "fails") else ""
+        project.write(f"bench_{name}.yaml", f"script: train.py\nargs: [{name}]\n{env}")
+    return project.run(COUNTERS)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "reads"), [("plain", 1), ("sets", 2), ("asks", 2), ("given", 2)])
+def test_a_script_gets_its_own_variables_and_group(own_world, name, reads):
+    result = names(own_world)[name]
+    assert (result["world_size"], result["metrics"]["host_reads"]["value"]) == (2, reads)
+
+
+@pytest.mark.slow
+def test_a_script_in_new_processes_fails_with_its_error(own_world):
+    assert "status 1 before a step was seen: ValueError: no data" in own_world.text
+
+
 def test_the_gpu_that_a_command_trains_on_is_found(new_cuda_project):
     project = new_cuda_project()
     source = """

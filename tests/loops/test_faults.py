@@ -11,7 +11,7 @@ ENDINGS = {
     "test_too_short": "plain.py ended after about 10 steps, which is too few. Let it go on",
     "test_spawning": "spawning.py starts its own ranks. Run it with `command`",
     "test_shell_wrapper": "train.sh is no Python script. Run it with `command`",
-    "test_late_variable": "env: OMP_NUM_THREADS is read before a script begins",
+    "test_late_variable": "env: OMP_NUM_THREADS needs new processes",
     "test_no_boundary": 'step_on="train_step"',
     "test_misspelt_step_on": "step_on='trian_step' had ended no step",
     "test_step_on_in_c": "step_on takes a function or method written in Python",

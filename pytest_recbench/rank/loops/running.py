@@ -27,9 +27,18 @@ _STEPS_TO_CHOOSE = 2
 
 
 def run_loop(
-    loop: Callable[[], object], name: str, step_on: StepOn | None, server: Server, state: TestState
+    loop: Callable[[], object],
+    name: str,
+    step_on: StepOn | None,
+    server: Server,
+    state: TestState,
+    at_first_step: Callable[[], None] = lambda: None,
+    at_own_group: Callable[[], None] = lambda: None,
 ) -> Measurement:
-    """Call `loop`, measure its steps, and end it."""
+    """Call `loop`, measure its steps, and end it.
+
+    `at_own_group` is called if it asks for a default group that is unlike the rank's.
+    """
     __tracebackhide__ = True
     world, until_first_step = state.world, contextlib.ExitStack()
     # A whole program leaves more behind than can be checked for.
@@ -38,6 +47,7 @@ def run_loop(
     def serve(step: Step) -> Measurement:
         __tracebackhide__ = True
         until_first_step.close()
+        at_first_step()
         return serve_loop(step, boundaries.label, server, state)
 
     def at_boundary() -> None:
@@ -54,7 +64,7 @@ def run_loop(
     state.setup_cost.places.waiting_loop = handover.waiting_frame
     with (
         world.running_loop(state),
-        surroundings.lending_the_default_group(world),
+        surroundings.lending_the_default_group(world, at_own_group),
         surroundings.without_pytests_logging(),
         boundaries,
         until_first_step,

@@ -1,9 +1,11 @@
 """A training script, and how to run it within this process."""
 
+import os
 import re
 import runpy
+import shlex
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from importlib import util
 from pathlib import Path
@@ -13,14 +15,14 @@ from unittest import mock
 import torch
 
 from pytest_recbench.errors import RecbenchError
+from pytest_recbench.protocol.environment import OUR_THREADS_VARIABLE, rank_environment
 from pytest_recbench.rank import imports
 from pytest_recbench.rank.loops.intercepting import intercepting
 from pytest_recbench.settings.vocabulary import Settings
 
 _EXAMPLE = 'recbench.script("train.py", "--epochs", "100")'
 _AS_A_COMMAND = "`command`, in place of `script`, as you would type it"
-_READ_AT_THE_START = re.compile(r"(OMP|MKL|NCCL|GLOO|CUDA|(PY)?TORCH|LD|MALLOC)_|PYTHON")
-"""The variables that a rank has acted on before its script begins."""
+_MASTER = ("127.0.0.1", 29500)
 
 
 @dataclass(frozen=True)
@@ -91,17 +93,21 @@ class Script:
             else:
                 raise RecbenchError(f"there is no module {self.name} to run from {folder}")
 
+    def as_command(self, ranks: int, given: Container[str]) -> str:
+        """Return a line for bash that starts it as torchrun would, but keeps `given` variables."""
+        program = [str(self.path)] if self.path else ["-m", self.name]
+        threads = {name: "1" for name in [os.environ.get(OUR_THREADS_VARIABLE)] if name}
+        lines = ["trap 'exit 1' USR1"]
+        for rank in range(ranks):
+            variables = threads | rank_environment(rank, ranks, 1, _MASTER, "recbench")
+            words = [f"{name}={value}" for name, value in variables.items() if name not in given]
+            words.append(shlex.join(["python", *program, *self.arguments]))
+            lines.append(f"{' '.join(words)} || kill -USR1 $$ &")
+        return "\n".join([*lines, "wait"])
+
     def _refuse_to_spawn(self, *_: object, **__: object) -> None:
         __tracebackhide__ = True
         raise RecbenchError(f"{self.name} starts its own ranks. Run it with {_AS_A_COMMAND}")
-
-
-def check_variables(names: Iterable[str]) -> None:
-    """Raise if a script's `env` has a variable that would come too late."""
-    if late := next(filter(_READ_AT_THE_START.match, names), None):
-        raise RecbenchError(
-            f"env: {late} is read before a script begins. Run the script with {_AS_A_COMMAND}"
-        )
 
 
 def _is_for_a_shell(path: Path) -> bool:

@@ -28,7 +28,7 @@ from pytest_recbench.rank.world import World
 
 
 @contextlib.contextmanager
-def lending_the_default_group(world: World) -> Iterator[None]:
+def lending_the_default_group(world: World, at_own_group: Callable[[], None]) -> Iterator[None]:
     """The program's `init_process_group` gets the rank's group, and cannot destroy it."""
     init, destroy = (
         inspect.unwrap(dist.init_process_group),
@@ -38,7 +38,10 @@ def lending_the_default_group(world: World) -> Iterator[None]:
 
     def join(_plain: object, /, *args: Any, **kwargs: Any) -> None:
         __tracebackhide__ = True
-        _check_group(signature.bind(*args, **kwargs).arguments, world)
+        asked = signature.bind(*args, **kwargs).arguments
+        _check_group(asked, world)
+        if asked.get("pg_options") or "," in (asked.get("backend") or ""):
+            at_own_group()
 
     def leave(plain: Callable[[object], None], /, group: object = None) -> None:
         __tracebackhide__ = True

@@ -71,7 +71,7 @@ def test_shell_wrapper(recbench, tmp_path):
 
 @pytest.mark.recbench(env={"OMP_NUM_THREADS": 2})
 def test_late_variable(recbench):
-    recbench.script("plain.py")
+    recbench.script("plain.py", step_on=print)
 
 
 @pytest.mark.recbench(cwd="/usr", env={"RANK": None, "GREETING": "hello"})

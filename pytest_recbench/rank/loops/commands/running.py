@@ -20,7 +20,7 @@ from pytest_recbench.records.measurement import Measurement
 _STARTUP = Path(__file__).with_name("startup") / "sitecustomize.py"
 
 
-def run_command(
+def supervise(
     line: str, step_on: str | None, description: Description, state: TestState
 ) -> Measurement:
     """Start a shell's line in the working directory, measure its steps, and end all of it."""

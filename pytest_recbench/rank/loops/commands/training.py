@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import gc
 import mmap
 import os
 import socket
@@ -140,6 +141,7 @@ class TrainingProcess:
         __tracebackhide__ = True
         if isinstance(error, EnoughSteps) and not self._is_stopping:
             self._is_stopping = True
+            gc.freeze()  # Python would spend a second on collecting before it exits.
             raise EnoughSteps
         if error and not self._is_stopping:
             is_ours = isinstance(error, RecbenchError)
