@@ -47,7 +47,7 @@ on: [pull_request, merge_group]
 permissions: {{contents: read, pull-requests: write}}
 jobs:
   benchmarks:
-    runs-on: ubuntu-latest
+    runs-on: {runner}
     steps:
       - uses: actions/checkout@v4
       - uses: {action}
@@ -66,17 +66,20 @@ _CONFIGS = {
 
 
 def run(folder: Path, command: Sequence[str]) -> int:
+    devices, runner = ["--recbench-cpus", "2"], "ubuntu-latest"
     if command:
         if not _create(folder / trying.NAME, trying.as_yaml(command)):
             raise RecbenchError(f"{trying.NAME} exists. Put the command in it, or rename it")
         print(f"wrote {trying.NAME}")
-        if not trying.try_out(folder / trying.NAME):
+        if not (platform := trying.try_out(folder / trying.NAME)):
             return 1
+        if platform.device_type.accelerator:
+            devices, runner = ["--gpus", str(platform.world_size)], "[self-hosted, gpu]"
     root = _project_root(folder)
     targets = _benchmarks_in(root)
-    arguments = shlex.join([*(targets or ["benchmarks/"]), "--recbench-cpus", "2"])
+    arguments = shlex.join([*(targets or ["benchmarks/"]), *devices])
     files = {} if targets else {"benchmarks/test_training_step.py": _BENCHMARK}
-    files |= dict(_workflow_files(arguments))
+    files |= dict(_workflow_files(arguments, runner))
     settings = {
         "pythonpath": ["src", "."] if (root / "src").is_dir() else ["."],
         "recbench_settings": ["tolerance=5%", "budget=20"],
@@ -134,7 +137,7 @@ def _is_benchmark(path: Path) -> bool:
         return False
 
 
-def _workflow_files(arguments: str) -> Iterator[tuple[str, str]]:
+def _workflow_files(arguments: str, runner: str) -> Iterator[tuple[str, str]]:
     """A plugin from GitHub has its action there. Otherwise the project gets a copy of it."""
     origin = json.loads(
         metadata.distribution("pytest-recbench").read_text("direct_url.json") or "{}"
@@ -153,7 +156,7 @@ def _workflow_files(arguments: str) -> Iterator[tuple[str, str]]:
             inputs["plugin"] = f"git+{url}@{commit}"
         else:
             print("CI must install pytest-recbench: list it in the project's requirements.")
-    workflow = _WORKFLOW.format(action=action, inputs=json.dumps(inputs))
+    workflow = _WORKFLOW.format(runner=runner, action=action, inputs=json.dumps(inputs))
     yield ".github/workflows/benchmarks.yml", workflow
 
 

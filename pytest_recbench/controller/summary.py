@@ -173,10 +173,10 @@ class Summary:
     def _devices_of(self, results: list[BenchmarkResult]) -> str:
         """Name the run's devices, unless all benchmarks chose others, as a command does."""
         devices = self._options.devices
-        used = dict.fromkeys((one.platform.device_type, one.world_size) for one in results)
-        if devices.simulated or (devices.type, devices.count) in used:
+        used = dict.fromkeys((one.world_size, one.platform.device_type.noun) for one in results)
+        if devices.simulated or (devices.count, devices.type.noun) in used:
             return str(devices)
-        return " and ".join(plural(count, kind.noun) for kind, count in used)
+        return " and ".join(plural(count, noun) for count, noun in used)
 
     def _baselines(self) -> str:
         folder, start = self._options.baselines, self._config.invocation_params.dir

@@ -158,7 +158,7 @@ class Recbench:
         __tracebackhide__ = True
         state = self._state
         if len(words) == 1 and isinstance(words[0], str):
-            line: str | None = words[0]
+            line = validate("command", words[0], "recbench.command")
         elif words:
             line = shlex.join(map(imports.on_this_side, validate("args", words, "the command")))
         else:
@@ -187,6 +187,7 @@ class Recbench:
         _check_function(function, "recbench.loop(...)", "the function")
         server = self._server(samples, cycle, workload, model)
         with stopping_on_sigterm():
+            step_on = step_on or self._state.usage.settings.step_on
             self._result = run_loop(function, "the loop", step_on, server, self._state)
         return self._result
 

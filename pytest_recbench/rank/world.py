@@ -102,6 +102,11 @@ class World:
         # Not dist.barrier, which would use the GPU that the default group is bound to.
         self._control.barrier().wait()
 
+    def on_any_rank(self, condition: bool) -> bool:
+        """Tell whether it holds on any rank. All ranks must call this."""
+        dist.all_reduce(count := torch.tensor(int(condition), device="cpu"), group=self._control)
+        return bool(count)
+
     def new_group(self, members: Sequence[int]) -> dist.ProcessGroup | None:
         """Make a process group. All ranks must call this, and those outside it get None."""
         group = dist.new_group(list(members), timeout=TORCH_TIMEOUT)

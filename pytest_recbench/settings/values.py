@@ -94,8 +94,13 @@ def _words(value: Any) -> list[str]:
     return words
 
 
+def command_words(line: str) -> list[str]:
+    """Split a text for bash into words, without the lines that are comments."""
+    return shlex.split(re.sub(r"(?m)^\s*#.*", "", line))
+
+
 def _command_line(value: Any) -> str:
-    words = _words(value)
+    words = _words(command_words(value) if isinstance(value, str) else value)
     if not words:
         raise ValueError("write the command as you would type it")
     return value.strip() if isinstance(value, str) else shlex.join(words)
@@ -109,7 +114,9 @@ def _variables(value: Any) -> dict[str, str | None]:
             raise ValueError("write NAME: value, with a space after the colon")
         if isinstance(text, bool | dict | list | tuple) or "\0" in str(text):
             raise ValueError(f"write the value of {name} as text, or null to unset it")
-    variables = {name: None if text is None else str(text) for name, text in value.items()}
+    variables = {
+        name: None if text in (None, "null") else str(text) for name, text in value.items()
+    }
     redaction.learn_arguments(as_assignments(variables))
     return variables
 
@@ -191,7 +198,7 @@ Paths = Annotated[
 CommandLine = Annotated[
     str,
     BeforeValidator(_command_line),
-    PlainSerializer(lambda line: shlex.split(line), when_used="json"),
+    PlainSerializer(command_words, when_used="json"),
     WithJsonSchema({"type": ["string", "array"], "items": {"type": ["string", "number"]}}),
 ]
 """A line for bash. Like `args` and `env`, it is stored as words, which are then masked."""

@@ -11,6 +11,10 @@ import pytest
 from support.project import wait_for
 from support.ranks import is_gone
 
+from pytest_recbench.cli.trying import as_yaml
+from pytest_recbench.errors import RecbenchError
+from pytest_recbench.settings.layers import parse_assignments
+
 COUNTERS = "--recbench-gate=counters"
 WRAPPER = """
 export PYTHONPATH=.
@@ -31,6 +35,8 @@ FAULTS = {
     "no_step": ("python -c 'import torch'", 'step_on="train_step"'),
     "raises": ("python alone.py raises", "status 1: ValueError: cannot reach $DATABASE"),
     "dies": ("python alone.py dies", "rank 0 has ended, and the command was killed by SIGKILL"),
+    "piped": ("python alone.py raises 2>&1 | tee log", "exited with status 1: ValueError"),
+    "two_jobs": ("python alone.py & python alone.py; wait", "It must run one job"),
     "too_short": ("python alone.py ends 5", "Let it go on for at least 20"),
 }
 IN_PYTHON = """
@@ -173,16 +179,19 @@ def test_added_work_fails_with_its_line(recorded, with_programs, options):
 
 
 @pytest.mark.slow
-def test_a_loop_of_100_steps_is_timed_beside_its_baselines_commit(with_programs):
+def test_a_short_loop_is_timed_beside_the_old_wrapper_and_nothing_after_it_runs(with_programs):
     project = with_programs()
-    project.write("bench_train.yaml", "command: python alone.py ends 100")
+    lines = ["# it's a comment", "sleep 600 &", f"bash {project.path}/train.sh", "touch kept/sent"]
+    project.write("bench_train.yaml", json.dumps({"command": "\n".join(lines), "writes": "kept/"}))
+    project.write("train.sh", "PAUSE=0.002 python alone.py ends 100; touch kept/next")
     project.commit()
     assert project.run("--recbench-update").status == 0
     project.commit()
-    project.write("alone.py", project.read("alone.py").replace("0.002", "0.02"))
+    project.write("train.sh", project.read("train.sh").replace("0.002", "0.02"))
     run = project.run()
     run.assert_ending("command", "failure", "regressed: step_time")
     assert run.results["command"]["metrics"]["step_time"]["interleaved"]
+    assert not list(project.path.glob("kept/*"))
 
 
 @pytest.mark.slow
@@ -218,6 +227,16 @@ def test_init_tries_a_command_and_writes_its_benchmark(with_programs):
         project.read("bench_train.yaml") == "command: 'python alone.py --note ''a: b'''\ncwd: .\n"
     )
     assert "bench_train.yaml" in project.read(".github/workflows/benchmarks.yml")
+
+
+def test_init_takes_a_credential_only_from_a_variable():
+    assert "$KEY" in as_yaml(['python train.py --api-key "$KEY"'])
+    with pytest.raises(RecbenchError, match="credential"):
+        as_yaml(["python", "train.py", "--api-key", "0123456789abcdef"])
+
+
+def test_null_unsets_a_variable_on_the_command_line_too():
+    assert parse_assignments(["env={RANK: null}"], "test") == {"env": {"RANK": None}}
 
 
 OWN_WORLD = """

@@ -6,7 +6,7 @@ ENDINGS = {
     "test_raises": "rank 1: ZeroDivisionError",
     "test_dies": "rank 1 exited with",
     "test_exits_with_a_status": "rank 1: the loop called sys.exit(3)",
-    "test_exits_quietly": "rank 1: the loop ended after about 6 steps",
+    "test_exits_quietly": "rank 1: the loop ended after about 7 steps",
     "test_hangs": "no progress for ",
     "test_too_short": "plain.py ended after about 10 steps, which is too few. Let it go on",
     "test_spawning": "spawning.py starts its own ranks. Run it with `command`",

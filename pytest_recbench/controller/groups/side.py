@@ -148,10 +148,10 @@ class Side:
     def call(self) -> list[Ready]:
         """Run the body up to `recbench(step)`. Empty if it ended without calling that."""
         replies = self.ask(Proceed(), Message)
-        if needs := [reply for reply in replies if isinstance(reply, NeedsSandbox)]:
+        if isinstance(replies[0], NeedsSandbox):
             self.abandon()
             self.rest()
-            return self.launch(self.test.running_a_program(is_command=needs[0].command))
+            return self.launch(self.test.running_a_program(is_command=replies[0].command))
         if any(isinstance(reply, PhaseDone) and reply.recorded for reply in replies):
             raise self.failure(
                 "recbench.record adds to a benchmark, and this test measures no step"

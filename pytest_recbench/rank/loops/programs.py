@@ -20,7 +20,7 @@ from pytest_recbench.rank.loops.surroundings import working_in
 from pytest_recbench.rank.serving import Description, Server
 from pytest_recbench.rank.state import TestState
 from pytest_recbench.records.measurement import Measurement
-from pytest_recbench.settings.vocabulary import validate
+from pytest_recbench.settings.values import command_words
 
 ONLY_A_COMMAND = "this test has a call of recbench.command, and must use no other"
 _READ_BY_TORCH = re.compile(r"(OMP|MKL|NCCL|GLOO|CUDA|(PY)?TORCH)_")
@@ -33,7 +33,11 @@ def run_command(
 ) -> Measurement:
     """Run a line for bash, and measure the processes that train."""
     __tracebackhide__ = True
-    with _surrounded(validate("args", line, "the command"), state, is_command=True):
+    words = command_words(line)
+    for word in words:  # An absolute path would give the old revision today's file.
+        if (moved := imports.on_this_side(path := os.path.expanduser(word))) != path:  # noqa: PTH111
+            line = line.replace(word, moved)
+    with _surrounded(words, state, is_command=True):
         return supervise(line, step_on, description, state)
 
 
@@ -63,7 +67,7 @@ def run_script(
 
     def leave_if(needs_new_processes: bool) -> None:
         __tracebackhide__ = True
-        if needs_new_processes and is_config and is_here:
+        if is_config and is_here and state.world.on_any_rank(needs_new_processes):
             state.link.exchange(NeedsSandbox(command=True))  # It does not return.
 
     with _surrounded(script.arguments, state, is_command=False):

@@ -60,7 +60,7 @@ def run_loop(
         boundaries.watch_pipelines()
 
     handover, stopper = Handover(serve), Stopper()
-    boundaries = Boundaries(step_on or state.usage.settings.step_on, at_boundary)
+    boundaries = Boundaries(step_on, at_boundary)
     state.setup_cost.places.waiting_loop = handover.waiting_frame
     with (
         world.running_loop(state),
@@ -80,8 +80,8 @@ def run_loop(
     if handover.measurement:
         return handover.measurement
     if not boundaries.seen:
-        raise RecbenchError(_no_boundary(name, step_on or state.usage.settings.step_on))
-    raise LoopEndedError(too_few_steps(name, handover.steps), handover.steps)
+        raise RecbenchError(_no_boundary(name, step_on))
+    raise loop_ended(name, handover.steps)
 
 
 def serve_loop(step: Step, ends_with: str | None, server: Server, state: TestState) -> Measurement:
@@ -128,12 +128,14 @@ def _no_boundary(name: str, step_on: StepOn | None) -> str:
     )
 
 
-def too_few_steps(name: str, measured: int) -> str:
-    return (
-        f"{name} ended after about {plural(_STEPS_TO_CHOOSE + measured, 'step')}, which is too "
-        f"few. Let it go on for at least {FEWEST_LOOP_STEPS} on every rank, times its `cycle`, as "
-        "with more epochs"
+def loop_ended(name: str, measured: int) -> RecbenchError:
+    """Return the error for a loop that has ended. One that is long enough will be run again."""
+    steps = _STEPS_TO_CHOOSE + measured
+    text = (
+        f"{name} ended after about {plural(steps, 'step')}, which is too few. Let it go on for at "
+        f"least {FEWEST_LOOP_STEPS} on every rank, times its `cycle`, as with more epochs"
     )
+    return LoopEndedError(text, measured) if steps >= FEWEST_LOOP_STEPS else RecbenchError(text)
 
 
 def iterate_batches(

@@ -26,6 +26,7 @@ _ERROR_LINE = re.compile(
     r"|.*: (?:can't open file|No module named) .*)$",
     re.MULTILINE,
 )
+_SHELLS = ("bash", "dash", "sh", "zsh")
 _FRAMES_SHOWN = 8
 _POLL_INTERVAL = 0.01
 
@@ -37,6 +38,8 @@ class Processes:
         self._folder = folder
         self._earlier = set(psutil.Process().children(recursive=True))
         self._output, self._is_heard = BoundedText(), True
+        self._shells: set[psutil.Process] = set()
+        self._jobs: dict[int, int] = {}
         try:
             self._shell = subprocess.Popen(
                 ["bash", "-c", line],
@@ -63,6 +66,30 @@ class Processes:
         """Return its exit status, unless it or something that it has left behind is going on."""
         status = self._shell.poll()
         return None if status == 0 and self._alive() else status
+
+    def hold_shells(self, pids: Collection[int]) -> None:
+        """Stop the shells above these ranks, which would go on to their next line if a loop ended.
+
+        What a stopped shell has started stays a zombie, and so shows its own exit status.
+        """
+        for pid in set(pids) - self._jobs.keys():
+            ours = set(self._alive())
+            with contextlib.suppress(psutil.Error):
+                rank = psutil.Process(pid)
+                line = [rank, *(one for one in rank.parents() if one in ours)]
+                shells = [one for one in line if Path(one.exe()).name in _SHELLS]
+                self._shells.update(shells)
+                self._jobs[pid] = line[line.index(shells[0]) - 1 if shells else -1].pid
+        _signal(self._shells, signal.SIGSTOP)
+
+    def status_of_job(self, rank: int) -> int | None:
+        """Return the exit status of a rank's outermost launcher below a shell, once it has one."""
+        try:
+            stat = Path(f"/proc/{self._jobs[rank]}/stat").read_bytes()
+        except (KeyError, OSError):
+            return self.status()
+        state, *_, status = stat.rpartition(b")")[2].split()
+        return os.waitstatus_to_exitcode(int(status)) if state == b"Z" else None
 
     def first_error(self) -> str | None:
         """Return the first line of the output that reads like an error. Later ones are echoes."""

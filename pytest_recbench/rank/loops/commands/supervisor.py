@@ -10,7 +10,7 @@ import time
 from collections import defaultdict
 from typing import NoReturn
 
-from pytest_recbench.errors import LoopEndedError, RecbenchError
+from pytest_recbench.errors import RecbenchError
 from pytest_recbench.launcher.process import describe_exit
 from pytest_recbench.protocol.channel import Channel, ChannelError
 from pytest_recbench.protocol.messages import Message, StartFailed, Stop
@@ -18,11 +18,11 @@ from pytest_recbench.rank.loops.boundaries import NAME_THE_STEP
 from pytest_recbench.rank.loops.commands.folder import Folder
 from pytest_recbench.rank.loops.commands.messages import Peers, Training
 from pytest_recbench.rank.loops.commands.processes import Processes
-from pytest_recbench.rank.loops.running import too_few_steps
+from pytest_recbench.rank.loops.running import loop_ended
 from pytest_recbench.rank.tracebacks import Scrubber
 from pytest_recbench.units import name_ranks
 
-_POLL_INTERVAL = 0.25
+_POLL_INTERVAL = 0.1
 _CREDENTIALS = struct.Struct("3i")
 _NEVER_ATTACHED = (
     "No Python process of it has imported torch with recbench attached. It must train on this "
@@ -43,7 +43,7 @@ class Supervisor:
         """Return each rank's `Ready`, once all have ended a step."""
         deadline, size = time.monotonic() + timeout, None
         while len(self._channels) != size:
-            if self._has_caller():
+            if self._has_caller(_POLL_INTERVAL):
                 size = self._admit(timeout) or size
             elif self._folder.refusal.exists():
                 raise RecbenchError(
@@ -60,10 +60,10 @@ class Supervisor:
         self._folder.training.touch()
         return self.ask(Peers(pids=list(self._pids.values())), timeout)
 
-    def _has_caller(self) -> bool:
+    def _has_caller(self, timeout: float) -> bool:
         poller = select.poll()
         poller.register(self._listener, select.POLLIN)
-        return bool(poller.poll(1000 * _POLL_INTERVAL))
+        return bool(poller.poll(1000 * timeout))
 
     def _admit(self, timeout: float) -> int | None:
         """Take a new connection. Returns the world size that it gives."""
@@ -78,15 +78,18 @@ class Supervisor:
         except ChannelError:
             return None  # Its death will end the command.
         assert isinstance(hello, Training)
-        if hello.rank in self._channels:
+        if hello.rank in self._channels or self._folder.training.exists():
             raise RecbenchError(
-                f"two processes of the command train as rank {hello.rank}. It must run one job"
+                "the command trains in processes that share no process group. It must run one job"
             )
         self._channels[hello.rank], self._pids[hello.rank] = channel, pid
         return hello.world_size
 
     def ask(self, command: Message, timeout: float) -> list[Message]:
         """Return each rank's reply, in the order of the ranks."""
+        if self._has_caller(0):
+            self._admit(timeout)  # It is one too many.
+        self._processes.hold_shells(self._pids.values())  # Also after this side was paused.
         deadline, replies = time.monotonic() + timeout, dict[int, Message]()
         waiting = {channel.fileno(): rank for rank, channel in self._channels.items()}
         poller = select.poll()
@@ -121,15 +124,16 @@ class Supervisor:
             channel.close()
 
     def _explain_loss(self, rank: int, deadline: float) -> NoReturn:
-        """A rank has gone. Its loop has ended if the command succeeds, or goes on to another."""
+        """Raise for a rank that has gone. If its job succeeds, its loop has merely ended."""
         self.close()
-        while (status := self._processes.status()) is None and not self._has_caller():
+        while (status := self._processes.status_of_job(self._pids[rank])) is None:
             if time.monotonic() > deadline:
-                self._hang(f"rank {rank} has ended, and the command has not")
+                self._hang(f"rank {rank} has ended, and what started it has not")
+            time.sleep(_POLL_INTERVAL)
         if status:
             self._fail(f"rank {rank} has ended, and the command {describe_exit(status)}")
         steps = int.from_bytes(self._folder.steps(self._pids[rank]).read_bytes(), sys.byteorder)
-        raise LoopEndedError(too_few_steps("the command's loop", steps), steps)
+        raise loop_ended("the command's loop", steps)
 
     def _why_no_step(self) -> str:
         if not any(self._folder.path.glob("stack*")):

@@ -11,7 +11,7 @@ import torch
 
 import pytest_recbench
 
-PAUSE = 0.002
+PAUSE = float(os.environ.get("PAUSE", "0.002"))
 Path("checkpoint").write_text("new")
 if folder := os.environ.get("PIDS"):
     Path(folder, f"{os.getpid()}.pid").touch()
