@@ -95,6 +95,12 @@ def test_a_counter_that_differs_between_launches_has_one_value_from_each():
     assert result(entry(**new), entry(flops=1000)).verdict == "inconclusive"
 
 
+def test_a_leak_fails_although_it_jitters_in_one_of_two_launches():
+    name, launches = "child_retained_bytes", [(102, 102, 103), (116, 102, 103)]
+    counts = [[{name: RankCount(passes=[{"": 1000 * n} for n in one])}] for one in launches]
+    assert result(entry(**counter_readings(counts)), entry(**{name: 0})).failing == [name]
+
+
 def counted_as_a_trial_does(draw, old, **rules):
     def count(steps):
         launches.append([{"flops": RankCount(passes=[{"": draw()} for _ in range(steps)])}])

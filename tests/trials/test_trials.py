@@ -74,9 +74,11 @@ class TestEveryMode:
 
 
 @pytest.mark.parametrize("mode", [live, sequential])
-def test_one_run_is_never_enough(machine, mode):
-    found = mode(SimulatedSide(machine, STEP), SimulatedSide(machine, STEP), tolerance=5.0)
-    assert (found.verdict, len(found.timing.runs)) == ("unchanged", 2)
+@pytest.mark.parametrize(("factor", "ending"), [(1, ("unchanged", 1)), (3, ("regressed", 2))])
+def test_one_run_can_clear_a_change_and_cannot_fail_it(machine, mode, factor, ending):
+    sides = SimulatedSide(machine, STEP), SimulatedSide(machine, factor * STEP)
+    found = mode(*sides, tolerance=0.5)
+    assert (found.verdict, len(found.timing.runs)) == ending
 
 
 def test_code_that_the_benchmark_does_not_read_is_not_timed(monkeypatch):
