@@ -72,13 +72,16 @@ def plain_copy():
     return link.makefile("rw")
 
 def in_turns(launch, blocks, steps, stride, time=Launch.time):
-    print(blocks * steps, file=plain_copy(), flush=True)
-    with open("own", "a") as file:
-        file.write(plain_copy().readline())
     with open("block", "w") as file:
         print(steps, file=file)
-    launch.run(launch.ready.cycle)
-    return time(launch, blocks, steps, stride)
+    spent = 0
+    for _ in range(0, blocks, 2):
+        print(2 * steps, file=plain_copy(), flush=True)
+        with open("own", "a") as file:
+            file.write(plain_copy().readline())
+        launch.run(launch.ready.cycle)
+        spent += time(launch, 2, steps, stride)
+    return spent
 
 Launch.time = in_turns
 """
