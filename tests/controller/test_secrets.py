@@ -94,6 +94,14 @@ def test_a_script_that_fails_on_either_side(planted):
     assert_none_leaked(planted)
 
 
+def test_a_command_that_loads_a_credential_and_fails(planted):
+    planted.write("train.py", SCRIPT.format(fails=True))
+    planted.write("bench_train.yaml", "command: python train.py --epochs 3")
+    run = planted.run(*OUTPUTS, "bench_train.yaml", "--recbench-gate=counters")
+    assert "3 postgres://me:***@db/clicks ***" in run.text
+    assert SECRETS["loaded"] not in run.text + planted.read("junit.xml")
+
+
 def test_locals_and_asserted_values_reach_the_terminal_alone(planted):
     planted.write("test_it.py", TESTS.replace(" or not {}", ""))
     options = [one for one in OUTPUTS if "debug" not in one]

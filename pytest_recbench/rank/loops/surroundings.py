@@ -80,19 +80,24 @@ def working_in(folder: Path | None, variables: Mapping[str, str | None]) -> Iter
         raise RecbenchError(
             f"cwd: there is no folder {folder}. It is relative to the file that names it"
         )
-    before = Path.cwd()
-    with mock.patch.dict(os.environ):
-        if os.environ.get(OUR_THREADS_VARIABLE) in variables:
-            del os.environ[OUR_THREADS_VARIABLE]
-        for name, value in variables.items():
-            os.environ.pop(name, None)
-            os.environ.update({} if value is None else {name: value})
-        os.chdir(folder or before)
-        try:
-            yield
-        finally:
-            with contextlib.suppress(OSError):
-                os.chdir(before)
+    if os.environ.get(OUR_THREADS_VARIABLE) in variables:
+        variables = {**variables, OUR_THREADS_VARIABLE: None}
+    # What the script itself sets must stay, since credentials are looked for when the test ends.
+    before, earlier = Path.cwd(), {name: os.environ.get(name) for name in variables}
+    _set_variables(variables)
+    os.chdir(folder or before)
+    try:
+        yield
+    finally:
+        _set_variables(earlier)
+        with contextlib.suppress(OSError):
+            os.chdir(before)
+
+
+def _set_variables(variables: Mapping[str, str | None]) -> None:
+    for name, value in variables.items():
+        os.environ.pop(name, None)
+        os.environ.update({} if value is None else {name: value})
 
 
 @contextlib.contextmanager

@@ -33,6 +33,11 @@ class Folder:
         return self.path / "training"
 
     @property
+    def credentials(self) -> Path:
+        """Holds those that the command has put into variables, as NAME=value and a zero byte."""
+        return self.path / "credentials"
+
+    @property
     def store(self) -> Path:
         return self.path / "store"
 

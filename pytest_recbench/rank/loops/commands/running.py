@@ -1,11 +1,13 @@
 """Running a command for as many steps as the controller wants, and no further."""
 
 import contextlib
+import os
 import secrets
 import socket
 import sys
 from pathlib import Path
 
+from pytest_recbench import redaction
 from pytest_recbench.protocol.channel import decode, encode
 from pytest_recbench.protocol.measuring import Finish, Ready, Relay, Relayed
 from pytest_recbench.rank.loops.commands.folder import Folder
@@ -47,6 +49,7 @@ def supervise(
         listener.listen(socket.SOMAXCONN)
         processes = Processes(line, Path.cwd(), folder)
         supervisor = Supervisor(processes, listener, folder)
+        ending.callback(_learn_credentials, folder)
         ending.callback(supervisor.close)
         ending.callback(processes.end)
         replies = supervisor.await_ranks(state.usage.settings.timeout)
@@ -66,8 +69,14 @@ def supervise(
             replies = supervisor.ask(decode(command.command), command.timeout)
 
 
+def _learn_credentials(folder: Folder) -> None:
+    redaction.learn_arguments(os.fsdecode(folder.credentials.read_bytes()).split("\0"))
+    folder.credentials.unlink()
+
+
 def _prepare(folder: Folder, assignment: Assignment) -> Folder:
-    folder.path.mkdir()
+    folder.path.mkdir(mode=0o700)
+    folder.credentials.touch(mode=0o600)
     (folder.path / _STARTUP.name).symlink_to(_STARTUP)
     folder.assignment.write_text(assignment.model_dump_json(), encoding="utf-8")
     if redirect := assignment.job.redirect:

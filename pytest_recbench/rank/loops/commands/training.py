@@ -9,10 +9,11 @@ import socket
 import sys
 import traceback
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch.distributed as dist
 
+from pytest_recbench import redaction
 from pytest_recbench.errors import RecbenchError
 from pytest_recbench.launcher.process import STACK_SIGNAL
 from pytest_recbench.protocol import messages
@@ -51,6 +52,7 @@ class TrainingProcess:
     def watch(self) -> None:
         """Put the hooks in place, for as long as the process lives."""
         self._show_stack_on_request()
+        self._pass_credentials_on()
         ports.move_stores(self._folder)
         origins.watch()
         if self._given.job.watches_files:
@@ -61,6 +63,24 @@ class TrainingProcess:
         self._until_first_step.enter_context(
             surroundings.watching_imports(self._cost, self._boundaries.watch_pipelines)
         )
+
+    def _pass_credentials_on(self) -> None:
+        """Tell the supervisor of those that a wrapper has set, and that this process will set."""
+        plain = os.putenv
+
+        def note(name: str | bytes, value: str | bytes) -> None:
+            word = f"{os.fsdecode(name)}={os.fsdecode(value)}"
+            if redaction.masked_arguments([word]) != [word]:
+                with contextlib.suppress(OSError), self._folder.credentials.open("ab") as file:
+                    file.write(os.fsencode(word) + b"\0")
+
+        def putenv(name: Any, value: Any, /) -> None:
+            plain(name, value)
+            note(name, value)
+
+        for name, value in os.environ.items():
+            note(name, value)
+        os.putenv = putenv
 
     def _show_stack_on_request(self) -> None:
         file = os.open(self._folder.stack(os.getpid()), os.O_WRONLY | os.O_CREAT)
