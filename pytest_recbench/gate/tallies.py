@@ -62,8 +62,8 @@ def _agree(metric: Metric, values: Sequence[float]) -> bool:
 def _reading(metric: Metric, launches: Sequence[_Ranks]) -> Reading:
     if metric.jitters:  # A steady launch shows that the scatter of one as long was only jitter.
         passes = max(len(ranks[0].passes) for ranks in launches)
-        steady = [one for one in launches if len(one[0].passes) == passes]
-        launches = [one for one in steady if _agree(metric, _series(one))] or launches
+        full_length = [one for one in launches if len(one[0].passes) == passes]
+        launches = [one for one in full_length if _agree(metric, _series(one))] or launches
     # A launch that looks constant may only have missed a rare branch.
     varying = [ranks for ranks in launches if not _agree(metric, _series(ranks))]
     longest = max(varying or launches, key=lambda ranks: len(ranks[0].passes))

@@ -52,7 +52,9 @@ def run_script(
     __tracebackhide__ = True
     job, env = state.sandbox.job, state.usage.settings.env or {}
     is_config = state.setup_cost.test_file.suffix != ".py"
-    is_here = job.sandbox.command or (job.world == WorldSpec() and _hosts() == 1)
+    is_here = job.sandbox.command or (
+        job.world == WorldSpec() and state.world.platform().hosts == 1
+    )
     early = next(filter(_READ_AT_THE_START.match, env), None)
     if early or (is_config and job.sandbox.command):
         if not (is_here and isinstance(step_on, str | None) and description.model is None):
@@ -81,10 +83,6 @@ def run_script(
             at_first_step=lambda: leave_if(_read_by_torch() != before),
             at_own_group=lambda: leave_if(True),
         )
-
-
-def _hosts() -> int:
-    return int(os.environ.get("GROUP_WORLD_SIZE", 1))
 
 
 def _read_by_torch() -> Mapping[str, str]:
