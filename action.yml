@@ -105,6 +105,10 @@ runs:
         summary="$RUNNER_TEMP/recbench-$NAME/summary.md"
         [ -f "$summary" ] || exit 0
         cat "$summary" >> "$GITHUB_STEP_SUMMARY"
+        results="$RUNNER_TEMP/recbench-$NAME/results.json"
+        if [ -f "$results" ]; then
+          python -m pytest_recbench report "$results" --annotations || echo "::warning::No lines were marked."
+        fi
         if [ "$COMMENT" = true ] && [ -n "$PULL_REQUEST" ]; then
           # If the project failed to install, that is to be said too.
           python -m pytest_recbench --version || python -m pip install "${PLUGIN:-$GITHUB_ACTION_PATH}" || true

@@ -15,6 +15,12 @@ NOT_IN_SHALLOW_CLONE = (
 )
 _TIMEOUT = 600.0
 _SUBMODULE, _LINK = "160000", "120000"
+_LARGEST_TEXT = 2**20
+"""A diff takes a file of more bytes for binary."""
+_SETTINGS = (
+    *("core.sparseCheckout=false", "core.splitIndex=false", "core.fsmonitor=false"),
+    *("core.quotePath=false", f"core.bigFileThreshold={_LARGEST_TEXT}"),
+)
 
 
 def _git(folder: Path, *arguments: str, index: Path | None = None) -> str:
@@ -24,8 +30,7 @@ def _git(folder: Path, *arguments: str, index: Path | None = None) -> str:
     environment |= {"GIT_OPTIONAL_LOCKS": "0", "GIT_TERMINAL_PROMPT": "0"}
     if index:
         environment["GIT_INDEX_FILE"] = str(index)
-    overrides = ["core.sparseCheckout=false", "core.splitIndex=false", "core.fsmonitor=false"]
-    command = ["git", *(word for setting in overrides for word in ("-c", setting)), *arguments]
+    command = ["git", *(word for setting in _SETTINGS for word in ("-c", setting)), *arguments]
     try:
         done = subprocess.run(
             command,
@@ -152,6 +157,43 @@ def differences(root: Path, old: str, new: str | None) -> tuple[list[str], list[
         [name for status, name in changes if status == "D"],
         list(filter(None, others.split("\0"))),
     )
+
+
+@dataclass(frozen=True)
+class FileChange:
+    path: str
+    old_path: str
+    lines: Sequence[str] = ()
+    """All of them, each after ` `, `-` or `+`. There are none if it changes only as a whole."""
+
+
+def file_changes(root: Path, old: str, new: str | None) -> list[FileChange]:
+    """List the tracked files whose contents `new`, or else the working tree, has changed."""
+    diff = ["diff", "--find-renames", "--no-relative", "--ignore-submodules=none", "--no-color"]
+    ends = [old, *filter(None, [new]), "--"]
+    plain = ("--no-ext-diff", "--no-textconv", "--src-prefix=a/", "--dst-prefix=b/")
+    text = _git(root, *diff, *plain, "--diff-filter=MR", f"--unified={_LARGEST_TEXT}", *ends)
+    patches = dict(one.partition("\n")[::2] for one in f"\n{text}".split("\ndiff --git ")[1:])
+    fields, found = iter(_git(root, *diff, "--raw", "-z", *ends).split("\0")), []
+    while status := next(fields, ""):
+        was = next(fields)
+        path = next(fields) if status.split()[-1].startswith("R") else was
+        patch = patches.get(f"a/{was} b/{path}", "") if status.startswith(":100") else ""
+        body = patch.partition("\n@@")[2].split("\n")[1:]
+        if not status.endswith("R100"):
+            found.append(FileChange(path, was, [one for one in body if not one.startswith("\\")]))
+    return found
+
+
+def tracks(root: Path, folder: Path) -> bool:
+    """Tell whether any commit up to HEAD has a file in the folder."""
+    path = f":(literal){folder.relative_to(root)}"
+    return bool(_git(root, "rev-list", "-1", "--ignore-missing", "HEAD", "--", path))
+
+
+def tracked(root: Path) -> list[str]:
+    """List the files in the index, also within submodules."""
+    return list(filter(None, _git(root, "ls-files", "-z", "--recurse-submodules").split("\0")))
 
 
 def export(root: Path, commit: str, target: Path) -> None:

@@ -97,6 +97,12 @@ next_graph_node: Callable[[], int] = torch._C._autograd._get_sequence_nr
 """The number that autograd will give to the next node that this thread adds to a graph."""
 
 
+def running_graph_node() -> int | None:
+    """The number of the node that this thread is running, in a backward pass."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else int(node._sequence_nr())
+
+
 def graph_node_of(tensor: torch.Tensor) -> int | None:
     """The number of the node that made a tensor. None for a view, where asking can raise."""
     if tensor._is_view() or tensor.grad_fn is None:

@@ -13,9 +13,11 @@ from pytest_recbench.records.baselines import metric_of
 from pytest_recbench.records.files import read_file
 from pytest_recbench.records.metrics import METRICS
 from pytest_recbench.records.results import BenchmarkResult, MetricResult, Report
+from pytest_recbench.report import culprits
 from pytest_recbench.report.wording import movement, printable
 from pytest_recbench.settings.vocabulary import validate
 
+_HUNK_LINES = 20
 _NO_BYTECODE = {"PYTHONDONTWRITEBYTECODE": "1"}
 
 
@@ -34,11 +36,12 @@ class _Pairs:
             f"--recbench-set=tolerance={{{json.dumps(self.metric)}: {100 * tolerance:.6f}%}}",
         ]
 
-    def run(self, old: str, new: str) -> list[BenchmarkResult]:
+    def run(self, old: str, new: str, search: str = "off") -> list[BenchmarkResult]:
         report = self._scratch / "report.json"
         report.unlink(missing_ok=True)
         command = [sys.executable, "-m", "pytest", *self._arguments]
         command += [f"--recbench-against={old}", f"--recbench-revision={new}"]
+        command += [f"--recbench-culprits={search}"]
         command += [f"--recbench-json={report}", f"--recbench-set=gate={self.metric}"]
         if self.metric in METRICS and METRICS[self.metric].exact:
             command.append("--recbench-gate=counters")
@@ -106,7 +109,8 @@ def _search(commits: list[tuple[str, str]], pairs: _Pairs) -> int:
 
     low, high = first_bad(len(commits), is_bad)
     # Afresh, since one wrong answer along the way would have led to an innocent commit.
-    final = pairs.run(commits[low][0], commits[high][0]) if high - low < last else [worst]
+    _say(f"confirming {name(high)}, and undoing its hunks")
+    final = pairs.run(commits[low][0], commits[high][0], search="unbounded")
     if not final or reading(final[0]).verdict != "regressed":
         seen = movement(pairs.metric, reading(final[0])) if final else "no result"
         _say(f"\nThe search ended at {name(high)}, which a fresh pair did not confirm: {seen}.")
@@ -117,7 +121,8 @@ def _search(commits: list[tuple[str, str]], pairs: _Pairs) -> int:
         _say("\n".join(f"  {name(index)}" for index in range(low + 1, high + 1)))
     else:
         _say(f"\nThe first bad commit is {name(high)}")
-    _say("\n  ".join([f"  {movement(pairs.metric, reading(final[0]))}", *final[0].diagnosis]))
+    lines = [movement(pairs.metric, reading(final[0])), *culprits.described(final[0], _HUNK_LINES)]
+    _say("\n".join(f"  {line}" for line in [*lines, *final[0].diagnosis]))
     return int(high - low > 1)
 
 

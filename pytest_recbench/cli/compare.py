@@ -19,7 +19,7 @@ from pytest_recbench.records.results import BASELINES, Observations, Report
 from pytest_recbench.records.store import nearest
 from pytest_recbench.settings.vocabulary import validate
 
-_OF_THE_RUN = {"notes", "diagnosis", "not_timed", "timed_against"}
+_OF_THE_RUN = {"notes", "diagnosis", "culprits", "search", "not_timed", "timed_against"}
 Source = Report | list[BaselineFile]
 
 

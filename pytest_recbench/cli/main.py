@@ -115,8 +115,14 @@ def _parser() -> argparse.ArgumentParser:
     for form in FORMS:
         sub.add_argument(f"--{form}", metavar="PATH", type=_path, help="where to write it")
     sub.add_argument("--history", metavar="DIR", type=_path, help="earlier runs, for the page")
+    sub.add_argument("--annotations", action="store_true", help="mark culprits, in GitHub Actions")
     sub.set_defaults(
-        run=lambda args: report.run(args.sources, {f: vars(args)[f] for f in FORMS}, args.history)
+        run=lambda args: report.run(
+            args.sources,
+            {f: vars(args)[f] for f in FORMS},
+            args.history,
+            annotations=args.annotations,
+        )
     )
 
     sub = commands.add_parser("history", help="find steps and drift in earlier runs")

@@ -1,5 +1,6 @@
 """`recbench report`."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,12 +11,14 @@ from pytest_recbench.errors import RecbenchError
 from pytest_recbench.gate.series import read_history
 from pytest_recbench.records.files import read_file, write_text
 from pytest_recbench.records.results import Report
-from pytest_recbench.report import breakdown, outputs
+from pytest_recbench.report import breakdown, culprits, outputs
 from pytest_recbench.report.html import profile_page
 from pytest_recbench.report.wording import printable
 
 
-def run(sources: Sequence[Path], targets: Mapping[str, Any], history: Path | None) -> int:
+def run(
+    sources: Sequence[Path], targets: Mapping[str, Any], history: Path | None, *, annotations: bool
+) -> int:
     wanted = {form: path for form, path in targets.items() if path}
     if clash := {path.resolve() for path in wanted.values()} & {s.resolve() for s in sources}:
         raise RecbenchError(f"{clash.pop()} is being read; write the report elsewhere")
@@ -28,10 +31,12 @@ def run(sources: Sequence[Path], targets: Mapping[str, Any], history: Path | Non
         past = read_history([history]) if history else {}
         for form, path in wanted.items():
             outputs.write(form, path, report, past)
-        if not wanted:
+        if annotations:
+            sys.stdout.writelines(f"{line}\n" for line in culprits.annotations(report))
+        elif not wanted:
             print_report(report)
     else:
-        if history or wanted.keys() - {"html"}:
+        if history or annotations or wanted.keys() - {"html"}:
             raise RecbenchError("profiler traces have no verdicts or history; use --html alone")
         profile, numbers = profile_of_traces(sources)
         print(printable("\n".join(breakdown.render(profile, numbers))))

@@ -4,6 +4,7 @@ import os
 import secrets
 import sys
 import time
+from collections.abc import Collection, Sequence
 from functools import cached_property, partial
 from importlib import util
 from pathlib import Path
@@ -25,10 +26,12 @@ from pytest_recbench.controller.run_options import RunOptions
 from pytest_recbench.controller.terminal import Terminal
 from pytest_recbench.controller.timesheet import Timesheet
 from pytest_recbench.controller.transcript import Transcript
+from pytest_recbench.controller.trials.reference import Changes
+from pytest_recbench.diagnosis.hunks import Hunk
 from pytest_recbench.ids import file_of
 from pytest_recbench.protocol.handshake import read_secret
 from pytest_recbench.protocol.host_messages import Admitted
-from pytest_recbench.protocol.launching import CurrentTests, Job, Runtime
+from pytest_recbench.protocol.launching import CurrentTests, Job, Revert, Runtime, Undo
 from pytest_recbench.protocol.paths import in_project
 from pytest_recbench.records.device_types import DEVICE_TYPES, DeviceKind
 from pytest_recbench.units import name_ranks
@@ -70,6 +73,15 @@ def _folder_name() -> str:
     return f"recbench-{secrets.token_hex(6)}"
 
 
+def as_revert(hunk: Hunk) -> Revert:
+    return Revert(
+        path=hunk.path,
+        old_path=hunk.old_path,
+        lines=None if hunk.is_whole_file else (hunk.start, hunk.start + len(hunk.added)),
+        old_lines=(hunk.old_start, hunk.old_start + len(hunk.removed)),
+    )
+
+
 class RankManager:
     """Knows how to start ranks for this run: on which hosts, in which Python, with which job.
 
@@ -98,7 +110,7 @@ class RankManager:
         self._references: dict[tuple[str, CurrentTests], Side] = {}
         pairing = options.pairing
         self._checks_out = bool(pairing and pairing.revision) or (
-            options.baselines_in_git and not options.policy.updating
+            options.in_git and not options.policy.updating
         )
 
     def expect(self, timeouts: dict[pytest.Item, float], modules: list[str]) -> None:
@@ -155,6 +167,21 @@ class RankManager:
             self._references[other].stop()
         return self._references[key]
 
+    def copy_side(self, changes: Changes, ids: Sequence[str], undone: Collection[Hunk]) -> Side:
+        """Return a side that runs these tests in a private copy of the candidate, less some hunks.
+
+        The other sides' ranks end, which frees their devices.
+        """
+        self.side.stop()
+        for side in self._references.values():
+            side.stop()
+        job, files = self._job(), set(map(file_of, ids))
+        job.files = {id_: path for id_, path in self._reference_files.items() if id_ in files}
+        job.revision, job.reference = changes.commit, _folder_name()
+        job.undo = Undo(candidate=changes.candidate, reverts=tuple(map(as_revert, undone)))
+        job.no_terminal = "this is a copy of the code, with hunks undone"
+        return self._new_side(None, job, Transcript(self._config, self._progress, control="a copy"))
+
     def surveyor(self, paths: list[Path]) -> Side:
         """Return a side like the reference, which collects these paths and not only our files."""
         job, pairing = self._job(), self._options.pairing
@@ -198,7 +225,7 @@ class RankManager:
             current_tests=self.current_tests,
             shared_folder=self.pool.shared_folder,
             timed=self._options.policy.mode != "counters",
-            watches_files=self._options.baselines_in_git or self._options.pairing is not None,
+            watches_files=self._options.in_git or self._options.pairing is not None,
             checks_out=self._checks_out,
             no_terminal=self.terminal.why_absent(),
         )

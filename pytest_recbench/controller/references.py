@@ -32,6 +32,7 @@ class References:
         self._root = options.project
         self._changes = cache(self._find_changes)
         self._history = cache(partial(git.history, self._root))
+        self._resolve = cache(partial(git.resolve, self._root))
         self._moves = cache(partial(git.moved_json_files, self._root))
         self._entries = cache(self._read_entries)
 
@@ -65,17 +66,16 @@ class References:
         )
 
     def _of_baseline(self, test_id: str, found: Baseline) -> Reference | NoReference:
-        if not self._options.baselines_in_git:
+        if not self._options.in_git:
             return NoReference()
         path = next(
             path
             for path, file in self._files.items()
             if (file.kind, file.platform) == ("counters", found.platform)
         )
-        if not path.is_relative_to(self._root):
-            return NoReference()
-        if not (last := self._last_change(path, found.entry, "HEAD")):
-            return NoReference()
+        is_inside = path.is_relative_to(self._root)
+        if not (last := is_inside and self._last_change(path, found.entry, "HEAD")):
+            return self._as_recorded(found.entry)
         commit, entries = last
         if commit.is_cut_off:
             return NoReference(f"the baseline's commit {git.NOT_IN_SHALLOW_CLONE}")
@@ -83,6 +83,14 @@ class References:
         ids = [id_ for id_, entry in entries.items() if entry == found.entry]
         (then,) = difflib.get_close_matches(test_id, ids, n=1, cutoff=0)
         return self._with_id(self._reference(commit.id[:12], commit.id, None, CurrentTests()), then)
+
+    def _as_recorded(self, entry: Entry) -> NoReference:
+        """An uncommitted baseline names the commit that was checked out when it was taken."""
+        try:
+            commit = self._resolve((entry.commit or "").removesuffix("-dirty"))
+        except RecbenchError:
+            return NoReference()
+        return NoReference(changes=partial(self._changes, commit, CurrentTests()))
 
     def _last_change(
         self, path: Path, entry: Entry, start: str
@@ -105,9 +113,9 @@ class References:
     def _reference(
         self, name: str, commit: str | None, python: str | None, tests: CurrentTests
     ) -> Reference:
-        changes = partial(self._changes, commit, tests) if commit and not python else None
+        changes = partial(self._changes, commit, tests) if commit else None
         side = partial(self._ranks.reference_side, name, commit, python, tests)
-        return Reference(name, side, changes)
+        return Reference(name, side, changes, is_other_python=bool(python))
 
     @cached_property
     def _files(self) -> dict[Path, BaselineFile]:
@@ -133,4 +141,4 @@ class References:
             }
 
         found = git.differences(self._root, commit, self._options.revision)
-        return Changes(self._root, *map(relevant, found))
+        return Changes(self._root, commit, self._options.revision, *map(relevant, found))

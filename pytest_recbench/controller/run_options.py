@@ -50,8 +50,10 @@ class RunOptions:
     """The folder of the code under test: the repository, in a run that may check a commit out."""
     in_repository: bool
     """Whether the baseline folder is within a git repository."""
-    baselines_in_git: bool
-    """Whether it has been committed, so that benchmarks can be timed against that code."""
+    in_git: bool
+    """Whether the tests have a history there, so that earlier code can be run."""
+    culprits: str
+    """How far to search for them: `off`, `bounded` or `unbounded`."""
     revision: str | None
     """The commit that stands in for the working tree, in a bisection."""
     one_at_a_time: bool
@@ -94,17 +96,17 @@ def read_options(config: pytest.Config) -> RunOptions:
         if revision.commit != git.resolve(revision.repository, name):
             notes.append(f"{name} has moved on, so its merge base {revision.commit[:12]} was run")
     repository = None if pairing else _repository_of(config.rootpath, baselines)
-    is_timed = option.recbench_gate != "counters" and not under_xdist
-    has_use = (is_timed or option.recbench_update) and not option.recbench_simulate
-    committed = bool(repository and has_use and git.history(repository, baselines.resolve()))
-    project = repository if repository and committed else config.rootpath
+    has_use = baselines.is_dir() and not option.recbench_simulate
+    in_git = bool(repository and has_use and git.tracks(repository, config.rootpath.resolve()))
+    project = repository if repository and in_git else config.rootpath
     if pairing and pairing.revision:
         project = pairing.revision.repository
     return RunOptions(
         trial=SimulatedTrial if option.recbench_simulate else MeasuredTrial,
         project=project,
         in_repository=repository is not None,
-        baselines_in_git=committed,
+        in_git=in_git,
+        culprits=option.recbench_culprits or "bounded",
         revision=option.recbench_revision,
         one_at_a_time=option.recbench_pairing == "sequential",
         devices=_devices(config),

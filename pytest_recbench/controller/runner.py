@@ -1,5 +1,6 @@
 """Measuring one benchmark in the way that this run asks for, and gating it."""
 
+import math
 import os
 import shlex
 from collections.abc import Collection
@@ -137,6 +138,9 @@ class BenchmarkRunner:
             ),
             budget=settings.budget,
             progress=self._progress.set,
+            search_budget=math.inf if run.culprits == "unbounded" else settings.budget,
+            copy_side=None if run.culprits == "off" else self._ranks.copy_side,
+            root=self._config.rootpath.resolve(),
             commit=self._commit,
             baselines=self.baselines,
             in_repository=run.in_repository,

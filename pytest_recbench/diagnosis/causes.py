@@ -1,20 +1,19 @@
-"""Why a benchmark regressed, in a few lines, the likeliest cause first."""
+"""Where a regression shows, in a few lines. They also rank the hunks that may have caused it."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 
 from pytest_recbench.diagnosis.contributors import Change, changes, is_layer, is_optimizer
 from pytest_recbench.diagnosis.labels import OTHER
-from pytest_recbench.diagnosis.sites import CountedCause, counted_causes, largest_holders
+from pytest_recbench.diagnosis.sites import Symptom, changed_shape, counted_causes
 from pytest_recbench.diagnosis.stated import Clues, slowdown, stated_causes, waits_for_data
 from pytest_recbench.gate.comparison import Comparison
 from pytest_recbench.gate.differences import version_changes
 from pytest_recbench.records.baselines import Entry
-from pytest_recbench.records.metrics import PEAK
+from pytest_recbench.records.counts import Line
 from pytest_recbench.records.profiles import Activity, Profile
 from pytest_recbench.records.results import MetricResult
 from pytest_recbench.stack import LIBRARIES
-from pytest_recbench.units import percent, quantity
+from pytest_recbench.units import quantity
 
 _SHOWN = 3
 _LEAST_GROWTH = 0.25
@@ -22,91 +21,63 @@ _LEAST_GROWTH = 0.25
 _LEAST_OF_STEP = 0.02
 _LEAST_SHARE = 0.15
 _LEAST_EXPLAINED = 0.3
-_PACE_WORTH_A_WORD = 0.1
-_MOST = 0.5
-"""Beside a cause that slows everything, such as more threads, only so large a share is told."""
-_NO_CAUSE = "The evidence names no cause"
 
 
-def diagnose(comparison: Comparison, clues: Clues) -> list[str]:
-    """Nothing unless something regressed. Proven causes come before those read from profiles."""
+def diagnose(comparison: Comparison, clues: Clues) -> list[Symptom]:
+    """Say where a regression shows. What was counted comes before what profiles suggest."""
     metrics, new = comparison.metrics, comparison.current
     regressed = {name for name, m in metrics.items() if m.gated and m.verdict == "regressed"}
     # Nothing that is known of a step explains a figure that the test records itself.
     if all(metrics[name].recorded for name in regressed):
         return []
-    lines = []
+    found = []
     if "plan" in regressed:
         moved = metrics["plan"].detail
         others = ", among others" if len(moved) > 1 else ""
-        lines.append(f"the sharding plan changed: {moved[0]}{others}")
+        found.append(Symptom(f"the sharding plan changed: {moved[0]}{others}"))
     counters = comparison.baselines.get("counters")
-    timings = comparison.timing.reference or comparison.baselines.get("timings")
     counted = counted_causes(counters.entry, metrics) if counters else []
-    counted = [_with_phase(cause, new.profile) if new.profile else cause for cause in counted]
-    context = largest_holders(metrics[PEAK]) if PEAK in regressed else []
+    if counters and counted and (shape := changed_shape(counters.entry, new)):
+        counted[0].figures.append(shape.what)
+        counted += [shape] if shape.line not in [one.line for one in counted] else []
+    timings = comparison.timing.reference or comparison.baselines.get("timings")
     if not (timings and "step_time" in metrics and metrics["step_time"].baseline is not None):
-        return [*lines, *map(str, counted), *context]
-
+        return [*found, *counted]
     old = timings.entry
-    lines += stated_causes(timings, new, metrics, clues)
-    context += [f"upgraded: {one}" for one in version_changes(old, new, (*LIBRARIES, "python"))]
-    if not (old.profile and new.profile):
-        lines += map(str, counted)
-        return [*lines, *context]
-
-    found = changes(old.profile, new.profile)
-    # A count can end a run before its timing is sure, and small shares of that timing are noise.
-    interval = metrics["step_time"].interval
-    unsure = bool(counted and interval and interval[0] <= 0)
-    timed = _timed_causes(found, old, metrics, counted, explained=bool(lines) or unsure)
-    lines += [*map(str, counted), *timed]
-    if "peak_memory" in regressed and not lines:
-        lines += _memory_causes(found, old.profile, new.profile, metrics["peak_memory"])
-    if timed:
-        lines += _straggler(old.profile, new.profile, lines)
-    context += _state_changes(old.profile, new.profile)
-    pace = found[0].pace - 1 if found else 0.0
-    if pace > _PACE_WORTH_A_WORD and not lines:
-        context.append(f"the typical activity takes {percent(pace)}, as on a slower machine")
-    return [*(lines or [f"{_NO_CAUSE} in the step: no part of it stands out"]), *context]
+    found += stated_causes(timings, new, metrics, clues)
+    context = [f"upgraded: {one}" for one in version_changes(old, new, (*LIBRARIES, "python"))]
+    profiled = []
+    if old.profile and new.profile:
+        profiled = _profiled(changes(old.profile, new.profile), old, metrics, counted)
+        context += _state_changes(old.profile, new.profile)
+    return [*found, *counted, *profiled, *map(Symptom, context)]
 
 
-def _with_phase(cause: CountedCause, profile: Profile) -> CountedCause:
-    phases = {activity.phase for activity in profile.breakdown if activity.place == cause.place}
-    if len(phases) != 1 or OTHER in phases or ": " in cause.what:
-        return cause
-    return replace(cause, what=f"{cause.what} in {phases.pop()}")
-
-
-def _timed_causes(
+def _profiled(
     found: Sequence[Change],
     old: Entry,
     metrics: Mapping[str, MetricResult],
-    counted: Sequence[CountedCause],
-    *,
-    explained: bool,
-) -> list[str]:
-    """A cause that a counter has named already gets its time added there."""
+    counted: Sequence[Symptom],
+) -> list[Symptom]:
+    """Return the activities that grew. One whose line a counter has named gets its time there."""
     assert old.profile is not None
-    measured = slowdown(metrics["step_time"])
-    if not measured:
+    if not (measured := slowdown(metrics["step_time"])):
         return []
     grown = _slower(found, old.profile, measured)
     # Profiling slows a step down, so the profile gives the shares, and the clock gives the time.
     total = max(measured, sum(change.growth("seconds") for change in grown))
-    lines: list[str] = []
+    symptoms: list[Symptom] = []
     for change in grown[:_SHOWN]:
-        share = change.growth("seconds") / total
+        share, line = change.growth("seconds") / total, _line_of(change.leading)
         figure = f"+{quantity(share * measured, 's')}, {share:.0%} of the slowdown"
-        if same := [cause for cause in counted if cause.place == change.leading.place]:
+        if same := [one for one in counted if line and one.line == line]:
             if "of the slowdown" not in "".join(same[0].figures):
                 same[0].figures.append(figure)
-        elif change.leading.kind == "host" and not lines and waits_for_data(old, metrics):
-            lines.append(f"waiting for data ({figure}){_where(change.leading)}")
-        elif not explained or (share > _MOST and change.leading.kind != "communication"):
-            lines.append(_describe(change, figure))
-    return lines
+        elif change.leading.kind == "host" and not symptoms and waits_for_data(old, metrics):
+            symptoms.append(Symptom("waiting for data", line, [figure]))
+        else:
+            symptoms.append(Symptom(_straggler(change) + _subject(change), line, [figure]))
+    return symptoms
 
 
 def _slower(found: Sequence[Change], old: Profile, measured: float) -> list[Change]:
@@ -125,33 +96,10 @@ def _slower(found: Sequence[Change], old: Profile, measured: float) -> list[Chan
     return [change for change in grown if change.growth("seconds") >= _LEAST_SHARE * total]
 
 
-def _largest(found: Sequence[Change], field: str) -> list[Change]:
-    grown = [change for change in found if change.growth(field) > 0]
-    return sorted(grown, key=lambda change: -change.growth(field))[:1]
-
-
-def _memory_causes(
-    found: Sequence[Change], old: Profile, new: Profile, peak: MetricResult
-) -> Iterator[str]:
-    if new.growth > 2 * old.growth:
-        text = f"a memory leak: the peak rises by {quantity(new.growth, 'B')} with every step"
-        for change in _largest(found, "kept"):
-            if change.growth("kept") > new.growth / 4:
-                keeping = max(change.new, key=lambda activity: activity.kept)
-                text += f"; never freed is what {_subject(change)} allocates{_where(keeping)}"
-        yield text
-        return
-    rise = (peak.baseline or 0) * (peak.change or 0)
-    for change in _largest(found, "allocated"):
-        if (more := change.growth("allocated")) > _LEAST_EXPLAINED * rise:
-            yield _describe(change, f"+{quantity(more, 'B')} allocated")
-
-
-def _describe(change: Change, figure: str) -> str:
+def _straggler(change: Change) -> str:
     rank = change.leading.rank if change.leading.kind != "communication" else None
     uneven_before = any(activity.rank == rank for activity in change.old)
-    who = "" if rank is None or uneven_before else f"rank {rank} straggles: "
-    return f"{who}{_subject(change)} ({figure}){_where(change.leading)}"
+    return "" if rank is None or uneven_before else f"rank {rank} straggles: "
 
 
 def _subject(change: Change) -> str:
@@ -171,25 +119,9 @@ def _subject(change: Change) -> str:
     return f"{operators or 'operators'}{within}"
 
 
-def _where(activity: Activity) -> str:
-    return f" at {activity.place}: {activity.code}" if activity.place else ""
-
-
-def _straggler(old: Profile, new: Profile, lines: list[str]) -> Iterator[str]:
-    if len(old.own_time) != len(new.own_time) or len(new.own_time) < 2:
-        return
-    growth = [now - before for before, now in zip(old.own_time, new.own_time, strict=True)]
-    rank = growth.index(max(growth))
-    lead = new.own_time[rank] - max(t for other, t in enumerate(new.own_time) if other != rank)
-    least = _LEAST_GROWTH * new.own_time[rank]
-    stands_out = min(lead, growth[rank] - _median_of_others(growth, rank)) > least
-    if stands_out and not any("straggles" in line for line in lines):
-        yield f"rank {rank} straggles: it works {quantity(lead, 's')} longer than any other"
-
-
-def _median_of_others(values: Sequence[float], but: int) -> float:
-    others = sorted(value for index, value in enumerate(values) if index != but)
-    return others[len(others) // 2]
+def _line_of(activity: Activity) -> Line | None:
+    file, _, number = activity.place.rpartition(":")
+    return Line(file=file, number=int(number), code=activity.code) if number.isdecimal() else None
 
 
 def _state_changes(old: Profile, new: Profile) -> Iterator[str]:

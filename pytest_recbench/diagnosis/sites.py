@@ -2,10 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from pytest_recbench.records.baselines import Entry, Reading, metric_of
-from pytest_recbench.records.counts import Site
+from pytest_recbench.records.counts import Line, Site
 from pytest_recbench.records.results import MetricResult
 from pytest_recbench.units import quantity
 
@@ -21,7 +21,6 @@ _SUBJECTS = {
     "collective_bytes": "a larger {parts}",
     "gc_collections": "a full run of the garbage collector",
     "retained_bytes": "a memory leak, through {parts}",
-    "child_retained_bytes": "the memory of child processes keeps growing; they were started",
     "peak_tensor_bytes": "more live tensors, from {parts}",
     "host_reads": "a host read: {parts}",
     "flops": "more arithmetic, in {parts}",
@@ -33,7 +32,6 @@ _FIGURES = {
     "collective_bytes": "{} sent",
     "allocated_bytes": "{} allocated",
     "retained_bytes": "{} kept by every step",
-    "child_retained_bytes": "{} with every step",
     "peak_tensor_bytes": "{} at the peak",
     "ops": "{} operators",
     "python_calls": "{} Python calls",
@@ -44,41 +42,27 @@ _FIGURES = {
 
 
 @dataclass(frozen=True)
-class CountedCause:
+class Symptom:
+    """Something that got worse, and where."""
+
     what: str
-    figures: list[str]
-    site: Site
-
-    @property
-    def where(self) -> str:
-        line, library = self.site.line, self.site.library
-        if line and library:
-            return f"at {line} (within {library.file}:{library.number})"
-        return f"at {line or library}"
-
-    @property
-    def place(self) -> str:
-        line = self.site.line or self.site.library
-        return f"{line.file}:{line.number}" if line else ""
+    line: Line | None = None
+    figures: list[str] = field(default_factory=list)
+    library: Line | None = None
 
     def __str__(self) -> str:
-        figures = f" ({'; '.join(self.figures)})" if self.figures else ""
-        return f"{self.what}{figures} {self.where}"
+        text = self.what + (f" ({'; '.join(self.figures)})" if self.figures else "")
+        if self.line and self.library:
+            return f"{text} at {self.line} (within {self.library.file}:{self.library.number})"
+        return f"{text} at {place}" if (place := self.line or self.library) else text
 
 
-def counted_causes(old: Entry, metrics: Mapping[str, MetricResult]) -> list[CountedCause]:
+def counted_causes(old: Entry, metrics: Mapping[str, MetricResult]) -> list[Symptom]:
+    """Return the lines at which the counters that regressed have grown."""
     regressed = {
         name for name, m in metrics.items() if m.verdict == "regressed" and _matters(name, m)
     }
-    causes: dict[object, CountedCause] = {}
-    if (
-        "pipelined_modules" in regressed
-        and "collective_calls" in old.metrics.keys() & metrics.keys()
-    ):
-        # The module's inputs are now sent from where it is called, and no longer by the pipeline.
-        for site in _newly_busy(old.metrics["collective_calls"], metrics["collective_calls"]):
-            what = "a sharded module is not pipelined any more, so its inputs are sent"
-            causes[site.line] = CountedCause(what, [], site)
+    causes: dict[object, Symptom] = {}
     for name in _SUBJECTS:
         if name not in regressed:
             continue
@@ -88,7 +72,8 @@ def counted_causes(old: Entry, metrics: Mapping[str, MetricResult]) -> list[Coun
             largest = [part for part in largest if site.parts[part] >= site.parts[largest[0]] / 10]
             parts = ", ".join(largest[: 1 if name == "recompiles" else 3]) or "what it calls"
             what = _SUBJECTS[name].format(parts=parts)
-            cause = causes.setdefault(site.line or site.library, CountedCause(what, [], site))
+            new = Symptom(what, site.line, [], site.library)
+            cause = causes.setdefault(site.line or site.library, new)
             amount = round(site.total) if site.total > _ROUNDED_FROM else site.total
             figure = _FIGURES.get(name, "{}").format(f"+{quantity(amount, metric.unit)}")
             if not any(figure.split()[-1] == known.split()[-1] for known in cause.figures):
@@ -96,10 +81,16 @@ def counted_causes(old: Entry, metrics: Mapping[str, MetricResult]) -> list[Coun
     return list(causes.values())[:_SHOWN]
 
 
-def largest_holders(peak: Reading) -> list[str]:
-    """Name the lines whose tensors take the most at the peak. Any of them may be kept too long."""
-    sites = sorted((site for site in peak.sites if site.line), key=lambda site: -site.total)
-    return [f"alive at the peak: {quantity(s.total, 'B')} from {s.line}" for s in sites[:_SHOWN]]
+def changed_shape(old: Entry, new: Entry) -> Symptom | None:
+    """Return the step's first input of an operator whose shape has changed."""
+    if "ops" not in old.metrics.keys() & new.metrics.keys():
+        return None
+    before, after = (_by_text(one.metrics["ops"].sites) for one in (old, new))
+    for key, (site, *_) in after.items():
+        for label, shape in site.shapes.items():
+            if key in before and (was := before[key][0].shapes.get(label, shape)) != shape:
+                return Symptom(f"{label} {was} → {shape}", site.line)
+    return None
 
 
 def _matters(name: str, metric: MetricResult) -> bool:
@@ -112,27 +103,14 @@ def _grown(old: Entry, name: str, new: Reading) -> list[Site]:
     before = old.metrics[name]
     if before.value and not before.sites:
         return []  # Any line could have done that work before.
-    grown = list(growth_by_site(before.sites, new.sites))
+    grown = list(_growth_by_site(before.sites, new.sites))
     total = sum(site.total for site in grown)
     grown.sort(key=lambda site: -site.total)
     large = [site for site in grown if site.total >= _LEAST_SHARE * total]
     return [site for site in large if site.line or site.library]
 
 
-def _newly_busy(old: Reading, new: Reading) -> list[Site]:
-    """The user's line that gained the most, even if it was only taken from another."""
-    gains: dict[tuple[str, str], float] = defaultdict(float)
-    for reading, sign in ((old, -1), (new, 1)):
-        for site in reading.sites:
-            if site.line:
-                gains[site.line.file, site.line.code] += sign * site.total
-    by_gain = {gains[s.line.file, s.line.code]: s for s in new.sites if s.line}
-    if not (old.sites and by_gain) or max(by_gain) <= 0:
-        return []
-    return [by_gain[max(by_gain)].model_copy(update={"library": None})]
-
-
-def growth_by_site(old: Sequence[Site], new: Sequence[Site]) -> Iterator[Site]:
+def _growth_by_site(old: Sequence[Site], new: Sequence[Site]) -> Iterator[Site]:
     """Lines are known by their text, since numbers shift."""
     before, after = _by_text(old), _by_text(new)
     gone = _sum_parts([site for key in before.keys() - after.keys() for site in before[key]])

@@ -1,11 +1,11 @@
-"""Causes that the readings themselves state: threads, stalls, helpers, set-up and memory."""
+"""What the readings themselves state: threads, stalls, helpers, set-up and memory."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from pytest_recbench.diagnosis.sites import growth_by_site
+from pytest_recbench.diagnosis.sites import Symptom
 from pytest_recbench.records.baselines import Baseline, Entry, Reading
-from pytest_recbench.records.counts import Line, Site
+from pytest_recbench.records.counts import Line
 from pytest_recbench.records.results import MetricResult
 from pytest_recbench.units import quantity
 
@@ -17,10 +17,6 @@ _LEAST_SHARE = 0.3
 class Clues:
     """What a trial saw on our side that no baseline stores."""
 
-    threads_set_at: Line | None = None
-    busiest_child: Line | None = None
-    largest_child: Line | None = None
-    busiest_thread: Line | None = None
     stall_line: Line | None = None
     stall_is_collection: bool = False
     setup_times: Mapping[str, float] = field(default_factory=dict)
@@ -48,29 +44,29 @@ def waits_for_data(old: Entry, metrics: Mapping[str, MetricResult]) -> bool:
 
 def stated_causes(
     baseline: Baseline, new: Entry, metrics: Mapping[str, MetricResult], clues: Clues
-) -> Iterator[str]:
+) -> Iterator[Symptom]:
     old, mean = baseline.entry, metrics.get("mean_step_time")
     slower = max(slowdown(metrics.get("step_time")), slowdown(mean))
     threads = old.threads or baseline.platform.threads
     if slower and new.threads and threads and threads != new.threads:
-        where = _at(clues.threads_set_at)
-        yield f"torch's thread count on each rank changed: {threads} → {new.threads}{where}"
+        yield Symptom(f"torch's thread count on each rank changed: {threads} → {new.threads}")
     if mean and slowdown(mean):
         yield from _stalls(mean, metrics["step_time"], clues)
     helpers = growth("child_cpu_time", old, metrics)
     if 0 < _LEAST_SHARE * slower < helpers and not growth("data_wait", old, metrics) > helpers / 2:
-        text = f"its child processes use {quantity(helpers, 's')} more CPU time for every step"
-        yield text + _started("busiest", clues.busiest_child)
+        more = quantity(helpers, "s")
+        yield Symptom(f"its child processes use {more} more CPU time for every step")
     # A thread that holds the GIL delays the step on whichever line that happens to be.
     thread_time = _further_thread_time(old, new)
     if 0 < _LEAST_SHARE * slower < thread_time and not waits_for_data(old, metrics):
         more = quantity(thread_time, "s")
-        where = f"; the busiest runs {clues.busiest_thread}" if clues.busiest_thread else ""
-        yield f"its other Python threads use {more} more CPU time for every step{where}"
+        yield Symptom(f"its other Python threads use {more} more CPU time for every step")
     if _regressed(metrics, "setup_time"):
-        yield from _setup(old.metrics["setup_time"], metrics["setup_time"], clues)
+        for activity, seconds in clues.setup_times.items():
+            if seconds > growth("setup_time", old, metrics) / 2:
+                yield Symptom(f"{activity} takes {quantity(seconds, 's')} of the set-up")
     if _regressed(metrics, "peak_memory"):
-        yield from _memory(old.metrics["peak_memory"], metrics["peak_memory"], clues)
+        yield from map(Symptom, _memory(old, new, metrics["peak_memory"]))
 
 
 def _further_thread_time(old: Entry, new: Entry) -> float:
@@ -79,34 +75,11 @@ def _further_thread_time(old: Entry, new: Entry) -> float:
     return now - was if now and was is not None and now > 2 * was else 0.0
 
 
-def _setup(old: Reading, new: Reading, clues: Clues) -> Iterator[str]:
-    extra = new.value - old.value
-    if site := _most_grown(old, new, _LEAST_SHARE * extra):
-        yield f"the set-up takes {quantity(min(site.total, extra), 's')} longer at {site.line}"
-        return
-    for activity, seconds in clues.setup_times.items():
-        if seconds > extra / 2:
-            yield f"{activity} takes {quantity(seconds, 's')} of the set-up"
-
-
-def _most_grown(old: Reading, new: Reading, least: float) -> Site | None:
-    grown = [site for site in growth_by_site(old.sites, new.sites) if site.total > least]
-    return max(grown, key=lambda site: site.total, default=None)
-
-
-def _started(which: str, line: Line | None) -> str:
-    return f"; the {which} was started at {line}" if line else ""
-
-
 def _regressed(metrics: Mapping[str, MetricResult], name: str) -> bool:
     return name in metrics and metrics[name].gated and metrics[name].verdict == "regressed"
 
 
-def _at(line: Line | None) -> str:
-    return f" at {line}" if line else ""
-
-
-def _stalls(mean: MetricResult, typical: MetricResult, clues: Clues) -> Iterator[str]:
+def _stalls(mean: MetricResult, typical: MetricResult, clues: Clues) -> Iterator[Symptom]:
     added = slowdown(mean) - slowdown(typical)
     if not (mean.stalls and mean.stalls.seconds and added > _LEAST_SHARE * slowdown(mean)):
         return
@@ -114,21 +87,19 @@ def _stalls(mean: MetricResult, typical: MetricResult, clues: Clues) -> Iterator
     within = " in the garbage collector" if clues.stall_is_collection else ""
     cost = f"+{quantity(added, 's')} a step"
     length = quantity(mean.stalls.seconds, "s")
-    yield f"a stall of {length} {when} ({cost}){within}{_at(clues.stall_line)}"
+    yield Symptom(f"a stall of {length} {when} ({cost}){within}", clues.stall_line)
 
 
-def _memory(old: Reading, new: MetricResult, clues: Clues) -> Iterator[str]:
-    if old.shared is None or new.change is None:
+def _memory(old: Entry, new: Entry, peak: MetricResult) -> Iterator[str]:
+    if old.profile and new.profile and new.profile.growth > 2 * old.profile.growth:
+        rise = quantity(new.profile.growth, "B")
+        yield f"a memory leak: the peak rises by {rise} with every step"
+    before = old.metrics["peak_memory"]
+    if before.shared is None or peak.change is None:
         return
-    least = _LEAST_SHARE * old.value * new.change
-    site = _most_grown(old, new, least)
-    imports = {file: size - old.parts.get(file, 0) for file, size in new.parts.items()}
-    imports = {file: more for file, more in imports.items() if more > least}
-    for file, more in imports.items():
-        where = _at(site.line) if site and len(imports) == 1 else ""
-        yield f"importing {file} takes {quantity(more, 'B')} more{where}"
-    if site and not imports:
-        yield f"the set-up takes {quantity(site.total, 'B')} more at {site.line}"
-    if (more := new.children - old.children) > least:
-        text = f"its child processes, such as loader workers, hold {quantity(more, 'B')} more"
-        yield text + _started("largest", clues.largest_child)
+    least = _LEAST_SHARE * before.value * peak.change
+    for file, size in peak.parts.items():
+        if (more := size - before.parts.get(file, 0)) > least:
+            yield f"importing {file} takes {quantity(more, 'B')} more"
+    if (more := peak.children - before.children) > least:
+        yield f"its child processes, such as loader workers, hold {quantity(more, 'B')} more"

@@ -49,7 +49,7 @@ def _measured(launches: Sequence[LaunchData], named: Collection[str]) -> dict[st
             value = rounded(median(values))
             readings[name] = Reading(value=value, unit=metric.unit, launches=values)
     if setup := readings.get("setup_time"):
-        setup.sites, setup.reused = fresh[-1].setup_sites.get("setup_time", []), launches[0].reused
+        setup.reused = launches[0].reused
     if (peak := readings.get("peak_memory")) and not fresh[0].platform.device_type.accelerator:
         _divide_memory(peak, fresh)
     return readings
@@ -82,4 +82,3 @@ def _divide_memory(peak: Reading, launches: Sequence[LaunchData]) -> None:
     peak.code = [rounded(launch.code_memory) for launch in launches]
     peak.leftovers = [rounded(launch.leftover_memory) for launch in launches]
     peak.parts = own
-    peak.sites = launches[-1].setup_sites.get("peak_memory", [])

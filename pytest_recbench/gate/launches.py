@@ -10,7 +10,6 @@ from pytest_recbench.gate.stats.stalls import describe_stalls
 from pytest_recbench.gate.stats.turns import Turn, trimmed_mean
 from pytest_recbench.gate.tallies import RankCounts, counter_readings
 from pytest_recbench.records.baselines import Conditions, Reading
-from pytest_recbench.records.counts import Site
 from pytest_recbench.records.measurement import (
     Histogram,
     Measurement,
@@ -40,8 +39,6 @@ class LaunchData:
     """Whether its processes had run other tests."""
     setup_time: float = 0.0
     setup_times: dict[str, float] = field(default_factory=dict)
-    setup_sites: dict[str, list[Site]] = field(default_factory=dict)
-    """The lines that took time or memory before the first step, by metric."""
     idle_memory: int = 0
     import_memory: dict[str, int] = field(default_factory=dict)
     leftover_memory: int = 0

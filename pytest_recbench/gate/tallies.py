@@ -113,7 +113,9 @@ def _parts(count: RankCount) -> dict[str, float]:
 
 def _mean_sites(ranks: Sequence[RankCount]) -> list[Site]:
     sums: dict[tuple[Line | None, Line | None], dict[str, float]] = defaultdict(dict)
+    shapes: dict[Line | None, dict[str, str]] = {}
     for site in (site for count in ranks for site in count.sites):
+        shapes.setdefault(site.line, site.shapes)
         parts = sums[site.line, site.library]
         for part, amount in site.parts.items():
             parts[part] = parts.get(part, 0.0) + amount
@@ -121,6 +123,7 @@ def _mean_sites(ranks: Sequence[RankCount]) -> list[Site]:
         Site(
             line=line,
             library=library,
+            shapes=shapes[line],
             parts={part: round(parts[part] / len(ranks), 4) for part in sorted(parts)},
         )
         for (line, library), parts in sums.items()

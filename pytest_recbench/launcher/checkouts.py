@@ -10,11 +10,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from pytest_recbench import git
+from pytest_recbench.errors import RecbenchError
+from pytest_recbench.launcher import reverting
 from pytest_recbench.protocol.launching import Job, Redirect
-from pytest_recbench.protocol.paths import moved, redirected
+from pytest_recbench.protocol.paths import is_data, moved, redirected
+from pytest_recbench.sandbox.rules import remove_tree
 
 _CACHES = {"__pycache__", ".pytest_cache"}
-_CODE = {".py", ".ini", ".toml", ".cfg"}
 _MOST_LINKS = 2000
 """For each ignored folder. What it has beyond these is linked by whole subfolders."""
 _MOST_AT_THE_TOP = 20_000
@@ -36,21 +38,26 @@ class Checkouts:
         self._ignored = dict(
             entry for name in git.ignored(project) for entry in _entries(project / name)
         )
-        untracked = (entry for name in git.untracked(project) for entry in _entries(project / name))
-        self._ignored |= {path: is_folder for path, is_folder in untracked if _is_data(path)}
+        untracked = [entry for name in git.untracked(project) for entry in _entries(project / name)]
+        self._ignored |= {path: is_folder for path, is_folder in untracked if is_data(path)}
+        self._new_code = [str(p.relative_to(project)) for p, _ in untracked if not is_data(p)]
         self._versions = {path: _version(path) for path in self._ignored}
         links = [*filter(Path.is_symlink, self._ignored), *git.links(project)]
         targets = {path.resolve() for path in links if path.is_dir()}
         self._linked = sorted(str(path) for path in targets if not path.is_relative_to(project))
         self._redirects: dict[object, Redirect] = {}
+        self._copies: deque[Path] = deque()
 
     def moved_into(self, job: Job) -> Job:
         """Return the job, with its paths in the checkout of its revision."""
         # Two sides of one revision need a checkout each only to keep their `writes` apart.
-        writer = job.reference if job.sandbox.writes else None
+        writer = job.reference if job.sandbox.writes or job.undo else None
         key = (job.revision, writer, job.current_tests, job.sandbox.writes)
         if key not in self._redirects:
-            tree = str(self._check_out(job))
+            try:
+                tree = str(self._check_out(job))
+            except OSError as error:
+                raise RecbenchError(f"cannot check the project out: {error}") from None
             self._redirects[key] = Redirect(source=job.project, target=tree, linked=self._linked)
         redirect = self._redirects[key]
         job = moved(job, lambda text: redirected(text, redirect))
@@ -62,7 +69,10 @@ class Checkouts:
         assert job.reference is not None
         project = self._project
         tree = self._folder / f"{job.revision[:12]}-{len(self._redirects)}" / project.name
-        git.export(project, git.resolve(project, job.revision), tree)
+        if job.undo:
+            self._copy_candidate(job, tree)
+        else:
+            git.export(project, git.resolve(project, job.revision), tree)
         git.lay_over(project, tree, job.current_tests.files, job.current_tests.folders)
         written = {Path(name).resolve(): name for name in job.sandbox.writes}
         own = {path for path in written if project in path.parents}
@@ -74,6 +84,22 @@ class Checkouts:
                 name = path.relative_to(project)
                 _move_to(tree / name, Path(job.reference, tree.parent.name, name))
         return tree
+
+    def _copy_candidate(self, job: Job, tree: Path) -> None:
+        assert job.undo is not None
+        assert job.revision is not None
+        project, original = self._project, self._folder / f"original-{job.revision}"
+        self._copies.append(tree.parent)
+        if len(self._copies) > 2:  # No run takes more.
+            remove_tree(self._copies.popleft())
+        if job.undo.candidate:
+            git.export(project, job.undo.candidate, tree)
+        else:
+            for name in (*git.tracked(project), *self._new_code):
+                reverting.copy(project, name, tree)
+        if not original.exists():
+            git.export(project, job.revision, original)
+        reverting.revert(tree, original, job.undo.reverts)
 
     def _link(self, path: Path, tree: Path, own: set[Path], *, is_folder: bool) -> None:
         """The paths in `own` are the revision's to write, and must not show the other side's."""
@@ -105,11 +131,6 @@ def _entries(top: Path) -> Iterator[tuple[Path, bool]]:
         yield path, names is not None
         waiting.extend(path / name for name in names or ())
         left -= len(names or ())
-
-
-def _is_data(path: Path) -> bool:
-    """Tell an untracked input from a file that the change adds."""
-    return path.suffix not in _CODE and not path.name.startswith("bench_")
 
 
 def _version(path: Path) -> _Version:

@@ -114,6 +114,11 @@ def add_options(parser: pytest.Parser) -> None:
         help="The time that timing a benchmark may take, in tests that set none. Default: 20.",
     )
     add(
+        "--recbench-culprits",
+        choices=["bounded", "unbounded", "off"],
+        help="Undo hunks of the diff to find a failure's cause. Default: bounded, by the budget.",
+    )
+    add(
         "--recbench-against",
         type=_text,
         metavar="REF",

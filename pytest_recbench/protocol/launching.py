@@ -24,6 +24,24 @@ class CurrentTests(BaseModel, frozen=True):
     """Of these it takes the files that it lacks."""
 
 
+class Revert(BaseModel, frozen=True):
+    """Lines of a file to replace with those of an earlier commit, or else the whole file."""
+
+    path: str
+    old_path: str
+    lines: tuple[int, int] | None = None
+    """As a slice."""
+    old_lines: tuple[int, int] = (0, 0)
+
+
+class Undo(BaseModel, frozen=True):
+    """A private copy of the candidate, with some of its changes since `Job.revision` undone."""
+
+    candidate: str | None
+    """A commit, or else the working tree."""
+    reverts: tuple[Revert, ...]
+
+
 class WorldSpec(BaseModel):
     """The `World` that a rank joins. The controller cannot import one, so it gives the name."""
 
@@ -70,6 +88,7 @@ class Job(BaseModel):
     revision: str | None = None
     """The project's commit to run, in place of the working tree."""
     current_tests: CurrentTests = CurrentTests()
+    undo: Undo | None = None
     redirect: Redirect | None = None
     """Filled in by the host that has exported the revision."""
     shared_folder: str | None = None

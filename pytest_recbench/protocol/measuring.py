@@ -5,7 +5,7 @@ from pydantic import BaseModel, Field
 from pytest_recbench.diagnosis.aggregation import RankSummary
 from pytest_recbench.protocol.messages import Message
 from pytest_recbench.records.baselines import Batches, Conditions
-from pytest_recbench.records.counts import Line, RankCount, Site
+from pytest_recbench.records.counts import Line, RankCount
 from pytest_recbench.records.measurement import Measurement, Transfer
 from pytest_recbench.records.plans import Plan
 from pytest_recbench.records.platform import Platform
@@ -22,11 +22,8 @@ class SetUp(BaseModel):
     reused: bool = False
     """Whether the process has run other tests."""
     leftover_memory: int = 0
-    time_sites: list[Site] = []
     import_memory: dict[str, int] = {}
     """What it took to import the test's file, its conftests, and their project modules."""
-    memory_sites: list[Site] = []
-    """The lines at which the resident set grew, in those imports and in the test."""
 
 
 class Ready(Message):
@@ -43,7 +40,6 @@ class Ready(Message):
     idle_memory: int = 0
     setup: SetUp = SetUp()
     threads: int | None = None
-    threads_set_at: Line | None = None
     plan: Plan
     stride: int | None = None
     """Steps per clock reading, if the step has a say in that."""
@@ -119,12 +115,6 @@ class Survey(Message):
     """Also ask how much of libraries' code the rank has read in, which is slow to find."""
 
 
-class PythonThread(BaseModel):
-    cpu_time: float
-    function: Line | None
-    """The outermost of the user's functions that it is in."""
-
-
 class Surveyed(Message):
     has_background: bool
     """Whether the rank has child processes, or Python threads besides the step's."""
@@ -133,11 +123,8 @@ class Surveyed(Message):
     child_memory: int
     code_memory: int = 0
     """Libraries' code that a CPU rank has read in since it was idle."""
-    busiest_child: Line | None = None
-    largest_child: Line | None = None
-    """Where the children with the most CPU time, and with the most memory, were started."""
-    python_threads: dict[int, PythonThread] = {}
-    """Those beside the step's, by their id in the system."""
+    thread_times: dict[int, float] = {}
+    """The CPU time of the Python threads beside the step's, by their id in the system."""
 
 
 class FindSlowLine(Message):

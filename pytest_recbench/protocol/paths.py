@@ -4,7 +4,7 @@ import hashlib
 import os
 import sys
 from collections.abc import Callable, Iterable
-from pathlib import Path
+from pathlib import Path, PurePath
 from types import ModuleType
 
 from pytest_recbench.protocol.launching import Job, Redirect, Spawn
@@ -58,6 +58,12 @@ def in_project(path: Path, project: Path) -> bool:
     prefixes = {Path(sys.prefix).resolve(), Path(sys.base_prefix).resolve()}
     installed = any(path.is_relative_to(p) and p.is_relative_to(project) for p in prefixes)
     return not installed and "site-packages" not in path.relative_to(project).parts
+
+
+def is_data(path: PurePath) -> bool:
+    """Tell an untracked input, which both sides get, from a file that the change adds."""
+    is_code = path.suffix in (".py", ".ini", ".toml", ".cfg")
+    return not (is_code or path.name.startswith("bench_"))
 
 
 def module_files(modules: Iterable[object]) -> list[str]:

@@ -92,7 +92,7 @@ class RankPlugin:
         self._threads_before: dict[int, int] = {}
         self._file_ids = {path: id_ for id_, path in job.files.items()}
         self._files_read = set(job.files.values())
-        self._debug_failures = False
+        self._debug_failures = self._is_benchmark = False
         self._stopping = self._last_test = self._times_next = self._abandoned = False
         self._setup_cost: SetupCost | None = None
         self._state: TestState | None = None
@@ -291,8 +291,7 @@ class RankPlugin:
         self._abandoned = False
         self._threads_before = host.thread_switches()
         self._setup_cost = SetupCost(self._root, item.path, self._import_memory)
-        if "recbench" in getattr(item, "fixturenames", ()):
-            self._setup_cost.sample_lines()
+        self._is_benchmark = "recbench" in getattr(item, "fixturenames", ())
         self.world.before_test()
         # The test that was announced as the next one may have been skipped by the controller.
         pytest_internals.tear_down_other_scopes(item)
@@ -335,7 +334,8 @@ class RankPlugin:
     def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[Any]) -> Generator[None, Any, Any]:
         if fixturedef.scope == "function":
             assert self._setup_cost is not None
-            self._setup_cost.note_earlier_tensors()
+            if self._is_benchmark:
+                self._setup_cost.note_earlier_tensors()
             return (yield)
         with self._leftovers.setting_up(fixturedef):
             value = yield

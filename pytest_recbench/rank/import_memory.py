@@ -19,9 +19,6 @@ from unittest import mock
 
 from pytest_recbench.protocol.paths import in_project, module_files
 from pytest_recbench.rank import host
-from pytest_recbench.rank.instruments.places import Places
-from pytest_recbench.rank.instruments.sampler import LineSampler
-from pytest_recbench.records.counts import Site
 
 _SMALLEST = 2**20
 _STANDARD_LIBRARY = f"{Path(os.__file__).parent}/"
@@ -40,8 +37,6 @@ class ImportMemory:
         self._watching = True
         self._patch = mock.patch.object(builtins, "__import__", self._import)
         self._patch.start()
-        self._sampler = LineSampler(Places(project))
-        self._sampler.start()
 
     def _is_in_project(self, file: str) -> bool:
         # pathlib imports as it runs in Python 3.12.3, so its own file must be ruled out without it.
@@ -51,7 +46,6 @@ class ImportMemory:
     def stop(self) -> None:
         self._watching = False
         self._patch.stop()
-        self._sampler.stop()
 
     def charge(self, file: str | None) -> None:
         """All growth since the last charge is this file's doing, or else nobody's."""
@@ -98,6 +92,3 @@ class ImportMemory:
             for file in self._files_of(test_file)
             if self._sizes[file] >= _SMALLEST and self._is_users(file)
         }
-
-    def by_line(self, test_file: Path) -> list[Site]:
-        return self._sampler.memory_sites(self._files_of(test_file))

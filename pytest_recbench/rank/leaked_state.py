@@ -11,7 +11,6 @@ import torch
 import torch.distributed as dist
 
 from pytest_recbench._compat import distributed
-from pytest_recbench.rank.instruments.sampler import LineSampler
 from pytest_recbench.rank.world import World
 
 _POINT_TO_POINT = ("send", "recv", "recv_anysource")
@@ -58,7 +57,7 @@ class LeakedState:
             torch.backends.cudnn.benchmark,
             getattr(torch.backends.cuda.matmul, "fp32_precision", None),
             gc.isenabled(),
-            sum(not isinstance(thread, LineSampler) for thread in threading.enumerate()),
+            threading.active_count(),
             signal.getitimer(signal.ITIMER_REAL)[0] > 0,
         )
 

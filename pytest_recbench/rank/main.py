@@ -94,8 +94,8 @@ def _open_store(spawn: Spawn, channel: Channel) -> socket.socket | None:
 
 def _join_world(spawn: Spawn, folder: Path, listener: socket.socket | None) -> "World":
     import_or_diagnose("torch")
-    from pytest_recbench.rank import origins
+    from pytest_recbench.rank import own_profilers
 
-    origins.watch()
+    own_profilers.watch()
     world_class: type[World] = pkgutil.resolve_name(spawn.job.world.name)
     return world_class(spawn, listener or spawn.store or folder)

@@ -27,7 +27,7 @@ from pytest_recbench.protocol.measuring import (
     TimeArrivals,
 )
 from pytest_recbench.protocol.messages import Message
-from pytest_recbench.rank import host, origins
+from pytest_recbench.rank import host
 from pytest_recbench.rank.cuda_graphs import GraphStep
 from pytest_recbench.rank.inspection import describe_plan, live_pipelines
 from pytest_recbench.rank.instruments import compilation
@@ -38,13 +38,11 @@ from pytest_recbench.rank.instruments.places import run_steps
 from pytest_recbench.rank.instruments.profiler import take_profile, take_trace
 from pytest_recbench.rank.instruments.recorder import record_steps
 from pytest_recbench.rank.instruments.steps import Step, StepWithSetup
-from pytest_recbench.rank.instruments.tensors import EARLIER
 from pytest_recbench.rank.instruments.timer import calibrate, time_steps
 from pytest_recbench.rank.state import BuiltInStep, TestState
 from pytest_recbench.records.baselines import METHOD, Conditions
 from pytest_recbench.records.counts import RankCount
 from pytest_recbench.records.measurement import Measurement
-from pytest_recbench.records.metrics import PEAK
 from pytest_recbench.settings.values import MAX_CYCLE
 from pytest_recbench.stack import versions
 
@@ -134,7 +132,6 @@ class Server:
             idle_memory=state.world.idle_memory + state.setup_cost.library_memory,
             setup=setup,
             threads=torch.get_num_threads(),
-            threads_set_at=self._places.users_line(origins.threads_set),
             tracer=host.active_tracer(),
             plan=state.plan if given.model is None else describe_plan(given.model),
         )
@@ -171,7 +168,7 @@ class Server:
                 case Calibrate():
                     reply = calibrate()
                 case Survey():
-                    reply = survey(command, places, world, state.threads_before)
+                    reply = survey(command, world, state.threads_before)
                 case FindSlowLine():
                     reply = find_slow_line(timed[None], command, world, places)
                 case Finish():
@@ -184,8 +181,6 @@ class Server:
         state = self._state
         setup = state.setup_cost
         counted = count_steps(step, command, state.world, self._places, setup.earlier_tensors or ())
-        if peak := counted.counts.get(PEAK):
-            peak.sites += setup.share_out(peak.passes[-1].get(EARLIER[1], 0))
         counted.setup_times = dict(state.setup_times)
         counted.counts |= {name: RankCount.constant(n) for name, n in state.constants.items()}
         pipelines = live_pipelines()

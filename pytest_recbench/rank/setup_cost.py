@@ -12,9 +12,7 @@ from pytest_recbench.protocol.measuring import SetUp
 from pytest_recbench.rank.devices import Device
 from pytest_recbench.rank.import_memory import ImportMemory
 from pytest_recbench.rank.instruments.places import Places
-from pytest_recbench.rank.instruments.sampler import LineSampler
 from pytest_recbench.rank.instruments.tensors import storages_in_python
-from pytest_recbench.records.counts import Site
 
 
 class SetupCost:
@@ -35,23 +33,10 @@ class SetupCost:
         """What the libraries take that a loop has imported. They count as the idle rank's."""
         self.earlier_tensors: WeakSet[torch.UntypedStorage] | None = None
         """Those from before its own fixtures and body, which depend on what else was selected."""
-        self._sampler = LineSampler(self.places)
-
-    def sample_lines(self, until: Callable[[], bool] = lambda: False) -> None:
-        self._sampler.is_needless = until
-        self._sampler.start()
 
     def note_earlier_tensors(self) -> None:
-        if self.earlier_tensors is None and self._sampler.is_alive():
+        if self.earlier_tensors is None and self.seconds is None:
             self.earlier_tensors = WeakSet(storages_in_python())
-
-    def share_out(self, size: float) -> list[Site]:
-        """Put bytes that were there before the first step down to the lines where memory grew."""
-        sites = self._sampler.memory_sites()
-        share = min(1.0, size / sum(site.total for site in sites)) if sites else 0.0
-        return [
-            Site(line=one.line, parts={"the set-up": round(share * one.total)}) for one in sites
-        ]
 
     def leave_out(self, seconds: float) -> None:
         """For a wait for the controller, or the import of a library."""
@@ -64,7 +49,6 @@ class SetupCost:
         self.leave_out(time.monotonic() - began)
 
     def end(self) -> None:
-        self._sampler.stop()
         if self.seconds is None:
             self.seconds = time.monotonic() - self._began
 
@@ -79,8 +63,5 @@ class SetupCost:
             queued=queued,
             reused=self.reused,
             leftover_memory=self.leftover_memory,
-            time_sites=self._sampler.time_sites(),
             import_memory=imports.by_file(self.test_file) if imports else {},
-            memory_sites=(imports.by_line(self.test_file) if imports else [])
-            + self._sampler.memory_sites(),
         )

@@ -32,6 +32,8 @@ class Site(BaseModel):
     """For a collective or a host read, the innermost line of a library other than torch."""
     parts: dict[str, float]
     """Per step, by operator or kind. In a reading it is the mean of the ranks."""
+    shapes: dict[str, str] = {}
+    """Of `ops`: the shapes that the step first meets here, by operator and argument."""
 
     @property
     def total(self) -> float:

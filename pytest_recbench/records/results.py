@@ -87,6 +87,42 @@ class Limit(Stored):
     """None if the metric was not taken."""
 
 
+class Culprit(Stored):
+    """A hunk of the diff that caused a failure, or is suspected of it."""
+
+    path: str
+    """Within the repository."""
+    line: int
+    confirmed: bool
+    """Whether undoing it was measured, and surely helped."""
+    diff: list[str] = []
+    """Its first lines, each after `-` or `+`. None are given for a whole file."""
+    cause: int = 0
+    """Hunks with the same number were undone together."""
+    metric: str | None = None
+    values: tuple[float, float] | None = None
+    """Of that metric, without the hunk and with it."""
+    share: float | None = None
+    """Of the regression."""
+
+
+SearchEnd = Literal[
+    "explained", "no further cause", "spread", "out of budget", "unsure", "does not run"
+]
+
+
+class SearchRecord(Stored):
+    """How the search for culprits went."""
+
+    end: SearchEnd
+    since: str
+    """The commit that the diff is from."""
+    hunks: int
+    runs: int
+    seconds: float
+    other_differences: list[str] = []
+
+
 class Observations(Stored):
     """What a trial saw besides the readings. None of it is compared with a baseline."""
 
@@ -113,6 +149,8 @@ class Observations(Stored):
     straggler: int | None = None
     simulation: Simulation | None = None
     diagnosis: list[str] = []
+    culprits: list[Culprit] = []
+    search: SearchRecord | None = None
     measuring_time: float = 0.0
 
     @property

@@ -48,4 +48,4 @@ def how_to_allow(allowances: Sequence[str], *, by_commit: bool) -> list[str]:
         lines = [f"    {TRAILER}: {text}" for text in allowances]
         return ["If this is intended, put this in the message of a commit of the change:", *lines]
     options = shlex.join(word for text in allowances for word in (OPTION, text))
-    return ["To let it through once, add:", f"    {options.replace(f'{OPTION} ', f'{OPTION}=')}"]
+    return [f"To let it through once, add: {options.replace(f'{OPTION} ', f'{OPTION}=')}"]

@@ -14,6 +14,7 @@ from pytest_recbench.report import (
     breakdown,
     charts,
     columns,
+    culprits,
     failure,
     figures,
     rankings,
@@ -38,6 +39,7 @@ def _templates() -> jinja2.Environment:
     environment.filters |= {"quantity": quantity, "percent": percent, "plural": plural}
     modules = {
         "account": account,
+        "culprits": culprits,
         "failure": failure,
         "breakdown": breakdown,
         "charts": charts,

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from pytest_recbench.records.results import BenchmarkResult, Report
-from pytest_recbench.report import rankings, table
+from pytest_recbench.report import culprits, rankings, table
 from pytest_recbench.report.account import account_lines, headline, run_problems
 from pytest_recbench.report.columns import cells
 from pytest_recbench.report.failure import way_out
@@ -20,6 +20,7 @@ from pytest_recbench.units import plural
 
 _ROOM = 9_000
 """For each of seven parts: GitHub refuses a comment of more than 65,536 characters."""
+_HUNK_LINES = 16
 _COLUMNS = ("step", "change", "95% interval", "memory", "counters")
 
 
@@ -87,13 +88,14 @@ def _ranking(shown: rankings.RankingTable) -> str:
 def _explanation(result: BenchmarkResult, name: str) -> str:
     text = "\n".join([*remarks(result), *result.diagnosis])[:4000]
     advice = way_out(result) if result.outcome == "failed" else []
-    return f"{_code(name)}\n{_block([text, *advice])}"
+    hunks = [line.removeprefix("    ") for line in culprits.described(result, _HUNK_LINES)]
+    return f"{_code(name)}\n{_block(hunks, 'diff') if hunks else ''}{_block([text, *advice])}"
 
 
-def _block(lines: Sequence[str]) -> str:
+def _block(lines: Sequence[str], language: str = "text") -> str:
     text = printable("\n".join(lines))
     fence = "`" * max(3, _longest_ticks(text) + 1)
-    return f"{fence}text\n{text}\n{fence}\n"
+    return f"{fence}{language}\n{text}\n{fence}\n"
 
 
 def _within_room(parts: Iterable[str], noun: str = "more benchmark") -> Iterator[str]:

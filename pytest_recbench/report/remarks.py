@@ -99,7 +99,7 @@ def remarks(result: BenchmarkResult) -> Iterator[str]:
         metric = result.metrics[name]
         if metric.verdict == "incomparable":
             incomparable.setdefault("; ".join(metric.detail), []).append(name)
-        elif name == "mean_step_time" and _is_just_typical(metric, result):
+        elif name == "mean_step_time" and is_just_typical(result):
             continue
         elif _is_worth_a_line(definition, metric, simulated=bool(result.platform.simulated)):
             verdict = metric.verdict if metric.gated else "not gated"
@@ -133,10 +133,10 @@ def _guard(recompiles: MetricResult) -> str:
     return f", first for the guard {guards[0]}" if guards else "; TORCH_LOGS=recompiles says why"
 
 
-def _is_just_typical(mean: MetricResult, result: BenchmarkResult) -> bool:
+def is_just_typical(result: BenchmarkResult) -> bool:
     """Without stalls the mean is the typical time, and saying both would say one thing twice."""
-    typical = result.metrics.get("step_time")
-    return bool(typical and (typical.verdict, typical.value) == (mean.verdict, mean.value))
+    typical, mean = result.metrics.get("step_time"), result.metrics.get("mean_step_time")
+    return bool(typical and mean and (typical.verdict, typical.value) == (mean.verdict, mean.value))
 
 
 def how_timed(results: Sequence[BenchmarkResult]) -> list[str]:

@@ -9,6 +9,7 @@ from pytest_recbench.ids import function_of
 from pytest_recbench.records.counts import CONFIG_SUFFIXES
 from pytest_recbench.records.metrics import Table
 from pytest_recbench.records.results import BenchmarkResult, Verdict
+from pytest_recbench.report import culprits
 from pytest_recbench.report.columns import Cell, row_of, table_of
 from pytest_recbench.report.remarks import how_timed, remarks
 from pytest_recbench.report.wording import printable, sharper_answer
@@ -127,7 +128,9 @@ def _case_alone(name: str) -> str:
 def _remarks(results: Sequence[BenchmarkResult], names: dict[str, str]) -> Iterator[Line]:
     said: dict[str, list[str]] = {}
     for result in results:
-        for remark in [*remarks(result), *(f"why: {line}" for line in result.diagnosis[:1])]:
+        proven = [hunks for hunks in culprits.causes(result) if hunks[0].confirmed]
+        why = [culprits.headline(result, hunks) for hunks in proven]
+        for remark in [*remarks(result), *(why or (f"why: {x}" for x in result.diagnosis[:1]))]:
             said.setdefault(printable(remark), []).append(names[result.id])
     if said:
         yield Line("")

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import time
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -66,6 +67,8 @@ class Side:
         self.timesheet = timesheet
         self.remarks: list[str] = []
         """What went wrong while no test was running."""
+        self.longest_wait = 0.0
+        """For any reply so far, in seconds."""
         self._starter = starter
         self._group: RankGroup | None = None
         self._leaving: RankGroup | None = None
@@ -230,7 +233,9 @@ class Side:
                     command = Relay(command=encode(command), timeout=timeout)
                 timeout += _SUPERVISOR_GRACE
             self._group.broadcast(command)
+            asked = time.monotonic()
             replies = self._group.gather(timeout)
+            self.longest_wait = max(self.longest_wait, time.monotonic() - asked)
             if isinstance(replies[0], Relayed):
                 replies = list(map(decode, replies[0].replies))
             if isinstance(replies[0], PhaseDone):

@@ -28,7 +28,6 @@ from pytest_recbench.protocol.schedule import (
     round_up,
     steps_before_counting,
 )
-from pytest_recbench.records.counts import Line, Site
 from pytest_recbench.records.metrics import METRICS
 from pytest_recbench.records.platform import joint_platform
 
@@ -36,10 +35,6 @@ _STRAGGLER_TIME = 2.0
 _SLOWED_BY_COUNTING = 3
 _LEAST_THREAD_TIME = 0.05
 """The system counts a thread's time in ticks of 10 ms, and an idle thread can gain one."""
-
-
-def _total(sites: Sequence[Site]) -> float:
-    return sum(site.total for site in sites)
 
 
 class Launch:
@@ -64,7 +59,6 @@ class Launch:
         self.tracer = next(filter(None, (rank.tracer for rank in ready)), None)
         fullest = max(ready, key=lambda rank: rank.idle_memory)
         slowest = max((rank.setup for rank in ready), key=lambda setup: setup.seconds)
-        memory_sites = max((rank.setup.memory_sites for rank in ready), key=_total)
         self.data = LaunchData(
             first.conditions.model_copy(update={"threads": first.threads}),
             joint_platform([rank.platform for rank in ready]),
@@ -72,7 +66,6 @@ class Launch:
             first.transfer,
             reused=slowest.reused,
             setup_time=slowest.seconds,
-            setup_sites={"setup_time": slowest.time_sites, "peak_memory": memory_sites},
             idle_memory=fullest.idle_memory,
             import_memory=fullest.setup.import_memory,
             leftover_memory=max(rank.setup.leftover_memory for rank in ready),
@@ -80,9 +73,6 @@ class Launch:
         self.queued_setup = slowest.queued
         self.has_background = False
         """Whether it has child processes or other Python threads."""
-        self.busiest_child: Line | None = None
-        self.largest_child: Line | None = None
-        self.busiest_thread: Line | None = None
         self.straggler: Straggler | None = None
         self.steps_done = 0
         self.length = side.test.loop_steps or math.inf
@@ -203,16 +193,12 @@ class Launch:
         data.peaks = data.turns[-1].peaks()
         data.child_memory = max(rank.child_memory for rank in (*before, *ranks))
         data.code_memory = max(rank.code_memory for rank in ranks)
-        self.busiest_child = max(ranks, key=lambda rank: rank.child_cpu_time).busiest_child
-        self.largest_child = max(ranks, key=lambda rank: rank.child_memory).largest_child
         for was, now in zip(before, ranks, strict=True):
             children = (now.child_cpu_time - was.child_cpu_time) / steps
             data.child_cpu_time = max(data.child_cpu_time, children)
-            earlier = {id_: thread.cpu_time for id_, thread in was.python_threads.items()}
-            used = {i: one.cpu_time - earlier.get(i, 0) for i, one in now.python_threads.items()}
-            if sum(used.values()) > max(_LEAST_THREAD_TIME, steps * data.thread_time):
-                data.thread_time = sum(used.values()) / steps
-                self.busiest_thread = now.python_threads[max(used, key=used.__getitem__)].function
+            used = sum(t - was.thread_times.get(id_, 0) for id_, t in now.thread_times.items())
+            if used > _LEAST_THREAD_TIME:
+                data.thread_time = max(data.thread_time, used / steps)
 
     def finish(self, counted: LaunchData) -> None:
         """Let the test go on. Its `Measurement` has the counters of `counted`."""

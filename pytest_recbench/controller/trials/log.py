@@ -6,10 +6,12 @@ from dataclasses import replace
 from pytest_recbench.controller.groups.failures import RanksError, without_asserted_values
 from pytest_recbench.controller.groups.starter import MissingTestError
 from pytest_recbench.controller.trials import stopping
+from pytest_recbench.controller.trials.interleaving import LONG_BLOCKS, RUN_BLOCKS
 from pytest_recbench.controller.trials.launch import Launch
 from pytest_recbench.controller.trials.reference import NoReference, Reference
 from pytest_recbench.controller.trials.trial import TrialOptions
 from pytest_recbench.diagnosis.causes import diagnose
+from pytest_recbench.diagnosis.sites import Symptom
 from pytest_recbench.diagnosis.stated import Clues
 from pytest_recbench.gate.combining import add_sample, combine
 from pytest_recbench.gate.comparison import Comparison
@@ -25,7 +27,7 @@ from pytest_recbench.protocol.messages import Imports
 from pytest_recbench.records.baselines import Baseline
 from pytest_recbench.records.measurement import RunTimes
 from pytest_recbench.records.metrics import KINDS, METRICS, Kind
-from pytest_recbench.records.results import Observations
+from pytest_recbench.records.results import Culprit, Observations, SearchRecord
 from pytest_recbench.units import quantity, rounded
 
 
@@ -48,6 +50,8 @@ class TrialLog:
         self.explained: Sequence[Launch] = ()
         """The candidate and the reference, as they were profiled."""
         self.slow_line: SlowLine | None = None
+        self.culprits: list[Culprit] = []
+        self.search: SearchRecord | None = None
         self.spent = 0.0
         """Seconds of the budget."""
         self.final = False
@@ -59,8 +63,6 @@ class TrialLog:
         """What the candidate has read."""
         self.stall_blocks = 0
         """How many blocks it took to see the stalls."""
-        self._obstacle = getattr(options.reference, "obstacle", None)
-        self.code_changed = self._obstacle is not None
         self._not_timed: str | None = None
         self._notes: list[str] = []
         self._why_untimed = None
@@ -72,6 +74,9 @@ class TrialLog:
                 f"{first.tracer} is slowing the ranks down; run benchmarks without it"
             )
         self.timed = wants_timing and not self._why_untimed
+        needs_commit = self.timed or options.rules.policy.updating
+        self._obstacle = getattr(options.reference, "obstacle", None) if needs_commit else None
+        self.code_changed = self._obstacle is not None
 
     @property
     def watches_for_stalls(self) -> bool:
@@ -88,6 +93,16 @@ class TrialLog:
 
     def note(self, text: str) -> None:
         self._notes.append(text)
+
+    def prepare_run(self, launches: Sequence[Launch], comparison: Comparison) -> tuple[int, float]:
+        """Tell launches what the earlier runs have shown. Returns a side's blocks and seconds."""
+        has_stalls = self.samples[0].data.has_stalls
+        other_batches = stopping.draws_other_batches(comparison)
+        for launch in launches:
+            launch.data.has_stalls, launch.data.other_batches = has_stalls, other_batches
+        # With stalls, each side must get as far as the sample did when it showed them.
+        blocks = self.stall_blocks if has_stalls else LONG_BLOCKS if other_batches else RUN_BLOCKS
+        return blocks, self._options.run_limit / (2 if blocks == RUN_BLOCKS else 1)
 
     def add_run(self, pair: Pair, seconds: float) -> None:
         self.spent += seconds
@@ -215,7 +230,9 @@ class TrialLog:
             overlap=first.data.overlap,
             setup_times=first.data.setup_times,
             straggler=straggler.rank if straggler else None,
-            diagnosis=diagnose(comparison, self._clues()),
+            diagnosis=list(map(str, self.symptoms(comparison))),
+            culprits=self.culprits,
+            search=self.search,
             measuring_time=self.spent,
         )
         return Evidence(test_id, comparison, observations, options.compared_with)
@@ -240,19 +257,15 @@ class TrialLog:
             )
         return remarks
 
-    def _clues(self) -> Clues:
+    def symptoms(self, comparison: Comparison) -> list[Symptom]:
         first, slow = self._first, self.slow_line
-        timed = self.samples[0] if self.samples else first
-        return Clues(
-            threads_set_at=first.ready.threads_set_at,
-            busiest_child=timed.busiest_child,
-            largest_child=timed.largest_child,
-            busiest_thread=timed.busiest_thread,
+        clues = Clues(
             stall_line=slow.line if slow else None,
             stall_is_collection=bool(slow and slow.collecting > slow.seconds / 2),
             setup_times=first.data.setup_times
             | {"work that is queued on the GPU": first.queued_setup},
         )
+        return diagnose(comparison, clues)
 
 
 def _data(launches: Sequence[Launch]) -> list[LaunchData]:

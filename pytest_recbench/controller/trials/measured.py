@@ -1,4 +1,4 @@
-"""A benchmark on real devices: count, see what differs, sample, interleave, and explain."""
+"""A benchmark on real devices: count, see what differs, sample, interleave, explain, and undo."""
 
 from dataclasses import replace
 
@@ -12,8 +12,10 @@ from pytest_recbench.controller.trials.launch import Launch
 from pytest_recbench.controller.trials.log import TrialLog
 from pytest_recbench.controller.trials.overlap import measure_overlap
 from pytest_recbench.controller.trials.paired import PairedRuns
-from pytest_recbench.controller.trials.reference import Reference, inputs_of
+from pytest_recbench.controller.trials.reference import NoReference, Reference, inputs_of
 from pytest_recbench.controller.trials.trial import Run, Trial, TrialOptions
+from pytest_recbench.controller.trials.undoing import failing_metrics, find_culprits
+from pytest_recbench.errors import RecbenchError
 from pytest_recbench.gate.comparison import Comparison
 from pytest_recbench.gate.launches import LaunchData
 from pytest_recbench.gate.results import Evidence
@@ -44,7 +46,7 @@ class MeasuredTrial(Trial):
     def begin(self) -> None:
         self.first.begin()
         self._count(self.first)
-        self.next_run = self._choose()
+        self.next_run = self._next()
 
     def take_run(self, next_id: str | None) -> None:
         assert self.next_run is not None
@@ -60,6 +62,8 @@ class MeasuredTrial(Trial):
             self._sample(launch)
             self._finish(launch)
             self.log.launches.append(launch)
+        elif run == "undo":
+            self._find_culprits()
         else:
             assert self._paired is not None
             with self._paired.running():
@@ -69,7 +73,7 @@ class MeasuredTrial(Trial):
                     self._paired.interleave(timed)
                 else:
                     self._paired.explain(timed)
-        self.next_run = self._choose()
+        self.next_run = self._next()
 
     def evidence(self) -> Evidence:
         return self.log.evidence(self.test.id)
@@ -104,7 +108,33 @@ class MeasuredTrial(Trial):
         if counts == 1 and stopping.regressed(comparison, exact=True):
             return self._recount(comparison)  # The clock has left it to fail by itself.
         explainable = can_pair and log.pairs and "explain" not in self.runs
-        return "explain" if explainable and stopping.regressed(comparison, exact=False) else None
+        if explainable and stopping.regressed(comparison, exact=False):
+            return "explain"
+        return None
+
+    def _next(self) -> Run | None:
+        """Once the verdict needs no more runs, a failure gets its search for culprits."""
+        if "undo" in self.runs:
+            return None
+        if run := self._choose():
+            return run
+        can_undo = self.options.copy_side and self._reference.changes
+        return "undo" if can_undo and failing_metrics(self.log.comparison()) else None
+
+    @property
+    def _reference(self) -> Reference | NoReference:
+        return self._paired.reference if self._paired else self.options.reference
+
+    def _find_culprits(self) -> None:
+        log, changes = self.log, self._reference.changes
+        assert changes is not None
+        why_apart = self._paired.why_apart if self._paired else self.options.why_apart
+        try:
+            log.culprits, log.search = find_culprits(
+                self.first, log, self.options, changes(), why_apart
+            )
+        except RecbenchError as error:
+            log.note(f"no hunks were undone: {error}")
 
     def _recount(self, comparison: Comparison) -> Run:
         self._counts_further = stopping.needs_more_steps(comparison)
@@ -156,10 +186,10 @@ class MeasuredTrial(Trial):
 
     def _look_for_changes(self) -> None:
         log = self.log
-        has_use = log.timed or log.paired or self.options.rules.policy.updating
-        if self._paired and has_use and (log.paired or not log.code_changed):
+        if (self._paired or self._reference.changes) and (log.paired or not log.code_changed):
             log.inputs = inputs_of(self.side)
-            log.code_changed |= self._paired.reference.differs(log.inputs)
+            if self._paired and (log.timed or log.paired or self.options.rules.policy.updating):
+                log.code_changed |= self._paired.reference.differs(log.inputs)
 
     def _sample(self, launch: Launch) -> None:
         """Time the launch alone. Where stalls could matter, go on for long enough to see them."""

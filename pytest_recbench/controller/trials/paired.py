@@ -7,11 +7,7 @@ from dataclasses import replace
 from pytest_recbench.controller.groups.failures import RanksError, RunEndedError
 from pytest_recbench.controller.groups.starter import MissingTestError, Test
 from pytest_recbench.controller.trials import captures, runs, stopping
-from pytest_recbench.controller.trials.interleaving import (
-    LONG_BLOCKS,
-    RUN_BLOCKS,
-    interleave,
-)
+from pytest_recbench.controller.trials.interleaving import interleave
 from pytest_recbench.controller.trials.launch import Launch
 from pytest_recbench.controller.trials.log import TrialLog
 from pytest_recbench.controller.trials.reference import Reference, inputs_of
@@ -31,6 +27,10 @@ class PairedRuns:
         self._limit = options.run_limit
         self._on_this_host = options.on_this_host
         self._lineup = Lineup(options.why_apart, first.side)
+
+    @property
+    def why_apart(self) -> str | None:
+        return self._lineup.why_apart
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -79,16 +79,11 @@ class PairedRuns:
     def interleave(self, test: Test) -> None:
         """Time the two sides in turns, for one run."""
         log, clock = self._log, self._side.timesheet.budget_clock
-        started, has_stalls = clock(), log.samples[0].data.has_stalls
-        comparison = log.comparison()
-        other_batches = stopping.draws_other_batches(comparison)
-        # With stalls, each side must get as far as the sample did when it showed them.
-        blocks = log.stall_blocks if has_stalls else LONG_BLOCKS if other_batches else RUN_BLOCKS
-        limit = self._limit / 2 if blocks == RUN_BLOCKS else self._limit
+        started, comparison = clock(), log.comparison()
 
         def measure(launches: Sequence[Launch]) -> None:
+            blocks, limit = log.prepare_run(launches, comparison)
             for launch in launches:
-                launch.data.has_stalls, launch.data.other_batches = has_stalls, other_batches
                 if launch.side is not self._side and not (log.pairs or log.paired):
                     self.check_reference(launch)
             # Where launching is slow, steps are the cheaper way to a sharp answer.

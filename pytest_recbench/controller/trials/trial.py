@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Literal, get_args
 
 from pytest_recbench.controller.groups.allocation import Devices
+from pytest_recbench.controller.groups.side import Side
 from pytest_recbench.controller.groups.starter import Test
 from pytest_recbench.controller.trials.interleaving import RUNS_PER_BUDGET
 from pytest_recbench.controller.trials.launch import Launch
-from pytest_recbench.controller.trials.reference import NoReference, Reference
+from pytest_recbench.controller.trials.reference import Changes, NoReference, Reference
+from pytest_recbench.diagnosis.hunks import Hunk
 from pytest_recbench.gate.launches import LaunchData
 from pytest_recbench.gate.policy import Rules
 from pytest_recbench.gate.results import Evidence
@@ -20,7 +22,9 @@ from pytest_recbench.records.results import BASELINES, ComparedWith
 from pytest_recbench.records.store import nearest
 from pytest_recbench.settings.vocabulary import Settings
 
-Run = Literal["count", "count the reference", "sample", "interleave", "sample again", "explain"]
+Run = Literal[
+    "count", "count the reference", "sample", "interleave", "sample again", "explain", "undo"
+]
 RUNS: tuple[Run, ...] = get_args(Run)
 """The kinds of run, in the order in which a benchmark may need them."""
 
@@ -33,6 +37,11 @@ class TrialOptions:
     budget: float
     """The seconds that timing it may take."""
     progress: Callable[[str], None]
+    search_budget: float = 0.0
+    """The seconds after which the search for culprits begins no further run."""
+    copy_side: Callable[[Changes, Sequence[str], Collection[Hunk]], Side] | None = None
+    root: Path = Path()
+    """pytest's root directory, to which the lines of counters and profiles are relative."""
     commit: str | None = None
     baselines: Sequence[BaselineFile] = ()
     in_repository: bool = False

@@ -6,7 +6,7 @@ import time
 from collections.abc import Container, Iterator
 
 from pytest_recbench.protocol.measuring import Arrivals, Count, Counted
-from pytest_recbench.rank import origins
+from pytest_recbench.rank import own_profilers
 from pytest_recbench.rank.instruments.base import StepCounter, Totals, step_counters
 from pytest_recbench.rank.instruments.batches import BatchCounter
 from pytest_recbench.rank.instruments.compilation import has_compiled
@@ -42,7 +42,7 @@ _ELSEWHERE = (
 
 class KernelLaunches(StepCounter):
     def counting(self, totals: Totals) -> contextlib.AbstractContextManager[object]:
-        if origins.has_own_profiler():
+        if own_profilers.has_own_profiler():
             return contextlib.nullcontext()
         return self.world.device.counting_kernels(totals)
 
@@ -90,6 +90,7 @@ def count_steps(
         }
         if "ops" in counts:
             counts["ops"].backward = operators.in_backward / (count.steps * count.passes)
+            operators.shapes.add_to(counts["ops"].sites, places)
             sites = operators.sites[PEAK].sites(places, count.passes - 1)
             counts[PEAK] = RankCount(passes=counts[PEAK].passes[1:], sites=sites)
         calls = CallCounter(places, suspects)
@@ -106,7 +107,9 @@ def count_steps(
     if "python_calls" not in counts:
         unavailable["python_calls"] = why_calls_cannot_be_counted() or ""
     if world.device.asynchronous and "kernel_launches" not in counts:
-        unavailable["kernel_launches"] = _OWN_PROFILER if origins.has_own_profiler() else _NO_CUPTI
+        unavailable["kernel_launches"] = (
+            _OWN_PROFILER if own_profilers.has_own_profiler() else _NO_CUPTI
+        )
     # A rank whose set-up takes longer is no straggler.
     arrivals = [] if has_setup else arrivals
     return Counted(

@@ -90,6 +90,8 @@ class LeakSuspects:
 
     def __init__(self) -> None:
         self._first_node = 0
+        self._chained: set[int] = set()
+        """The graph's nodes that lead back to an earlier step's."""
         self._chaining: Counter[Place] = Counter()
         self._allocations: list[tuple[weakref.ref[torch.UntypedStorage], int, Place]] = []
         self._surviving: Counter[Place] = Counter()
@@ -110,8 +112,12 @@ class LeakSuspects:
             return
         self._allocations += [(weakref.ref(storage), storage.nbytes(), line) for storage in fresh]
         if torch.is_grad_enabled() and not dispatch.in_backward_pass():
-            nodes = (dispatch.graph_node_of(tensor) for tensor in inputs if tensor.requires_grad)
-            if any(node is not None and node < self._first_node for node in nodes):
+            nodes = {dispatch.graph_node_of(tensor) for tensor in inputs if tensor.requires_grad}
+            earlier = {node for node in nodes if node is not None and node < self._first_node}
+            if earlier or not self._chained.isdisjoint(nodes):
+                self._chained.add(dispatch.next_graph_node() - 1)
+            # A loop may log its loss after the step has ended. It takes a second link to leak.
+            if not self._chained.isdisjoint(earlier):
                 self._chaining[line] += 1
 
     def note_survivors(self) -> None:

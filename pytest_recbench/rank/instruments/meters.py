@@ -12,15 +12,12 @@ from unittest import mock
 
 import psutil
 
-from pytest_recbench._compat.interpreter import frame_of
 from pytest_recbench._compat.torch_runtime import DataLoaderIterator
-from pytest_recbench.protocol.measuring import PythonThread, Survey, Surveyed
-from pytest_recbench.rank import host, origins
+from pytest_recbench.protocol.measuring import Survey, Surveyed
+from pytest_recbench.rank import host
 from pytest_recbench.rank.instruments.base import Meter
-from pytest_recbench.rank.instruments.places import Places, frames_of_step
 from pytest_recbench.rank.instruments.python import OLDEST_GENERATION
 from pytest_recbench.rank.world import World
-from pytest_recbench.records.counts import Line
 from pytest_recbench.records.metrics import PHASE
 
 _FETCHES: list[tuple[type, str]] = [
@@ -131,47 +128,30 @@ class PeakMemory(Meter):
         return {"peak_memory": on_device, "host_memory": on_host, "device_memory": on_device}
 
 
-def survey(
-    command: Survey, places: Places, world: World, threads_before: Mapping[int, int]
-) -> Surveyed:
+def survey(command: Survey, world: World, threads_before: Mapping[int, int]) -> Surveyed:
     """Find the rank's background work. Finding children is too slow to do it in every turn.
 
     A thread that has not run since the test began, as some plugins have one, is none.
     """
-    cpu_times: dict[int, float] = {}
-    memory: dict[int, int] = {}
+    cpu_time, memory = 0.0, 0
     children = host.children()
     for child in children:
         with contextlib.suppress(psutil.Error):
-            cpu_times[child.pid] = sum(child.cpu_times()[:4])
+            cpu_time += sum(child.cpu_times()[:4])
             # A forked worker shares most of its pages with the rank, and those count once.
-            memory[child.pid] = child.memory_full_info().uss
+            memory += child.memory_full_info().uss
     ended = os.times()
     return Surveyed(
         has_background=bool(children)
         or bool(host.thread_switches().items() - threads_before.items()),
-        child_cpu_time=sum(cpu_times.values()) + ended.children_user + ended.children_system,
-        child_memory=sum(memory.values()),
+        child_cpu_time=cpu_time + ended.children_user + ended.children_system,
+        child_memory=memory,
         code_memory=world.code_since_idle() if command.code_memory else 0,
-        busiest_child=_origin_of_greatest(cpu_times, places),
-        largest_child=_origin_of_greatest(memory, places),
-        python_threads=_python_threads(places),
+        thread_times=_thread_times(),
     )
 
 
-def _python_threads(places: Places) -> dict[int, PythonThread]:
-    others = {t.native_id: t for t in threading.enumerate() if t is not threading.current_thread()}
-    found = {}
-    for times in psutil.Process().threads() if others else []:
-        if thread := others.get(times.id):
-            codes = [frame.f_code for frame in frames_of_step(frame_of(thread.ident or 0))]
-            starts = [(code.co_filename, code.co_firstlineno) for code in reversed(codes)]
-            found[times.id] = PythonThread(
-                cpu_time=times.user_time + times.system_time, function=places.users_line(starts)
-            )
-    return found
-
-
-def _origin_of_greatest(by_pid: Mapping[int, float], places: Places) -> Line | None:
-    pid = max(by_pid, key=by_pid.__getitem__, default=0)
-    return places.users_line(origins.children_started.get(pid, []))
+def _thread_times() -> dict[int, float]:
+    others = {one.native_id for one in threading.enumerate()} - {threading.get_native_id()}
+    threads = psutil.Process().threads() if others else []
+    return {one.id: one.user_time + one.system_time for one in threads if one.id in others}

@@ -14,6 +14,7 @@ from pytest_recbench.rank.devices import Device
 from pytest_recbench.rank.instruments.base import Totals
 from pytest_recbench.rank.instruments.leaks import LeakSuspects
 from pytest_recbench.rank.instruments.places import Place, Places, SiteTally
+from pytest_recbench.rank.instruments.shapes import FirstShapes
 from pytest_recbench.rank.instruments.tensors import EARLIER, LiveTensors, storages_of
 from pytest_recbench.rank.instruments.watching import (
     StepWatcher,
@@ -71,6 +72,9 @@ class OperatorCounter(ArrivalWatcher):
         self._device, self._places, self._suspects = device, places, suspects
         self._live, self._compiled = live, live is None
         self._passes = 0
+        self._forward_lines: dict[int, Place | None] = {}
+        """By the number of the autograd node that was made there."""
+        self.shapes = FirstShapes()
         self._just_moved: tuple[int, Place | None, Place | None] | None = None
 
     def begin_pass(self) -> Totals:
@@ -87,7 +91,7 @@ class OperatorCounter(ArrivalWatcher):
 
     def run_operator(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if collective := as_collective(func, args):
-            where = self._places.here()
+            where = self._where()
             self._add("collective_calls", collective.kind, 1, *where)
             self._add("collective_bytes", collective.kind, collective.bytes, *where)
             return super().run_operator(func, args, kwargs)
@@ -99,6 +103,15 @@ class OperatorCounter(ArrivalWatcher):
             self._count_operator(func, args, kwargs, result)
         return result
 
+    def _where(self) -> tuple[Place | None, Place | None]:
+        """Return the user's line and a library's. Backward work goes to its forward pass."""
+        line, library = self._places.here()
+        if (node := dispatch.running_graph_node()) is not None:
+            return self._forward_lines.get(node) or line, library
+        # Autograd has made this operator's node by the time that a dispatch mode sees it.
+        self._forward_lines.setdefault(dispatch.next_graph_node() - 1, line)
+        return line, library
+
     def _add(
         self, metric: str, part: str, amount: int, line: Place | None, library: Place | None = None
     ) -> None:
@@ -109,13 +122,15 @@ class OperatorCounter(ArrivalWatcher):
         name = dispatch.operator_name(func)
         label = name.removeprefix("aten::")
         inputs, outputs = tensors_in((args, kwargs)), tensors_in(result)
-        line, library = self._places.here()
+        line, library = self._where()
         self.in_backward += dispatch.in_backward_pass()
         if _is_view(func, name):
             self.views.add(label)
             self.totals["ops"][label] += 1
         else:
             self._add("ops", label, 1, line)
+            if line and not (self._passes or dispatch.in_backward_pass()):
+                self.shapes.note(line, label, by_name(func, args, kwargs))
         if formula := flop_registry.get(func.overloadpacket):
             self._add("flops", label, int(formula(*args, **kwargs, out_val=result)), line)
         given = storages_of(inputs)
@@ -145,7 +160,7 @@ class OperatorCounter(ArrivalWatcher):
         # On a GPU, `x.cpu().tolist()` waits once, and so does `x.tolist()`.
         if self._just_moved and self._just_moved[0] == storage:
             self._add("host_reads", _TO_HOST, -1, *self._just_moved[1:])
-        line, library = self._places.here()
+        line, library = self._where()
         self._add("host_reads", kind, 1, line, library)
         self._just_moved = (storage, line, library) if kind == _TO_HOST else None
 

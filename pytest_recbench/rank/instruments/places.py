@@ -5,7 +5,7 @@ import linecache
 import os
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
 from pathlib import Path
 from types import FrameType
@@ -70,10 +70,6 @@ class Places:
             if library is None and self._is_library(name):
                 library = (name, frame.f_lineno)
         return None, library
-
-    def users_line(self, stack: Iterable[Place]) -> Line | None:
-        """The first of the user's lines in a stack."""
-        return self.line(next((place for place in stack if self.is_users(place[0])), None))
 
     def line(self, place: Place | None) -> Line | None:
         if place is None:

@@ -20,7 +20,7 @@ from pytest_recbench.diagnosis.aggregation import LINE_SEPARATOR, memory_in_use,
 from pytest_recbench.diagnosis.events import read_events
 from pytest_recbench.diagnosis.timeline import Timeline
 from pytest_recbench.protocol.measuring import Profiled, TakeProfile, TakeTrace, TraceTaken
-from pytest_recbench.rank import host, origins
+from pytest_recbench.rank import host, own_profilers
 from pytest_recbench.rank.instruments.compilation import has_compiled
 from pytest_recbench.rank.instruments.device_state import watching_state
 from pytest_recbench.rank.instruments.lines import LineTracer
@@ -34,7 +34,7 @@ def take_profile(
     step: Step, command: TakeProfile, world: World, places: Places, own_phases: Collection[str]
 ) -> Profiled:
     __tracebackhide__ = True
-    if origins.has_own_profiler():
+    if own_profilers.has_own_profiler():
         return Profiled(summary=None)
     tracer, resident = LineTracer(places), host.resident_memory()
     starts = []
@@ -64,7 +64,7 @@ def _as_text(line: Line | None) -> str:
 def take_trace(step: Step, command: TakeTrace, world: World) -> TraceTaken:
     __tracebackhide__ = True
     resident = host.resident_memory()
-    if origins.has_own_profiler():
+    if own_profilers.has_own_profiler():
         return TraceTaken(packed="", resident=0)
     raw = _trace(
         step, command.steps, world, lambda work: work(), with_stack=True, record_shapes=True

@@ -12,7 +12,6 @@ from typing import Any
 
 from pytest_recbench.protocol.measuring import Count
 from pytest_recbench.protocol.paths import PACKAGE_FOLDER
-from pytest_recbench.rank import origins
 from pytest_recbench.rank.instruments.compilation import has_compiled
 from pytest_recbench.rank.instruments.leaks import LeakSuspects, MemoryLevel, memory_of_children
 from pytest_recbench.rank.instruments.places import Places, SiteTally, run_steps
@@ -115,7 +114,7 @@ def count_python(
     can_count = why_calls_cannot_be_counted() is None
     collections: list[dict[str, int]] = []
     collection_sites = SiteTally()
-    calls, kept, kept_by_children, child_sites = [], [], [], SiteTally()
+    calls, kept, kept_by_children = [], [], []
 
     def on_collection(phase: str, info: dict[str, int]) -> None:
         is_full = info["generation"] == OLDEST_GENERATION
@@ -138,11 +137,6 @@ def count_python(
             kept.append(level.kept_per_step(steps))
             grown = {pid: n - children.get(pid, n) for pid, n in memory_of_children().items()}
             kept_by_children.append({"": max(0, sum(grown.values()))})
-            for pid, size in grown.items():
-                stack = origins.children_started.get(pid, [])
-                child_sites.add(
-                    next((at for at in stack if places.is_users(at[0])), None), "", size
-                )
             calls.append({"": counter.calls})
             if number == 0:
                 suspects.note_survivors()
@@ -152,14 +146,12 @@ def count_python(
     all_steps = steps * count.python_passes
     # A worker's heap comes and goes with its batches, whereas a leak shows in most passes.
     if median(one[""] for one in kept_by_children) < steps * _CHILD_NOISE:
-        kept_by_children, child_sites = [{"": 0}] * count.python_passes, SiteTally()
+        kept_by_children = [{"": 0}] * count.python_passes
     counts = {
         "gc_collections": RankCount(
             passes=collections, steps=steps, sites=collection_sites.sites(places, all_steps)
         ),
-        "child_retained_bytes": RankCount(
-            passes=kept_by_children, steps=steps, sites=child_sites.sites(places, all_steps)
-        ),
+        "child_retained_bytes": RankCount(passes=kept_by_children, steps=steps),
         "retained_bytes": RankCount(
             passes=[{"": size} for size in kept],
             sites=suspects.sites(places, min(kept)) if min(kept) else [],

@@ -19,7 +19,7 @@ from pytest_recbench.launcher.process import STACK_SIGNAL
 from pytest_recbench.protocol import messages
 from pytest_recbench.protocol.channel import Channel, ChannelError
 from pytest_recbench.protocol.output import bounded
-from pytest_recbench.rank import host, imports, origins
+from pytest_recbench.rank import host, imports, own_profilers
 from pytest_recbench.rank.instruments.steps import Step
 from pytest_recbench.rank.loops import surroundings
 from pytest_recbench.rank.loops.boundaries import Boundaries
@@ -54,12 +54,11 @@ class TrainingProcess:
         self._show_stack_on_request()
         self._pass_credentials_on()
         ports.move_stores(self._folder)
-        origins.watch()
+        own_profilers.watch()
         if self._given.job.watches_files:
             self._opened.watch()
         self._boundaries.__enter__()
         os.register_at_fork(after_in_child=self._boundaries.follow_fork)
-        self._cost.sample_lines(until=self._folder.training.exists)
         self._until_first_step.enter_context(
             surroundings.watching_imports(self._cost, self._boundaries.watch_pipelines)
         )
