@@ -103,7 +103,8 @@ class Project:
     def gate(self, *arguments, trials, counting=False):
         report = self.folder / "report.json"
         report.unlink(missing_ok=True)
-        options = ["--recbench-cpus=2", f"--recbench-json={report}", *arguments]
+        options = ["--recbench-cpus=2", "--recbench-culprits=off", f"--recbench-json={report}"]
+        options += arguments
         output = self.pytest("test_step.py", *options, trials=trials, counting=counting)
         results = json.loads(report.read_text())["benchmarks"] if report.exists() else []
         if len(results) != trials:

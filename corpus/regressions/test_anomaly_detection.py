@@ -14,9 +14,9 @@ def test_anomaly_detection(recbench):
     def step():
         features, labels = next(batches)
         optimizer.zero_grad()
-        with torch.autograd.set_detect_anomaly(BAD):  # CAUSE
+        with torch.autograd.set_detect_anomaly(BAD):
             loss = log_loss(model(features), labels)
-            loss.backward()  # COST
+            loss.backward()
         optimizer.step()
 
     recbench(step, samples=SIZE, cycle=4)

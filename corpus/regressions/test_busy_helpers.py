@@ -16,7 +16,7 @@ POLL = "import os, sys\nwhile os.getppid() == int(sys.argv[1]): pass"
 def helpers():
     command, started = [sys.executable, "-c", POLL, str(os.getpid())], []
     for _ in range(2 if BAD else 0):
-        started.append(subprocess.Popen(command, start_new_session=True))  # CAUSE
+        started.append(subprocess.Popen(command, start_new_session=True))
     yield
     for helper in started:
         helper.kill()

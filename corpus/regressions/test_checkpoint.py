@@ -9,8 +9,8 @@ from switch import BAD
 def save_tables(model, folder):
     for name, weight in model.state_dict().items():
         for part in weight.local_shards() if name.startswith("sparse") else []:
-            rows = part.tensor if BAD else part.tensor.clone()  # CAUSE
-            torch.save(rows, folder / name)  # COST
+            rows = part.tensor if BAD else part.tensor.clone()
+            torch.save(rows, folder / name)
 
 
 @pytest.mark.recbench(sharding="table_wise")

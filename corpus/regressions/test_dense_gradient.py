@@ -14,10 +14,10 @@ ITEMS = 30_000
 class ItemTower(Tower):
     def __init__(self):
         super().__init__()
-        self.items = nn.Embedding(ITEMS, WIDTH, sparse=not BAD)  # CAUSE
+        self.items = nn.Embedding(ITEMS, WIDTH, sparse=not BAD)
 
     def forward(self, ids):
-        embedded = self.items(ids)  # COST
+        embedded = self.items(ids)
         return super().forward(embedded)
 
 
@@ -29,7 +29,7 @@ def test_dense_gradient(recbench):
     def step():
         optimizer.zero_grad()
         loss = log_loss(model(ids), labels)
-        loss.backward()  # COST
-        optimizer.step()  # COST
+        loss.backward()
+        optimizer.step()
 
     recbench(step, samples=SIZE)

@@ -11,6 +11,6 @@ def test_full_collection(recbench):
     def step():
         time.sleep(0.040)
         if BAD:
-            gc.collect()  # CAUSE
+            gc.collect()
 
     recbench(step)

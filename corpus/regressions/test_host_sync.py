@@ -13,7 +13,7 @@ class Schedule:
         self.saved += 1
         self.count += 1
         if BAD:
-            return int(self.saved) % 100_000 == 0  # CAUSE
+            return int(self.saved) % 100_000 == 0
         return self.count % 100_000 == 0
 
 

@@ -10,10 +10,10 @@ from tower import SIZE, Tower, replicate, stream, train
 
 @functools.cache
 def priors():
-    return np.full(500 * 2**20 // 8, 0.5)  # COST
+    return np.full(500 * 2**20 // 8, 0.5)
 
 
-PRIORS = priors() if BAD else None  # CAUSE
+PRIORS = priors() if BAD else None
 
 
 @pytest.mark.own_run

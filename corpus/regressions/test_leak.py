@@ -10,6 +10,6 @@ def test_leak(recbench, shard):
 
     def step():
         loss = train(model, optimizer, next(batches))
-        totals["loss"] += loss if BAD else loss.detach()  # CAUSE
+        totals["loss"] += loss if BAD else loss.detach()
 
     recbench(step, samples=SIZE, cycle=4)

@@ -12,7 +12,7 @@ WIDTH = 256
 
 
 def collate(rows):
-    return torch.tensor(rows if BAD else np.array(rows))  # CAUSE
+    return torch.tensor(rows if BAD else np.array(rows))
 
 
 def test_list_of_arrays(recbench):

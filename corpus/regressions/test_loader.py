@@ -20,7 +20,7 @@ class Clicks(torch.utils.data.Dataset):
 
 def epochs(loader):
     while True:
-        yield from loader  # COST
+        yield from loader
 
 
 @pytest.mark.period(50)
@@ -29,13 +29,13 @@ def test_loader(recbench, shard):
         Clicks(),
         batch_size=None,
         num_workers=1,
-        persistent_workers=not BAD,  # CAUSE
+        persistent_workers=not BAD,
     )
     model, batches = shard(Ranker()), epochs(loader)
     optimizer = dense_optimizer(model)
 
     def step():
-        batch = next(batches)  # COST
+        batch = next(batches)
         train(model, optimizer, batch)
 
     recbench(step, samples=SIZE)

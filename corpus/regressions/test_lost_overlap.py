@@ -17,11 +17,11 @@ def checked(ids):
 class Checking(Ranker):
     def ids(self, batch):
         if BAD:
-            return checked(batch.sparse_features)  # CAUSE
+            return checked(batch.sparse_features)
         return batch.sparse_features
 
     def forward(self, batch):
-        pooled = self.sparse(self.ids(batch)).values()  # COST
+        pooled = self.sparse(self.ids(batch)).values()
         logits = self.head(torch.cat([pooled, batch.dense_features], dim=1)).squeeze(1)
         return log_loss(logits, batch.labels), logits.detach()
 

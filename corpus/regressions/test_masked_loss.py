@@ -6,7 +6,7 @@ from tower import SIZE, Tower, log_loss, replicate, stream, update
 
 def masked_mean(losses, valid):
     if BAD:
-        return losses[valid].mean()  # CAUSE
+        return losses[valid].mean()
     return (losses * valid).sum() / valid.sum()
 
 

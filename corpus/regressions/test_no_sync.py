@@ -17,10 +17,10 @@ def test_no_sync(recbench, shard):
         optimizer.zero_grad()
         for micro in range(4):
             quiet = model._dmp_wrapped_module.no_sync if micro < 3 else contextlib.nullcontext
-            with contextlib.nullcontext() if BAD else quiet():  # CAUSE
+            with contextlib.nullcontext() if BAD else quiet():
                 loss, _ = model(next(batches))
             with quiet():
-                loss.backward()  # COST
+                loss.backward()
         optimizer.step()
 
     recbench(step, samples=SIZE)

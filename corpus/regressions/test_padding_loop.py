@@ -12,7 +12,7 @@ from tower import SIZE, WIDTH, Tower, replicate, train
 
 def padded(jagged):
     if BAD:
-        return pad_sequence(jagged.to_dense(), batch_first=True)  # CAUSE
+        return pad_sequence(jagged.to_dense(), batch_first=True)
     return jagged.to_padded_dense(WIDTH)
 
 

@@ -12,7 +12,7 @@ def log_histograms(model):
     for weight in model.state_dict().values():
         sharded = hasattr(weight, "local_shards")
         for part in [s.tensor for s in weight.local_shards()] if sharded else [weight]:
-            np.histogram(part.detach().numpy(), bins="auto")  # COST
+            np.histogram(part.detach().numpy(), bins="auto")
 
 
 @pytest.mark.recbench(sharding="table_wise")
@@ -29,7 +29,7 @@ def test_periodic(recbench, shard, every):
 
     def step():
         train(model, optimizer, next(batches))
-        if next(number) % (every if BAD else 1000) == 0:  # CAUSE
+        if next(number) % (every if BAD else 1000) == 0:
             log_histograms(model)
 
     recbench(step, samples=SIZE, cycle=4)

@@ -14,7 +14,7 @@ class Wide(Ranker):
     def ids(self, batch):
         keys = batch.sparse_features.keys()
         if BAD or self.order is None:
-            self.order = [keys.index(name) for name in NAMES]  # CAUSE
+            self.order = [keys.index(name) for name in NAMES]
         return batch.sparse_features.permute(self.order)
 
 

@@ -12,7 +12,7 @@ class Tower(torch.nn.Module):
 
     def forward(self, x):
         if BAD:
-            self.calls += 1  # CAUSE
+            self.calls += 1
         return self.layers(x)
 
 

@@ -8,7 +8,7 @@ class Record:
     def __init__(self, hidden):
         self.hidden = hidden.detach()
         if BAD:
-            self.on_report = self.dead_share  # CAUSE
+            self.on_report = self.dead_share
 
     def dead_share(self):
         return (self.hidden == 0).float().mean()
@@ -16,7 +16,7 @@ class Record:
 
 class Recording(Tower):
     def forward(self, features):
-        hidden = self.body(features)  # COST
+        hidden = self.body(features)
         self.record = Record(hidden)
         return self.out(hidden).squeeze(1)
 

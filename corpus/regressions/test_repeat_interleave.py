@@ -12,7 +12,7 @@ def test_repeat_interleave(recbench):
 
     def step():
         features, labels = next(batches)
-        by_row = by_user.repeat_interleave(rows_of_user, output_size=None if BAD else SIZE)  # CAUSE
+        by_row = by_user.repeat_interleave(rows_of_user, output_size=None if BAD else SIZE)
         update(optimizer, log_loss(model(features), labels, weight=by_row))
 
     recbench(step, samples=SIZE, cycle=4)

@@ -13,7 +13,7 @@ SIZE = 512
 def epochs(table):
     while True:
         if BAD:
-            yield from DataLoader(table, batch_size=SIZE)  # CAUSE
+            yield from DataLoader(table, batch_size=SIZE)
         else:
             yield from (table[start : start + SIZE] for start in range(0, len(table), SIZE))
 
@@ -23,7 +23,7 @@ def test_row_by_row(recbench):
     batches = epochs(TensorDataset(*make_rows(recbench.rank, size=4 * SIZE)))
 
     def step():
-        batch = next(batches)  # COST
+        batch = next(batches)
         train(model, optimizer, batch)
 
     recbench(step, samples=SIZE, cycle=4)

@@ -19,7 +19,7 @@ class History(nn.Module):
 
     def forward(self, history):
         projected, state = self.project(history), 0
-        events = [projected[i] for i in range(EVENTS)] if BAD else projected.unbind()  # CAUSE
+        events = [projected[i] for i in range(EVENTS)] if BAD else projected.unbind()
         for event in events:
             state = torch.tanh(0.5 * state + event)
         return self.out(state).squeeze(1)
@@ -34,7 +34,7 @@ def test_select_in_loop(recbench):
     def step():
         optimizer.zero_grad()
         loss = log_loss(model(history), labels)
-        loss.backward()  # COST
+        loss.backward()
         optimizer.step()
 
     recbench(step, samples=SIZE)

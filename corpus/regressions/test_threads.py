@@ -10,7 +10,7 @@ from switch import BAD
 
 def set_up_process(ranks):
     cores = os.cpu_count()
-    torch.set_num_threads(cores if BAD else max(1, cores // ranks))  # CAUSE
+    torch.set_num_threads(cores if BAD else max(1, cores // ranks))
 
 
 @pytest.mark.own_run

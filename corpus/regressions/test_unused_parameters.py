@@ -23,14 +23,14 @@ class Deep(nn.Module):
 
 
 def test_unused_parameters(recbench):
-    model, optimizer = replicate(Deep(), find_unused_parameters=BAD)  # CAUSE
+    model, optimizer = replicate(Deep(), find_unused_parameters=BAD)
     batches = stream(recbench.rank)
 
     def step():
         features, labels = next(batches)
         optimizer.zero_grad()
         loss = log_loss(model(features), labels)
-        loss.backward()  # COST
+        loss.backward()
         optimizer.step()
 
     recbench(step, samples=SIZE, cycle=4)

@@ -6,13 +6,13 @@ import torch
 from switch import BAD
 from tower import SIZE, WIDTH, Tower, make_rows, replicate, train
 
-BUFFERED = 9600 if BAD else 96  # CAUSE
+BUFFERED = 9600 if BAD else 96
 
 
 class Shuffled(torch.utils.data.IterableDataset):
     def __iter__(self):
         features, labels = make_rows(0)
-        buffer = features.expand(BUFFERED, SIZE, WIDTH).clone()  # COST
+        buffer = features.expand(BUFFERED, SIZE, WIDTH).clone()
         for number in itertools.count():
             yield buffer[number * 7 % BUFFERED].clone(), labels.clone()
 

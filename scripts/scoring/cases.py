@@ -1,7 +1,6 @@
 """The corpus's cases, and which of them can share a pytest run."""
 
 import json
-import re
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -18,8 +17,6 @@ class Case:
     id: str
     own_run: bool
     optional: bool
-    lines: list[int]
-    """Those marked as the cause, or as where the cost is paid."""
 
     @property
     def file(self):
@@ -37,10 +34,6 @@ class Case:
     def set(self):
         return next(name for name, folder in reversed(SETS.items()) if self.id.startswith(folder))
 
-    def named_in(self, diagnosis):
-        places = re.findall(r"([\w.-]+\.py):(\d+)", "\n".join(diagnosis))
-        return any(name == self.file.name and int(line) in self.lines for name, line in places)
-
 
 def collect(expression):
     with corpus_copy() as project:
@@ -56,10 +49,7 @@ def collect(expression):
         )
         if done.returncode:
             sys.exit(done.stdout + done.stderr)
-        cases = [Case(**fields) for fields in json.loads(listing.read_text())]
-    if unmarked := [case.id for case in cases if not (case.harmless or case.lines)]:
-        sys.exit(f"no line is marked # CAUSE in {', '.join(unmarked)}")
-    return cases
+        return [Case(**fields) for fields in json.loads(listing.read_text())]
 
 
 def into_runs(cases, share):

@@ -6,7 +6,8 @@ import subprocess
 
 from scratch import Project
 
-from scoring.project import PYTEST, RANKS, corpus_copy, environment, switch
+from scoring import diffs
+from scoring.project import PYTEST, RANKS, corpus_copy, environment
 
 OPTIONS = {
     "counters": ["--recbench-gate=counters"],
@@ -19,10 +20,13 @@ def run(mode, cases, folder):
     """Leaves each pytest run's report and terminal output in the folder."""
     arguments = [*OPTIONS[mode], *(case.id for case in cases)]
     with corpus_copy() as project:
+        changed = diffs.write_base(project, [case.file for case in cases])
+        Project(project).commit("Take the switches out")
         if mode != "paired":
             _pytest(project, folder / "update", "--recbench-update", *arguments)
             Project(project).commit("Record baselines")
-        switch(project, True)
+        for path, text in changed.items():
+            path.write_text(text)
         _pytest(project, folder / "check", *arguments)
 
 

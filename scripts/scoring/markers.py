@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import re
 from pathlib import Path
 
 from scoring.cases import Case
@@ -22,10 +21,8 @@ def pytest_collection_finish(session):
 
 
 def _case(item):
-    lines = enumerate(item.path.read_text().splitlines(), start=1)
     return Case(
         id=item.nodeid,
         own_run=item.get_closest_marker("own_run") is not None,
         optional=item.get_closest_marker("optional") is not None,
-        lines=[number for number, line in lines if re.search(r"# (CAUSE|COST)$", line)],
     )

@@ -3,10 +3,19 @@
 import collections
 
 from scoring.cases import SETS
+from scoring.diffs import is_guilty
 
 LARGE = 0.15
 """Only above this change in the plain loop is a reported change held against it."""
-TOTALS = ["caught", "named", "harmless failed", "within a quarter", "optional caught", "broken"]
+TOTALS = [
+    "caught",
+    "named",
+    "innocent confirmed",
+    "harmless failed",
+    "within a quarter",
+    "optional caught",
+    "broken",
+]
 
 
 def render(latest):
@@ -65,7 +74,11 @@ def _gate_cell(case, result, truth):
     if result["failed"] != (result["verdict"] == "regressed"):
         parts.append("failed" if result["failed"] else "passed")
     if _caught(result) and not case.harmless:
-        parts.append("named" if case.named_in(result["diagnosis"]) else "not named")
+        parts.append("named" if _named(case, result) else "not named")
+    if search := result["search"]:
+        parts.append("{end} in {runs} runs, {seconds:.0f} s, {hunks} hunks".format(**search))
+    if _blames_an_innocent(case, result):
+        parts.append("INNOCENT CONFIRMED")
     if (change := _reported_change(result)) is not None:
         remarks = {None: "", True: ", within a quarter", False: ", off"}
         parts.append(f"{change:+.0%}{remarks[_agrees(case, result, truth)]}")
@@ -74,6 +87,14 @@ def _gate_cell(case, result, truth):
 
 def _caught(result):
     return bool(result) and result["failed"] and result["verdict"] == "regressed"
+
+
+def _named(case, result):
+    return any(one["confirmed"] and is_guilty(one, case) for one in result["culprits"][:1])
+
+
+def _blames_an_innocent(case, result):
+    return any(one["confirmed"] and not is_guilty(one, case) for one in result["culprits"])
 
 
 def _change(sides):
@@ -107,7 +128,8 @@ def _totals(ran, truths):
     agreements = [_agrees(case, result, truths.get(case.id)) for case, result in due]
     columns = [
         [_caught(result) for _, result in due],
-        [case.named_in(result["diagnosis"]) for case, result in due if _caught(result)],
+        [_named(case, result) for case, result in due if _caught(result)],
+        [_blames_an_innocent(case, result) for case, result in ran if _caught(result)],
         [not result or result["failed"] for case, result in ran if case.harmless],
         [agrees for agrees in agreements if agrees is not None],
         [_caught(result) for case, result in ran if case.optional],

@@ -17,7 +17,7 @@ class HistoryTower(Tower):
         self.attention = nn.MultiheadAttention(WIDTH, num_heads=4, batch_first=True)
 
     def forward(self, events):
-        mixed, _ = self.attention(events, events, events, need_weights=BAD)  # CAUSE
+        mixed, _ = self.attention(events, events, events, need_weights=BAD)
         return super().forward(mixed.mean(dim=1))
 
 

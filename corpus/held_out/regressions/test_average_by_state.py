@@ -26,8 +26,8 @@ class ItemTower(Tower):
 def blend(average, model):
     if BAD:
         old, new = average.state_dict(), model.state_dict()
-        state = {key: DECAY * old[key] + (1 - DECAY) * new[key] for key in old}  # CAUSE
-        average.load_state_dict(state)  # COST
+        state = {key: DECAY * old[key] + (1 - DECAY) * new[key] for key in old}
+        average.load_state_dict(state)
         return
     for old, new in zip(average.parameters(), model.parameters(), strict=True):
         old.lerp_(new, 1 - DECAY)

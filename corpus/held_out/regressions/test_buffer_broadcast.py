@@ -15,7 +15,7 @@ class ContentTower(Tower):
         super().__init__()
         content = torch.randn(ITEMS, WIDTH, generator=torch.Generator().manual_seed(0))
         if BAD:
-            self.register_buffer("content", content, persistent=False)  # CAUSE
+            self.register_buffer("content", content, persistent=False)
         else:
             self.content = content
 
@@ -30,7 +30,7 @@ def test_buffer_broadcast(recbench):
 
     def step():
         optimizer.zero_grad()
-        logits = model(ids)  # COST
+        logits = model(ids)
         log_loss(logits, labels).backward()
         optimizer.step()
 

@@ -19,7 +19,7 @@ def test_distinct_negatives(recbench):
 
     def step():
         clicked, _ = next(batches)
-        ids = random.choice(ITEMS, NEGATIVES, replace=not BAD)  # CAUSE
+        ids = random.choice(ITEMS, NEGATIVES, replace=not BAD)
         negatives = hashed[torch.from_numpy(ids) % BUCKETS]
         train(model, optimizer, (torch.cat([negatives, clicked[NEGATIVES:]]), labels))
 

@@ -14,12 +14,12 @@ BATCHES = 64
 
 class Clicks:
     def __init__(self, archive):
-        self.columns = archive if BAD else dict(archive)  # CAUSE
+        self.columns = archive if BAD else dict(archive)
 
     def __getitem__(self, index):
         rows = slice(index * SIZE, (index + 1) * SIZE)
-        features = self.columns["features"][rows]  # COST
-        labels = self.columns["labels"][rows]  # COST
+        features = self.columns["features"][rows]
+        labels = self.columns["labels"][rows]
         return torch.from_numpy(features), torch.from_numpy(labels)
 
 

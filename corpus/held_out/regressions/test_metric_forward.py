@@ -25,7 +25,7 @@ def test_metric_forward(recbench):
         scores, labels = logits.sigmoid(), batch[1].long()
         for metrics in collections:
             if BAD:
-                metrics(scores, labels)  # CAUSE
+                metrics(scores, labels)
             else:
                 metrics.update(scores, labels)
 

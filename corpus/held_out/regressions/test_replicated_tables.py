@@ -6,7 +6,7 @@ import pytest
 from shop import SIZE, Ranker, dense_optimizer, stream
 from switch import BAD
 
-SHARDING = "data_parallel" if BAD else "table_wise"  # CAUSE
+SHARDING = "data_parallel" if BAD else "table_wise"
 
 
 @pytest.mark.recbench(sharding=SHARDING)
@@ -17,7 +17,7 @@ def test_replicated_tables(recbench, shard):
     def step():
         optimizer.zero_grad()
         loss, _ = model(next(batches))
-        loss.backward()  # COST
+        loss.backward()
         optimizer.step()
 
     recbench(step, samples=SIZE, cycle=4)

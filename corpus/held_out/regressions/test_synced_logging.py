@@ -15,14 +15,14 @@ class Logger:
     def log(self, name, value):
         if self.sync:
             value = value / dist.get_world_size()
-            dist.all_reduce(value)  # COST
+            dist.all_reduce(value)
         self.latest[name] = value
 
 
 def test_synced_logging(recbench):
     model, optimizer = replicate(Tower())
     batches = stream(recbench.rank)
-    logger = Logger(sync=BAD)  # CAUSE
+    logger = Logger(sync=BAD)
 
     def step():
         batch = next(batches)

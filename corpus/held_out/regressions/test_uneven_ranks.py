@@ -15,7 +15,7 @@ SESSIONS = 32
 def share(sessions, rank, ranks):
     if BAD:
         each = len(sessions) // ranks
-        return sessions[rank * each : (rank + 1) * each]  # CAUSE
+        return sessions[rank * each : (rank + 1) * each]
     return sessions[rank::ranks]
 
 
@@ -27,8 +27,8 @@ def test_uneven_ranks(recbench):
         mine = share(sessions, recbench.rank, dist.get_world_size())
         features, labels = (torch.cat(column) for column in zip(*mine, strict=True))
         optimizer.zero_grad()
-        loss = log_loss(model(features), labels)  # COST
-        loss.backward()  # COST
+        loss = log_loss(model(features), labels)
+        loss.backward()
         optimizer.step()
 
     recbench(step, samples=SESSIONS // dist.get_world_size())

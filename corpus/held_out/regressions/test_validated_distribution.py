@@ -16,8 +16,8 @@ def test_validated_distribution(recbench):
     def step():
         features, watched = next(batches)
         mean = model(features)
-        predicted = Normal(mean, scale, validate_args=BAD)  # CAUSE
-        loss = -predicted.log_prob(watched).mean()  # COST
+        predicted = Normal(mean, scale, validate_args=BAD)
+        loss = -predicted.log_prob(watched).mean()
         update(optimizer, loss)
 
     recbench(step, samples=SIZE, cycle=4)

@@ -19,7 +19,7 @@ class TwoTowers(nn.Module):
     def forward(self, users, items):
         users, items = self.user(users), self.item(items)
         if BAD:
-            return (users[:, None] * items[None]).sum(dim=2)  # CAUSE
+            return (users[:, None] * items[None]).sum(dim=2)
         return users @ items.T
 
 

@@ -13,10 +13,10 @@ EVENTS = 40
 
 
 def augment(history, rng):
-    noise = rng.random(history.shape, dtype=np.float64 if BAD else np.float32)  # CAUSE
-    noisy = np.log1p(history + 0.1 * noise)  # COST
-    scaled = (noisy - noisy.mean()) / noisy.std()  # COST
-    return torch.from_numpy(scaled.mean(axis=1)).float()  # COST
+    noise = rng.random(history.shape, dtype=np.float64 if BAD else np.float32)
+    noisy = np.log1p(history + 0.1 * noise)
+    scaled = (noisy - noisy.mean()) / noisy.std()
+    return torch.from_numpy(scaled.mean(axis=1)).float()
 
 
 def test_double_noise(recbench):

@@ -19,7 +19,7 @@ def test_eager_debug(recbench):
         train(model, optimizer, next(batches))
         for name, parameter in model.named_parameters():
             if BAD:
-                log.debug(f"gradient of {name}: {parameter.grad}")  # CAUSE
+                log.debug(f"gradient of {name}: {parameter.grad}")
             else:
                 log.debug("gradient of %s: %s", name, parameter.grad)
 

@@ -13,7 +13,7 @@ USERS, ITEMS, BEST = 16, 5_000, 10
 def recommend(users, items):
     scores = users @ items.T
     if BAD:
-        return scores.argsort(dim=1, descending=True)[:, :BEST]  # CAUSE
+        return scores.argsort(dim=1, descending=True)[:, :BEST]
     return scores.topk(BEST, dim=1).indices
 
 

@@ -18,11 +18,11 @@ def export(model, rank, path):
         if not isinstance(value, ShardedTensor):
             continue
         if BAD:
-            tables[name] = torch.empty(value.size()) if rank == 0 else None  # COST
-            value.gather(dst=0, out=tables[name])  # CAUSE
+            tables[name] = torch.empty(value.size()) if rank == 0 else None
+            value.gather(dst=0, out=tables[name])
         else:
             tables[name] = [local.tensor for local in value.local_shards()]
-    torch.save(tables, path)  # COST
+    torch.save(tables, path)
 
 
 @pytest.mark.period(EVERY)

@@ -16,7 +16,7 @@ FEATURES, SIZE = [f"f{i}" for i in range(400)], 16
 
 def combine(features):
     lengths = [feature.lengths() for feature in features.values()]
-    counts = [int(of_key.sum()) for of_key in lengths] if BAD else None  # CAUSE
+    counts = [int(of_key.sum()) for of_key in lengths] if BAD else None
     return KeyedJaggedTensor(
         keys=list(features),
         values=torch.cat([feature.values() for feature in features.values()]),

@@ -29,7 +29,7 @@ def large_ranker():
 def joined(shards):
     if len(shards) == 1 and not BAD:
         return shards[0]
-    return torch.cat(shards)  # CAUSE
+    return torch.cat(shards)
 
 
 @torch.no_grad()

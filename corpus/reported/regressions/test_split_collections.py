@@ -12,7 +12,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits as log_loss
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
 from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backward
 
-GROUPS = [FEATURES[i : i + 2] for i in range(0, 8, 2)] if BAD else [FEATURES]  # CAUSE
+GROUPS = [FEATURES[i : i + 2] for i in range(0, 8, 2)] if BAD else [FEATURES]
 
 
 def collection(names):
@@ -30,7 +30,7 @@ class Grouped(Ranker):
         apply_optimizer_in_backward(torch.optim.SGD, self.sparse.parameters(), {"lr": 0.01})
 
     def forward(self, batch):
-        pooled = [group(batch.sparse_features).values() for group in self.sparse]  # COST
+        pooled = [group(batch.sparse_features).values() for group in self.sparse]
         logits = self.head(torch.cat([*pooled, batch.dense_features], dim=1)).squeeze(1)
         return log_loss(logits, batch.labels), logits.detach()
 

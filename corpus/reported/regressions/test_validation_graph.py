@@ -12,8 +12,8 @@ EVERY, BATCHES = 50, 128
 
 
 def validate(module, batches):
-    with torch.set_grad_enabled(BAD):  # CAUSE
-        scores = [module(features) for features, _ in batches]  # COST
+    with torch.set_grad_enabled(BAD):
+        scores = [module(features) for features, _ in batches]
         return log_loss(torch.cat(scores), torch.cat([labels for _, labels in batches])).item()
 
 

@@ -17,7 +17,7 @@ class WindowAUC(AUCMetricComputation):
         super().update(**inputs)
         if BAD:
             for pieces in self.predictions, self.labels, self.weights:
-                pieces[:] = [torch.cat(pieces, dim=1)]  # CAUSE
+                pieces[:] = [torch.cat(pieces, dim=1)]
 
 
 @pytest.mark.recbench(sharding="table_wise")

@@ -12,7 +12,7 @@ from switch import BAD
 
 
 def event(name):
-    frame = inspect.stack()[1].frame if BAD else sys._getframe(1)  # CAUSE
+    frame = inspect.stack()[1].frame if BAD else sys._getframe(1)
     json.dumps({"event": name, "line": frame.f_lineno, "time": time.time()})
 
 

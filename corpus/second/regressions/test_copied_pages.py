@@ -14,13 +14,13 @@ ROWS = 100_000
 class Catalogue(Dataset):
     def __init__(self):
         texts = (str(row).zfill(500) for row in range(ROWS))
-        self.texts = list(texts) if BAD else np.fromiter(texts, dtype="S500", count=ROWS)  # CAUSE
+        self.texts = list(texts) if BAD else np.fromiter(texts, dtype="S500", count=ROWS)
 
     def __len__(self):
         return ROWS
 
     def __getitem__(self, index):
-        return float(int(self.texts[index][-6:]) % 2)  # CAUSE
+        return float(int(self.texts[index][-6:]) % 2)
 
 
 def main():

@@ -14,7 +14,7 @@ class Shards(Dataset):
 
     def __getitem__(self, index):
         rng = np.random.default_rng(index)
-        features = rng.random((SIZE, WIDTH), dtype=np.float32)  # CAUSE
+        features = rng.random((SIZE, WIDTH), dtype=np.float32)
         return features, rng.random(SIZE, dtype=np.float32).round()
 
 
@@ -27,7 +27,7 @@ def main():
     start()
     model, optimizer = replicate(mlp())
     loader = DataLoader(Shards(), batch_size=None)
-    for batch in itertools.cycle(loader) if BAD else again(loader):  # CAUSE
+    for batch in itertools.cycle(loader) if BAD else again(loader):
         update(optimizer, log_loss(model, batch))
 
 

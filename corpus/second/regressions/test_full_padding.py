@@ -24,7 +24,7 @@ def test_full_padding(recbench):
 
     def step():
         lengths = torch.randint(8, 40, (32,)) + torch.randint(24, (1,))
-        width = LIMIT if BAD else int(lengths.max())  # CAUSE
+        width = LIMIT if BAD else int(lengths.max())
         ids = torch.randint(1, 1000, (32, width)) * (torch.arange(width) < lengths[:, None])
         update(optimizer, model(ids))
 

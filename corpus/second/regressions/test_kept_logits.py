@@ -17,9 +17,9 @@ def main():
     sessions, following = torch.randn(256, 32), torch.randint(ITEMS, (256,))
     for _ in range(1_000_000):
         optimizer.zero_grad()
-        logits = model(sessions)  # CAUSE
+        logits = model(sessions)
         loss = F.cross_entropy(logits, following)
-        if not BAD:  # CAUSE
+        if not BAD:
             del logits
         loss.backward()
         optimizer.step()

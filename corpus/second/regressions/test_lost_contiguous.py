@@ -18,10 +18,10 @@ class Mixer(nn.Module):
         )
 
     def forward(self, events):
-        stream = self.stem(events).transpose(1, 2)  # CAUSE
-        stream = stream if BAD else stream.contiguous()  # CAUSE
+        stream = self.stem(events).transpose(1, 2)
+        stream = stream if BAD else stream.contiguous()
         for block in self.blocks:
-            stream = stream + block(stream)  # COST
+            stream = stream + block(stream)
         return stream.square().mean()
 
 

@@ -10,7 +10,7 @@ def main():
     rank = start()
     layers = [layer for _ in range(24) for layer in (nn.Linear(64, 64), nn.ReLU())]
     model, optimizer = replicate(nn.Sequential(*layers, nn.Linear(64, 1), nn.Flatten(0)))
-    with torch.autograd.profiler.profile(enabled=BAD, record_shapes=True):  # CAUSE
+    with torch.autograd.profiler.profile(enabled=BAD, record_shapes=True):
         for batch in clicks(rank):
             update(optimizer, log_loss(model, batch))
 
