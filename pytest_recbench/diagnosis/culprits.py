@@ -68,7 +68,13 @@ class Search:
 
     def run(self) -> SearchEnd:
         try:
-            return self._search()
+            end = self._search()
+            # Small causes are set aside one by one, so only undoing them all clears the diff.
+            if end == "no further cause" and self._suspects.all and not self.causes:
+                return (
+                    end if self._is_harmless(self._judge, self._suspects.all, _NONE) else "spread"
+                )
+            return end
         except OutOfBudgetError:
             return "out of budget"
 

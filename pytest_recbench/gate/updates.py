@@ -51,7 +51,14 @@ def revised(old: Entry | None, result: BenchmarkResult, kind: Kind) -> Entry | N
     is_edited = kind == "counters" and (result.code_changed or old.criteria != new.criteria)
     if entry == old and not (is_edited or library_changes(old, new)):
         return old
-    return entry.model_copy(update=new.conditions())
+    metrics = {name: _with_lines(one, new.metrics.get(name)) for name, one in entry.metrics.items()}
+    return entry.model_copy(update={**new.conditions(), "metrics": metrics})
+
+
+def _with_lines(kept: Reading, new: Reading | None) -> Reading:
+    """Give a count that is the same as today's the lines that make it up today."""
+    is_same = new and new.sites and new.value == kept.value
+    return kept.model_copy(update={"sites": new.sites}) if new and is_same else kept
 
 
 def _not_taken(old: Entry, result: BenchmarkResult) -> list[str]:

@@ -68,6 +68,10 @@ def test_bisection_shows_what_that_commit_changed(bisection):
     assert "10.0 ms → 13.0 ms" in bisection.output.partition("first bad")[2]
 
 
+def test_bisection_goes_on_to_the_hunk(bisection):
+    assert "cause: model.py:1 (undoing it restores step_time" in bisection.output
+
+
 def test_bisection_leaves_the_checkout_alone(bisection):
     assert files_of(bisection.project) == bisection.before
 

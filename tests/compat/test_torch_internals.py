@@ -163,6 +163,14 @@ def test_graph_nodes_are_numbered_in_the_order_in_which_they_are_made():
     assert dispatch.graph_node_of(earlier[:1]) is None
 
 
+def test_the_backward_pass_gives_the_number_of_the_node_that_it_is_running():
+    doubled, seen = torch.ones(2, requires_grad=True) * 2, []
+    doubled.grad_fn.register_hook(lambda *_: seen.append(dispatch.running_graph_node()))
+    doubled.sum().backward()
+    assert seen == [dispatch.graph_node_of(doubled)]
+    assert dispatch.running_graph_node() is None
+
+
 def test_a_data_loader_fetches_in_the_base_class_of_its_iterators():
     batches = iter(torch.utils.data.DataLoader([1]))
     assert type(batches).__next__ is vars(torch_runtime.DataLoaderIterator)["__next__"]

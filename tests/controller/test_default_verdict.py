@@ -129,7 +129,7 @@ RED = {
     "test_named_operators": "regressed: ops 1 → 2",
     "test_read_in_every_step": "regressed: host_reads 0 → 1",
     "test_kept_checkpoint": "peak_tensor_bytes 8.0 MiB → 16.0 MiB",
-    "test_kept_logits": "logits = torch.ones(2**21)",
+    "test_kept_logits": "regressed: peak_tensor_bytes 8.0 MiB → 16.0 MiB",
     "test_data_wait": "regressed: data_wait",
 }
 GREEN = [

@@ -64,7 +64,8 @@ def test_a_slowdown_fails_only_the_test_whose_tolerance_it_exceeds(slower):
 
 
 def test_a_failure_leads_with_the_change_and_gives_its_interval(slower):
-    assert slower.messages["test_a"].startswith("regressed: step_time 10.0 ms → 30.0 ms, +200%")
+    assert slower.messages["test_a"].startswith("cause: test_it.py:10 (undoing it restores")
+    assert "regressed: step_time 10.0 ms → 30.0 ms, +200%" in slower.messages["test_a"]
     assert "95% interval +" in slower.messages["test_a"]
 
 
@@ -88,7 +89,7 @@ def faster_than_accepted(new_project, slower):
     project.continue_from(slower)
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(project.path)
-        assert main(shlex.split(slower.messages["test_a"].splitlines()[-1])[1:]) == 0
+        assert main(shlex.split(slower.messages["test_a"].rpartition(": recbench ")[2])) == 0
     write(project, a=0.015)
     return project.run("-k", "test_a")
 

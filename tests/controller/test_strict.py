@@ -40,12 +40,12 @@ def strict(new_project, recorded):
 
 def test_a_mistyped_folder_of_baselines_is_named(project):
     message = project.run(*STRICT, "--recbench-baselines=baseline").messages["test_a"]
-    assert f"searched {project.path / 'baseline'}\nplatforms there: none" in message
+    assert f"searched {project.path / 'baseline'}; platforms there: none" in message
 
 
 def test_a_baseline_from_another_platform_fails_with_the_difference(project):
     message = project.run(*STRICT, "--recbench-cpus=1").messages["test_a"]
-    assert "world_size 2 → 1\n\non 1 CPU rank" in message
+    assert "world_size 2 → 1\non 1 CPU rank" in message
     assert "platforms there: 2 CPU ranks" in message
 
 

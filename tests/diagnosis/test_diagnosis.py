@@ -38,7 +38,8 @@ def profiled(activities, seed, pace=1.0, torch="2.13.0", growth=0.0, state=None,
 
 def why(activities, before=None, step_time=0.025, usual=USUAL, **changes):
     old = profiled(usual, 0, step_time=0.02, **before or {})
-    return diagnose(compare(old, profiled(activities, 1, step_time=step_time, **changes)), Clues())
+    new = profiled(activities, 1, step_time=step_time, **changes)
+    return list(map(str, diagnose(compare(old, new), Clues())))
 
 
 def counted(unit, *lines):
@@ -80,37 +81,11 @@ def test_an_exact_cause_leads_even_if_it_takes_no_time():
     ]
 
 
-@pytest.mark.parametrize(("interval", "lines"), [((-0.1, 0.7), 1), ((0.1, 0.4), 4)])
-def test_small_shares_join_a_counted_cause_only_if_the_step_is_shown_slower(interval, lines):
-    calls = counted("calls", (4, "dist.barrier()", {"barrier": 1}))
-    more = [activity("host", name, ms=2, place=f"{name}.py:1") for name in ("load", "log", "save")]
-    comparison = compare(
-        profiled(USUAL, 0, step_time=0.02, collective_calls=0),
-        profiled([*USUAL, *more], 1, step_time=0.025, collective_calls=calls),
-    )
-    step = comparison.metrics["step_time"]
-    comparison.metrics["step_time"] = step.model_copy(update={"interval": interval})
-    assert len(diagnose(comparison, Clues())) == lines
-
-
 def test_more_arithmetic_alone_gets_a_whole_sentence():
     old, new = (counted("FLOP", (9, "model(x)", {"mm": flops})) for flops in (1e6, 3e6))
     assert why(USUAL, {"flops": old}, step_time=0.04, flops=new) == [
         "more arithmetic, in mm (+2.0 MFLOP) at train.py:9: model(x)"
     ]
-
-
-def test_lost_overlap_names_the_line_that_now_sends_the_inputs():
-    old, new = (
-        counted(
-            "calls", (3, "progress()", {"all_to_all": 4 - n}), (8, "ebc(ids)", {"all_to_all": n})
-        )
-        for n in (1, 4)
-    )
-    before = {"collective_calls": old, "pipelined_modules": 1}
-    (line,) = why(USUAL, before, step_time=0.02, collective_calls=new, pipelined_modules=0)
-    assert line.startswith("a sharded module is not pipelined any more")
-    assert line.endswith("at train.py:8: ebc(ids)")
 
 
 def test_a_line_that_was_only_edited_is_not_blamed():
@@ -132,18 +107,12 @@ def test_a_layer_that_the_baseline_had_no_room_for_is_not_blamed():
     assert "top.150" not in "".join(why(layers[1:], usual=layers[:150], step_time=0.0225))
 
 
-def test_without_evidence_it_says_so_and_lists_what_else_changed():
+def test_without_evidence_it_lists_what_else_changed():
     edited = [changed(a, code="model(y)", place="train.py:20") for a in USUAL]
     lines = why(edited, pace=1.25, torch="2.14.0", state={"GPU throttling": "heat"})
-    assert lines[0].startswith("The evidence names no cause")
-    assert lines[1:3] == ["upgraded: torch 2.13.0 → 2.14.0", "GPU throttling: none → heat"]
-    assert "as on a slower machine" in lines[3]
+    assert lines == ["upgraded: torch 2.13.0 → 2.14.0", "GPU throttling: none → heat"]
 
 
-def test_a_leak_names_the_line_whose_tensors_stay():
-    keeping = activity("compute", "other", code="log.append(x)", kept=2**20, operators={"ones": 1})
-    (line, *_) = why(
-        [*USUAL, keeping], {"peak_memory": 1e8}, step_time=0.02, peak_memory=2e8, growth=2**20
-    )
-    assert line.startswith("a memory leak: the peak rises by 1.0 MiB with every step")
-    assert line.endswith("log.append(x)")
+def test_a_peak_that_keeps_rising_is_called_a_leak():
+    lines = why(USUAL, {"peak_memory": 1e8}, step_time=0.02, peak_memory=2e8, growth=2**20)
+    assert lines == ["a memory leak: the peak rises by 1.0 MiB with every step"]

@@ -8,7 +8,7 @@ import pytest
 
 from pytest_recbench.cli.main import main
 
-CAUSE = "an extra all_reduce in <logging> ("
+CAUSE = "an extra all_reduce (+1 call) at test_it.py:12: dist.all_reduce(loss)  # <b>"
 
 REAL = """
 import pytest, torch, torch.distributed as dist
@@ -37,7 +37,7 @@ def recorded(new_project):
 def regressed(new_project, recorded):
     project = new_project()
     project.continue_from(recorded)
-    project.write("test_it.py", REAL.format(extra="dist.all_reduce(loss)"))
+    project.write("test_it.py", REAL.format(extra="dist.all_reduce(loss)  # <b>"))
     forms = ["html=r.html", "markdown=r.md", "csv=r.csv", "history=history", "profile=profiles"]
     return project.run(*(f"--recbench-{form}" for form in forms))
 
@@ -69,7 +69,6 @@ def test_the_baseline_of_counters_holds_no_profile(recorded):
 
 def test_the_failure_names_the_cause_and_its_line(regressed):
     assert f"why: {CAUSE}" in regressed.messages["test_dlrm"]
-    assert "+1 call) at test_it.py:12: dist.all_reduce(loss)" in regressed.messages["test_dlrm"]
 
 
 def test_the_profilers_own_log_is_not_shown(regressed):
@@ -88,7 +87,7 @@ def test_a_layer_is_found_in_the_forward_and_the_backward_pass(profile):
 
 
 def test_the_page_gives_the_cause_escaped(regressed):
-    assert "an extra all_reduce in &lt;logging&gt;" in regressed.project.read("r.html")
+    assert "dist.all_reduce(loss)  # &lt;b&gt;" in regressed.project.read("r.html")
 
 
 def test_the_page_charts_the_history(regressed):

@@ -118,9 +118,10 @@ def test_files_that_were_not_read_are_cleared_in_one_run():
     assert len(gauge.runs) == 1
 
 
-def test_a_cost_that_is_spread_over_many_hunks_blames_none():
-    hunks = diff(40)
-    assert search(hunks, Counting(dict.fromkeys(hunks, 0.1))) == ("spread", {})
+@pytest.mark.parametrize(("count", "cost"), [(40, 0.1), (5, 0.3), (4, 0.5)])
+def test_a_cost_that_is_spread_over_hunks_blames_none_and_does_not_clear_the_diff(count, cost):
+    hunks = diff(count)
+    assert search(hunks, Counting(dict.fromkeys(hunks, cost))) == ("spread", {})
 
 
 def test_a_harmless_hunk_that_the_guide_follows_is_not_confirmed():

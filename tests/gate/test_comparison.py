@@ -4,6 +4,7 @@ from support.records import PLATFORM, VERSIONS, compare, entry, plan, result
 from pytest_recbench.gate.updates import revised
 from pytest_recbench.gate.verdicts import verdict
 from pytest_recbench.records.baselines import Reading
+from pytest_recbench.records.counts import Site
 from pytest_recbench.records.platform import Platform
 
 UPGRADED = {**VERSIONS, "torch": "2.14.0"}
@@ -207,6 +208,14 @@ def test_an_update_of_changed_code_rewrites_counters_that_have_not_moved():
     old, new = entry(ops=1, commit="a"), entry(ops=1, commit="b")
     assert revised(old, result(new), "counters") == old
     assert revised(old, result(new, code_changed=True), "counters").commit == "b"
+
+
+def test_a_rewritten_entry_gets_todays_lines_for_a_count_that_is_the_same():
+    old, new = (Reading(value=1, unit="ops", sites=[Site(parts={op: 1})]) for op in ("mm", "add"))
+    before = entry(ops=old)
+    assert revised(before, result(entry(ops=new)), "counters") == before
+    rewritten = revised(before, result(entry(ops=new), code_changed=True), "counters")
+    assert rewritten.metrics["ops"].sites == new.sites
 
 
 def test_creep_is_not_absorbed_by_updates():

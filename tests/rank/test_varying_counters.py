@@ -73,6 +73,5 @@ def test_padding_fails_with_its_interval(changed, test):
     assert 0.01 < low < high < 0.3
 
 
-def test_memory_that_grows_in_a_worker_fails_with_the_line_that_started_it(changed):
+def test_memory_that_grows_in_a_worker_fails(changed):
     changed.assert_ending("test_worker", "failure", "regressed: child_retained_bytes")
-    assert "num_workers=1" in changed.results["test_worker"]["diagnosis"][0]

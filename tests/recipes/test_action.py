@@ -78,7 +78,7 @@ class Repository:
         return passed, comment
 
 
-def test_the_life_of_a_repository(project, tmp_path_factory):
+def test_the_life_of_a_repository(project, tmp_path_factory, capfd):
     project.environment = dict(project.environment)
     with Api() as api:
         repository = Repository(project, api, tmp_path_factory)
@@ -99,6 +99,7 @@ def test_the_life_of_a_repository(project, tmp_path_factory):
         repository.edit("512", "1024")
         passed, comment = repository.check()
         assert (passed, "regressed: flops" in comment) == (False, True)
+        assert f"\n::error file={BENCHMARK},line=" in "\n" + capfd.readouterr().out
 
         repository.allow(comment)
         passed, comment = repository.check()

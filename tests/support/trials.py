@@ -36,7 +36,8 @@ def recorded(side, **options):
 
 
 def reference(side, edited="model.py"):
-    return Reference("main", lambda: side, lambda: Changes(Path("/"), {PurePath(edited)}, (), ()))
+    changes = Changes(Path("/"), "main", None, {PurePath(edited)}, (), ())
+    return Reference("main", lambda: side, lambda: changes)
 
 
 def stored(before, after, *, slowness=1.0, **options):

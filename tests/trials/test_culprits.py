@@ -120,6 +120,41 @@ def test_a_renamed_function_and_its_caller_are_undone_together(project):
     assert "undoing them together restores" in run.messages["test_a"]
 
 
+def test_a_hunk_is_found_in_a_module_that_the_change_renames(project):
+    committed(project, hunks=3)
+    project.git("mv", "model.py", "network.py")
+    slower = MODEL.replace("    return None", "    x.item()\n    return None")
+    project.write("network.py", slower + padding(3, 2))
+    project.write("test_it.py", project.read("test_it.py").replace("model", "network"))
+    run = project.run(*COUNTERS, PAIRED, "--recbench-budget=200")
+    assert named(run) == [("network.py", 8, True)]
+
+
+def test_a_deleted_line_is_found_in_a_file_saved_with_crlf_and_a_bom(project):
+    committed(project, hunks=0)
+    fast = MODEL.replace("    for _", "    if x is not None: return\n    for _") + padding(3, 1)
+    path = project.path / "model.py"
+    path.write_text(fast, encoding="utf-8-sig", newline="\r\n")
+    project.commit()
+    path.write_text(MODEL + padding(3, 2).rstrip(), encoding="utf-8-sig", newline="\r\n")
+    run = project.run(*COUNTERS, PAIRED, "--recbench-budget=200")
+    assert named(run) == [("model.py", 6, True)]
+    assert "\n    - if x is not None: return\n" in run.messages["test_a"]
+
+
+def test_a_copy_that_cannot_run_says_why(project):
+    committed(project, hunks=0)
+    project.write("model.py", MODEL + "os.listdir('.git')\n")
+    project.commit()
+    project.write("config.json", CONFIG("old", 3))
+    assert project.run(*COUNTERS, "--recbench-update").status == 0
+    project.commit()
+    project.write("config.json", CONFIG("old", 5))
+    run = project.run(*COUNTERS)
+    assert named(run) == [("config.json", 4, False)]
+    assert "the copy failed: rank 0 could not collect" in run.messages["test_a"]
+
+
 def test_a_cause_outside_the_diff_is_said_to_be_so_with_uncommitted_baselines(project, monkeypatch):
     committed(project, hunks=1)
     assert project.run(*COUNTERS, "--recbench-update").status == 0

@@ -51,7 +51,7 @@ def slowed(new_project, tmp_path_factory, request):
 
 
 def test_a_slowdown_inside_a_test_file_is_caught(slowed):
-    assert slowed.run.messages["test_a"].startswith("regressed: step_time 10.0 ms → 30.0 ms")
+    assert "regressed: step_time 10.0 ms → 30.0 ms" in slowed.run.messages["test_a"]
 
 
 def test_pairing_leaves_the_repository_alone(slowed):

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from pytest_recbench.controller.groups.failures import RanksError
+from pytest_recbench.controller.groups.failures import RanksError, without_asserted_values
 from pytest_recbench.controller.groups.side import Side
 from pytest_recbench.controller.groups.starter import Test
 from pytest_recbench.controller.trials import runs
@@ -38,6 +38,8 @@ class Copies:
     ) -> None:
         """`ids` are the test's, and the one that it has if its renaming is undone."""
         self.runs, self.spent = 0, 0.0
+        self.error = ""
+        """Why the latest copy that failed did."""
         self.first, self.options = first, options
         self._new_side, self._ids = new_side, ids
         # Half of a change can deadlock.
@@ -57,7 +59,8 @@ class Copies:
         try:
             yield [(side, self._test) for side in sides]
             self.spent += clock() - started
-        except RanksError:
+        except RanksError as error:
+            self.error = without_asserted_values(str(error)).partition("\n")[0]
             self.spent += time.monotonic() - started_at  # It may not have got past its start.
         finally:
             for side in sides:
@@ -72,6 +75,7 @@ class _Gauge:
     def __init__(self, copies: Copies, verdict: Comparison, names: Sequence[str]) -> None:
         self.regression: Effect = {name: verdict.metrics[name] for name in names}
         self.due_runs = CHECKS[0]
+        """How many more it may take whatever the budget, since a confirmation needs them."""
         self._copies, self._verdict = copies, verdict
 
     def _run(self, *undone: Hunks) -> contextlib.AbstractContextManager[list[tuple[Side, Test]]]:

@@ -30,7 +30,7 @@ _WATCHING_TIME = 4.0
 class MeasuredTrial(Trial):
     """Takes the runs that a benchmark needs, and enters them in its `log`.
 
-    `_choose` is the whole schedule. Every launch runs to its end before the next choice, since a
+    `_choose` is the schedule. Every launch runs to its end before the next choice, since a
     test may record figures after its steps.
     """
 

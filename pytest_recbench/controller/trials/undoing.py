@@ -63,7 +63,8 @@ def find_culprits(
             guide = Counters(copies, verdict, risen)
             guide.due_runs = 0
         search = Search(suspects, Clock(copies, verdict, names, measure, why_apart), guide)
-    end = search.run()
+    if (end := search.run()) == "does not run":
+        log.note(f"the copy failed: {copies.error}")
     record = SearchRecord(
         end=end,
         since=changes.commit[:12],

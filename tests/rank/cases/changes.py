@@ -48,6 +48,37 @@ def test_growing_list(recbench):
     recbench(step)
 
 
+def test_kept_batches(recbench):
+    forward, batches = work(), []
+
+    def step():
+        batch = torch.ones(64, 64, 8)
+        loss = (forward() * batch.sum()).sum()
+        loss.backward()
+        if CHANGED:
+            batches.append(batch)  # kept_batches
+        return lambda: loss.mean().item()
+
+    reads = [int]
+    recbench(lambda: (reads.pop()(), reads.append(step())))
+
+
+def test_backward(recbench):
+    table, ids = torch.nn.Embedding(50_000, 8, sparse=not CHANGED), torch.arange(4)
+
+    def step():
+        rows = table(ids)  # backward
+        rows.sum().backward()
+        table.zero_grad()
+
+    recbench(step)
+
+
+def test_longer_input(recbench):
+    table, ids = torch.nn.Embedding(9, 512), torch.zeros(32, 64 if CHANGED else 16, dtype=int)
+    recbench(lambda: table(ids))  # longer_input
+
+
 def test_cycle(recbench):
     def step():
         state = {"hidden": torch.ones(2**16)}  # cycle
