@@ -55,7 +55,7 @@ def in_config(new_project):
     project.write("config.json", CONFIG("new", 3))
     before = project.git("diff")
     forms = ["--recbench-markdown=../in_config.md", "--recbench-html=../in_config.html"]
-    run = project.run(*COUNTERS, *forms, "--recbench-budget=200")
+    run = project.run(*COUNTERS, *forms, "--recbench-budget=0.001")
     assert (project.git("diff"), project.git("status", "--short").count("\n")) == (before, 2)
     return run
 
@@ -163,6 +163,7 @@ def test_a_cause_outside_the_diff_is_said_to_be_so_with_uncommitted_baselines(pr
     run = project.run(*COUNTERS)
     assert named(run) == []
     assert re.search(r"the cause is not in the diff from \w{12} \(undoing its 1 hunk", run.text)
+    assert "; look at variables, data" in run.messages["test_a"]
 
 
 def test_a_regression_that_copies_lack_confirms_nothing(project):
@@ -177,7 +178,7 @@ def test_2000_hunks_end_with_the_budget_and_name_an_unmeasured_suspect(project):
     project.write("model.py", MODEL + padding(2000, 2))
     project.write("config.json", CONFIG("old", 3))
     run = project.run(*COUNTERS, PAIRED, "--recbench-budget=0.001")
-    assert run.results["test_a"]["search"]["runs"] == 2
+    assert run.results["test_a"]["search"]["runs"] == 8
     assert [confirmed for *_, confirmed in named(run)] == [False]
     assert "the budget ended before undoing it alone was measured" in run.messages["test_a"]
 

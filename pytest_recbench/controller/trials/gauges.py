@@ -72,15 +72,17 @@ class Copies:
 
 
 class _Gauge:
+    least_runs: int
+    """Those that it may take whatever the budget."""
+
     def __init__(self, copies: Copies, verdict: Comparison, names: Sequence[str]) -> None:
         self.regression: Effect = {name: verdict.metrics[name] for name in names}
-        self.due_runs = CHECKS[0]
-        """How many more it may take whatever the budget, since a confirmation needs them."""
         self._copies, self._verdict = copies, verdict
+        self._runs = 0
 
     def _run(self, *undone: Hunks) -> contextlib.AbstractContextManager[list[tuple[Side, Test]]]:
-        self.due_runs -= 1
-        return self._copies.run(*undone, is_due=self.due_runs >= 0)
+        self._runs += 1
+        return self._copies.run(*undone, is_due=self._runs <= self.least_runs)
 
     def _of(self, comparison: Comparison) -> Effect:
         """A metric that one copy lacks shows no effect."""
@@ -95,6 +97,8 @@ class Counters(_Gauge):
     """Counts each copy once. At precision 2 it goes on for longer, for counters that vary."""
 
     precisions = range(1, 3)
+    least_runs = 8
+    """Counting is outside the budget, as for a verdict. These find one hunk among 64."""
 
     def __init__(self, copies: Copies, verdict: Comparison, names: Sequence[str]) -> None:
         super().__init__(copies, verdict, names)
@@ -134,6 +138,7 @@ class Clock(_Gauge):
     """Interleaves two copies, for one run more than the precision."""
 
     precisions = range(CHECKS[0] - 1, CHECKS[2])
+    least_runs = CHECKS[0]
 
     def __init__(
         self,

@@ -17,6 +17,7 @@ from pytest_recbench.diagnosis.suspects import Suspects
 from pytest_recbench.gate.comparison import Comparison
 from pytest_recbench.gate.differences import version_changes
 from pytest_recbench.records.results import Culprit, SearchEnd, SearchRecord
+from pytest_recbench.records.store import key_platform
 from pytest_recbench.redaction import redact
 from pytest_recbench.units import rounded
 
@@ -61,7 +62,6 @@ def find_culprits(
         metrics, known = verdict.metrics, verdict.known
         if risen := [n for n in metrics if known[n].exact and metrics[n].verdict == "regressed"]:
             guide = Counters(copies, verdict, risen)
-            guide.due_runs = 0
         search = Search(suspects, Clock(copies, verdict, names, measure, why_apart), guide)
     if (end := search.run()) == "does not run":
         log.note(f"the copy failed: {copies.error}")
@@ -108,7 +108,8 @@ def _culprit(hunk: Hunk, number: int, cause: Cause | None) -> Culprit:
 def _other_differences(verdict: Comparison) -> list[str]:
     """List what is known to differ from the reference, besides the files."""
     found = list(verdict.workload_changes)
-    for baseline in filter(None, verdict.baselines.values()):
-        found += version_changes(baseline.entry, verdict.current, tuple(verdict.current.versions))
-        found += baseline.platform.differences(verdict.platform)
+    for kind, baseline in verdict.baselines.items():
+        if baseline:
+            found += version_changes(baseline.entry, now := verdict.current, tuple(now.versions))
+            found += baseline.platform.differences(key_platform(kind, verdict.platform))
     return list(dict.fromkeys(found))
