@@ -95,7 +95,8 @@ def _with_harmless_hunks(good, bad):
             free.discard(number + 1)
             hunks += 1
         edited += new or [line]
-    return [edited[0], *constants, *edited[1:]], hunks + len(constants)
+    imports = next(n for n, line in enumerate(edited) if re.match(r"import |from \S+ import", line))
+    return [*edited[:imports], *constants, *edited[imports:]], hunks + len(constants)
 
 
 def _edit(line, scope, unannotatable, constants):

@@ -40,8 +40,8 @@ def committed(project, gate=("host_reads",), hunks=12):
     return project
 
 
-def named(run):
-    found = run.results["test_a"]["culprits"]
+def named(run, test="test_a"):
+    found = run.results[test]["culprits"]
     return [(one["path"], one["line"], one["confirmed"]) for one in found]
 
 
@@ -108,6 +108,18 @@ def test_time_confirms_its_own_cause_and_not_a_hunk_that_only_moves_a_counter(pr
     run = project.run(ONE_RANK, PAIRED, "--recbench-budget=200")
     assert named(run) == [("model.py", 5, True)]
     assert "restores step_time 15.0 ms → 10.0 ms, 100% of" in run.messages["test_a"]
+
+
+def test_each_of_two_failing_benchmarks_gets_its_own_cause(project):
+    other = "import torch\nREADS = {}\ndef test_b(recbench):\n"
+    other += "    recbench(lambda: [torch.ones(1).item() for _ in range(READS)])\n"
+    project.write("test_other.py", other.format(1))
+    committed(project, hunks=0)
+    project.write("test_other.py", other.format(3))
+    project.write("config.json", CONFIG("old", 3))
+    run = project.run(*COUNTERS, PAIRED)
+    assert named(run) == [("config.json", 4, True)]
+    assert named(run, "test_b") == [("test_other.py", 2, True)]
 
 
 def test_a_renamed_function_and_its_caller_are_undone_together(project):

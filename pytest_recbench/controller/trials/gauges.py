@@ -10,8 +10,7 @@ from pytest_recbench.controller.groups.side import Side
 from pytest_recbench.controller.groups.starter import Test
 from pytest_recbench.controller.trials import runs
 from pytest_recbench.controller.trials.interleaving import interleave
-from pytest_recbench.controller.trials.launch import Launch
-from pytest_recbench.controller.trials.trial import TrialOptions
+from pytest_recbench.controller.trials.trial import Trial
 from pytest_recbench.diagnosis.culprits import Effect, OutOfBudgetError
 from pytest_recbench.diagnosis.suspects import Hunks
 from pytest_recbench.gate.combining import combine
@@ -29,22 +28,15 @@ _LEAST_TIMEOUT = 10.0
 class Copies:
     """Starts the copies for one run at a time, while the budget lasts."""
 
-    def __init__(
-        self,
-        first: Launch,
-        options: TrialOptions,
-        new_side: Callable[[Hunks], Side],
-        ids: Sequence[str],
-    ) -> None:
+    def __init__(self, trial: Trial, new_side: Callable[[Hunks], Side], ids: Sequence[str]) -> None:
         """`ids` are the test's, and the one that it has if its renaming is undone."""
         self.runs, self.spent = 0, 0.0
         self.error = ""
         """Why the latest copy that failed did."""
-        self.first, self.options = first, options
+        self.first, self.options, test = trial.first, trial.options, trial.test
         self._new_side, self._ids = new_side, ids
         # Half of a change can deadlock.
-        patience = max(_LEAST_TIMEOUT, options.budget, 2 * first.side.longest_wait)
-        test = first.side.test
+        patience = max(_LEAST_TIMEOUT, self.options.budget, 2 * trial.side.longest_wait)
         self._test = replace(test, timeout=min(test.timeout, patience), next_id=None, last=True)
 
     @contextlib.contextmanager

@@ -130,9 +130,7 @@ class MeasuredTrial(Trial):
         assert changes is not None
         why_apart = self._paired.why_apart if self._paired else self.options.why_apart
         try:
-            log.culprits, log.search = find_culprits(
-                self.first, log, self.options, changes(), why_apart
-            )
+            log.culprits, log.search = find_culprits(self, log, changes(), why_apart)
         except RecbenchError as error:
             log.note(f"no hunks were undone: {error}")
 

@@ -10,7 +10,7 @@ from pytest_recbench.controller.trials.interleaving import interleave
 from pytest_recbench.controller.trials.launch import Launch
 from pytest_recbench.controller.trials.log import TrialLog
 from pytest_recbench.controller.trials.reference import Changes
-from pytest_recbench.controller.trials.trial import TrialOptions
+from pytest_recbench.controller.trials.trial import Trial
 from pytest_recbench.diagnosis.culprits import Cause, Search
 from pytest_recbench.diagnosis.hunks import Hunk
 from pytest_recbench.diagnosis.suspects import Suspects
@@ -36,8 +36,9 @@ def failing_metrics(comparison: Comparison) -> list[str]:
 
 
 def find_culprits(
-    first: Launch, log: TrialLog, options: TrialOptions, changes: Changes, why_apart: str | None
+    trial: Trial, log: TrialLog, changes: Changes, why_apart: str | None
 ) -> tuple[list[Culprit], SearchRecord]:
+    options = trial.options
     assert options.copy_side is not None
     verdict = log.comparison()
     read = changes.paths_read(log.inputs) if log.inputs else set()
@@ -47,8 +48,8 @@ def find_culprits(
         if line
     ]
     suspects = Suspects(changes.hunks(read), leads, set(map(str, read)))
-    ids = [first.side.test.id, options.reference.test_id or first.side.test.id]
-    copies = Copies(first, options, partial(options.copy_side, changes, ids), ids)
+    ids = [trial.test.id, options.reference.test_id or trial.test.id]
+    copies = Copies(trial, partial(options.copy_side, changes, ids), ids)
 
     def measure(launches: Sequence[Launch]) -> None:
         blocks, limit = log.prepare_run(launches, verdict)
