@@ -118,6 +118,8 @@ class SearchRecord(Stored):
     since: str
     """The commit that the diff is from."""
     hunks: int
+    open_hunks: int
+    """Those among which it was still looking."""
     runs: int
     seconds: float
     other_differences: list[str] = []

@@ -27,7 +27,9 @@ def headline(result: BenchmarkResult, hunks: Sequence[Culprit]) -> str:
     places += f" and {len(hunks) - _PLACES} more" if hunks[_PLACES:] else ""
     assert result.search is not None
     if not (first.metric and first.values):
-        return f"suspect: {places} ({_NOT_CONFIRMED[result.search.end]})"
+        count = result.search.open_hunks
+        among = f", the likeliest of {count:,} hunks" if count > 1 else ""
+        return f"suspect: {places}{among} ({_NOT_CONFIRMED[result.search.end]})"
     metric = result.metrics[first.metric]
     without, having = (quantity(value, metric.unit) for value in first.values)
     restored = "the sharding plan"

@@ -171,6 +171,18 @@ def test_no_reseeding_of_ragged_batches_fails_on_time(monkeypatch):
     }
 
 
+@pytest.mark.parametrize("mode", [live, committed])
+def test_a_new_stall_that_moves_a_counter_is_not_taken_for_other_batches(monkeypatch, mode):
+    machine = Machine(monkeypatch, step_noise=0.1)
+    before = SimulatedSide(machine, 0.015, ops=lambda step: 2000)
+    after = SimulatedSide(
+        machine,
+        lambda step, _: 0.105 if step % 10 == 9 else 0.015,
+        ops=lambda step: 4500 if step % 10 == 9 else 2000,
+    )
+    assert "mean_step_time" in mode(before, after).failing
+
+
 def test_an_update_counts_twice_only_for_what_is_new(machine):
     side = SimulatedSide(machine, STEP)
     baselines = recorded(side, in_repository=True)

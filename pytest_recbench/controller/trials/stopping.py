@@ -57,13 +57,18 @@ def needs_more_steps(comparison: Comparison) -> bool:
 
 
 def draws_other_batches(comparison: Comparison) -> bool:
-    """Tell whether the work differs from the reference's by another amount in each step."""
-    work = [one for name, one in comparison.metrics.items() if comparison.known[name].work]
-    return any(
-        one.interval
-        and one.interval[1] - one.interval[0] > 2 * comparison.rules.tolerance_of("step_time")
-        for one in work
+    """Tell whether the reference's work varies by step, and the candidate's varies otherwise."""
+    tolerance, counted = (
+        comparison.rules.tolerance_of("step_time"),
+        comparison.baselines.get("counters"),
     )
+    for name, metric in comparison.metrics.items():
+        if counted and comparison.known[name].work and metric.interval:
+            passes = counted.entry.metrics[name].by_pass
+            is_ragged = passes and max(passes) > (1 + tolerance) * min(passes)
+            if is_ragged and metric.interval[1] - metric.interval[0] > 2 * tolerance:
+                return True
+    return False
 
 
 def fails_by_counter(comparison: Comparison) -> bool:

@@ -70,6 +70,7 @@ def find_culprits(
         end=end,
         since=changes.commit[:12],
         hunks=len(suspects.all),
+        open_hunks=len(search.open),
         runs=copies.runs,
         seconds=rounded(copies.spent),
         other_differences=[] if search.causes else _other_differences(verdict),
