@@ -110,6 +110,16 @@ def test_time_confirms_its_own_cause_and_not_a_hunk_that_only_moves_a_counter(pr
     assert "restores step_time 15.0 ms → 10.0 ms, 100% of" in run.messages["test_a"]
 
 
+def test_a_peak_of_memory_that_only_later_steps_reach_is_traced(project):
+    committed(project, ["peak_memory"], hunks=0)
+    late = "    steps.append(len(steps) % 30 == 29 and len(b'x' * SIZE))\n    return None"
+    source = MODEL.replace("    return None", late) + "steps = []\nSIZE = {}\n"
+    project.write("model.py", source.format(1))
+    project.commit()
+    project.write("model.py", source.format(2**28))
+    assert named(project.run(ONE_RANK, PAIRED)) == [("model.py", 11, True)]
+
+
 def test_each_of_two_failing_benchmarks_gets_its_own_cause(project):
     other = "import torch\nREADS = {}\ndef test_b(recbench):\n"
     other += "    recbench(lambda: [torch.ones(1).item() for _ in range(READS)])\n"

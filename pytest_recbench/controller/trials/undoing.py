@@ -53,8 +53,7 @@ def find_culprits(
 
     def measure(launches: Sequence[Launch]) -> None:
         blocks, limit = log.prepare_run(launches, verdict)
-        is_timed = any(verdict.known[name].timed for name in names)
-        interleave(launches, blocks * is_timed, limit * len(launches))
+        interleave(launches, blocks, limit * len(launches))
 
     if verdict.known[(names := failing_metrics(verdict))[0]].exact:
         search = Search(suspects, Counters(copies, verdict, names))
