@@ -128,11 +128,13 @@ def own_checkouts(new_project, tmp_path_factory):
 
 
 def test_hosts_pair_their_own_checkouts(own_checkouts):
-    assert "all_reduce 1 → 2 calls" in own_checkouts.messages["test_paired"]
+    assert own_checkouts.messages["test_paired"].startswith("cause: work.py:1 ")
+    assert "collective_calls" in own_checkouts.results["test_paired"]["failing"]
 
 
 def test_hosts_pair_a_script(own_checkouts):
-    assert "all_reduce 1 → 2 calls" in own_checkouts.messages["script"]
+    assert own_checkouts.messages["script"].startswith("cause: work.py:1 ")
+    assert "collective_calls" in own_checkouts.results["script"]["failing"]
 
 
 def test_a_host_with_other_code_is_refused_naming_the_file(own_checkouts):
