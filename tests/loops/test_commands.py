@@ -36,7 +36,7 @@ FAULTS = {
     "raises": ("python alone.py raises", "status 1: ValueError: cannot reach $DATABASE"),
     "dies": ("python alone.py dies", "rank 0 has ended, and the command was killed by SIGKILL"),
     "piped": ("python alone.py raises 2>&1 | tee log", "exited with status 1: ValueError"),
-    "two_jobs": ("python alone.py & python alone.py; wait", "It must run one job"),
+    "two_jobs": ("python alone.py meets & python alone.py meets; wait", "It must run one job"),
     "too_short": ("python alone.py ends 5", "Let it go on for at least 20"),
 }
 IN_PYTHON = """

@@ -15,6 +15,10 @@ PAUSE = float(os.environ.get("PAUSE", "0.002"))
 Path("checkpoint").write_text("new")
 if folder := os.environ.get("PIDS"):
     Path(folder, f"{os.getpid()}.pid").touch()
+if sys.argv[1:] == ["meets"]:  # A job that starts much later would pass for a helper.
+    Path(f"{os.getpid()}.ready").touch()
+    while len(list(Path().glob("*.ready"))) < 2:
+        time.sleep(0.001)
 for step in itertools.count():
     torch.ones(8, 8) @ torch.ones(8, 8)  # the work
     time.sleep(PAUSE)
