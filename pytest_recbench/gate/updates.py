@@ -57,8 +57,9 @@ def revised(old: Entry | None, result: BenchmarkResult, kind: Kind) -> Entry | N
 
 def _with_lines(kept: Reading, new: Reading | None) -> Reading:
     """Give a count that is the same as today's the lines that make it up today."""
-    is_same = new and new.sites and new.value == kept.value
-    return kept.model_copy(update={"sites": new.sites}) if new and is_same else kept
+    if new and new.sites and new.value == kept.value:
+        return kept.model_copy(update={"sites": new.sites})
+    return kept
 
 
 def _not_taken(old: Entry, result: BenchmarkResult) -> list[str]:

@@ -52,7 +52,7 @@ class Copies:
             yield [(side, self._test) for side in sides]
             self.spent += clock() - started
         except RanksError as error:
-            self.error = without_asserted_values(str(error)).partition("\n")[0]
+            self.error = without_asserted_values(error.summary)
             self.spent += time.monotonic() - started_at  # It may not have got past its start.
         finally:
             for side in sides:

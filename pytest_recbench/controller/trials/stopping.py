@@ -58,10 +58,8 @@ def needs_more_steps(comparison: Comparison) -> bool:
 
 def draws_other_batches(comparison: Comparison) -> bool:
     """Tell whether the reference's work varies by step, and the candidate's varies otherwise."""
-    tolerance, counted = (
-        comparison.rules.tolerance_of("step_time"),
-        comparison.baselines.get("counters"),
-    )
+    tolerance = comparison.rules.tolerance_of("step_time")
+    counted = comparison.baselines.get("counters")
     for name, metric in comparison.metrics.items():
         if counted and comparison.known[name].work and metric.interval:
             passes = counted.entry.metrics[name].by_pass
