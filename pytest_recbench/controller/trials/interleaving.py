@@ -24,6 +24,8 @@ _STRETCH_BLOCKS = 4
 _DRAIN_BLOCKS = 8
 """Enough to empty a prefetch queue that is filled more slowly than it is drawn on."""
 _TIME_BETWEEN_CLOCK_READS = 2e-4
+_PRECISION = 0.1
+"""A change that is known to this part of itself needs no more blocks."""
 
 _order = random.SystemRandom()  # a test or a plugin may have seeded the shared generator
 
@@ -37,7 +39,7 @@ def interleave(
 ) -> None:
     """Time `blocks` blocks of each launch, or more until `seconds` have passed, within `limit`.
 
-    A pair stops sooner once its blocks' noise is less than what differs between processes.
+    A pair stops sooner, once more blocks would tell little.
 
     The launches take turns in random order, so whatever the machine does, it does to all. A turn
     is one block. It is several where a pause would change the next steps: on a GPU, in a pipeline,
@@ -77,8 +79,9 @@ def interleave(
 
 
 def _is_sharp(launches: Sequence[Launch]) -> bool:
+    """Tell whether the blocks' noise is below what differs between processes, or the change."""
     ratio = Ratio.of_blocks(Pair(launches[0].data, launches[1].data).log_ratios())
-    return ratio.variance <= METRICS["step_time"].spread ** 2
+    return ratio.variance <= max(METRICS["step_time"].spread, _PRECISION * abs(ratio.center)) ** 2
 
 
 def _block_sizes(launches: Sequence[Launch], limit: float, *, alike: bool) -> list[tuple[int, int]]:

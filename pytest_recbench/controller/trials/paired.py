@@ -86,9 +86,9 @@ class PairedRuns:
             for launch in launches:
                 if launch.side is not self._side and not (log.pairs or log.paired):
                     self.check_reference(launch)
-            # Where launching is slow, steps are the cheaper way to a sharp answer.
-            launching = clock() - started if len(launches) > 1 else 0.0
-            interleave(launches, blocks, limit * len(launches), launching)
+            # Against noise, more steps are cheaper than more runs, which each need a set-up.
+            limit *= len(launches)
+            interleave(launches, blocks, limit, limit if len(launches) > 1 else 0)
 
         fresh = bool(log.pairs) and stopping.needs_fresh_processes(comparison, log.pairs)
         ours, theirs = self._run_both(replace(test, fresh=fresh), measure)
