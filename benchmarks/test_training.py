@@ -31,11 +31,6 @@ def test_fsdp(recbench, train_step):
     recbench(train_step)
 
 
-@pytest.mark.recbench(replicas=2, sync_interval=4, sharding="table_wise")
-def test_2d_parallel(recbench, train_step):
-    recbench(train_step)
-
-
 @pytest.mark.recbench(pipeline=["base", "sparse_dist", "eval"], sharding="table_wise")
 def test_pipeline(recbench, train_step):
     recbench(train_step)
@@ -43,4 +38,10 @@ def test_pipeline(recbench, train_step):
 
 @pytest.mark.recbench(pipeline=["fused", "semi_sync"], sharding="table_wise", device="cuda")
 def test_cuda_pipeline(recbench, train_step):
+    recbench(train_step)
+
+
+# It comes last, since the process groups that it makes keep its ranks from being used again.
+@pytest.mark.recbench(replicas=2, sync_interval=4, sharding="table_wise")
+def test_2d_parallel(recbench, train_step):
     recbench(train_step)

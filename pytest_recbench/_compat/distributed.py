@@ -1,5 +1,6 @@
 """Private parts of `torch.distributed`: its register of process groups, and shards' placements."""
 
+import os
 from datetime import timedelta
 from typing import Any
 
@@ -50,8 +51,11 @@ def collectives_issued(group: dist.ProcessGroup) -> int | None:
 
 def wait_for_nccl_watchdogs() -> None:
     """Wait until NCCL has dropped its records of the collectives that have ended."""
+    names = ("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT")
+    if any(os.environ.get(name, "").lower() in ("1", "y", "yes", "t", "true") for name in names):
+        return  # There is no watchdog then, so the wait would never end.
     for group in live_groups():
-        if dist.get_backend(group) == "nccl":
+        if "nccl" in dist.get_backend_config(group):
             group._wait_for_pending_works()
 
 

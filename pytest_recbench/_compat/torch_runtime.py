@@ -17,5 +17,18 @@ def free_cublas_workspaces() -> None:
     torch._C._cuda_clearCublasWorkspaces()
 
 
+def cuda_waits() -> list[tuple[object, str, str]]:
+    """Return the owner, the name and a label of each call that makes the host wait for a GPU.
+
+    For the device these lie below `torch.cuda.synchronize`, of which users may hold an alias.
+    """
+    return [
+        (torch._C, "_cuda_synchronize", "synchronize"),
+        (torch._C, "_accelerator_synchronizeDevice", "synchronize"),
+        (torch.cuda.Stream, "synchronize", "wait for a stream"),
+        (torch.cuda.Event, "synchronize", "wait for an event"),
+    ]
+
+
 DataLoaderIterator = torch.utils.data.dataloader._BaseDataLoaderIter
 """The base of what `iter(loader)` returns. Its `__next__` is where a step waits for a batch."""

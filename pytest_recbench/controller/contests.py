@@ -15,7 +15,7 @@ from pytest_recbench.controller.proxy import Proxy, Services
 from pytest_recbench.controller.runner import ONE_AT_A_TIME
 from pytest_recbench.controller.trials.contest import Variant, hold_contest
 from pytest_recbench.controller.trials.runs import why_too_large
-from pytest_recbench.gate.rankings import VariantSet, why_left_out
+from pytest_recbench.gate.rankings import VariantSet, is_untouched, why_left_out
 
 _MOST_ALIVE = 8
 _TESTS_PER_VARIANT = 3
@@ -26,9 +26,14 @@ def length_in_tests(variants: VariantSet) -> int:
     return _TESTS_PER_VARIANT * len(variants.ids)
 
 
-def hold_contests(proxies: Mapping[str, Proxy], ledger: Ledger, services: Services) -> None:
+def hold_contests(
+    proxies: Mapping[str, Proxy], ledger: Ledger, services: Services, *, is_asked_for: bool
+) -> None:
+    """Rank each set of variants. Unless that `is_asked_for`, not one that no change can affect."""
     results = {result.id: result for result in ledger.results}
     for variant_set in ledger.outlook.variant_sets:
+        if is_untouched(variant_set, results) and not is_asked_for:
+            continue
         variants = {}
         for test_id in variant_set.ids:
             result, proxy = results.get(test_id), proxies[test_id]

@@ -29,6 +29,7 @@ from pytest_recbench.plugin.markers import configs_read, swept_settings
 from pytest_recbench.plugin.selection import our_fixtures
 from pytest_recbench.protocol.launching import SandboxSpec
 from pytest_recbench.records.device_types import DEVICE_TYPES, DeviceKind
+from pytest_recbench.records.metrics import KERNEL_LAUNCHES
 from pytest_recbench.report.table import short_name
 from pytest_recbench.settings.vocabulary import NOT_WORKLOAD, Settings
 
@@ -126,6 +127,11 @@ class Proxy:
 
     def test(self) -> Test:
         following, options = self.following, self._services.options
+        settings = self.settings
+        on_accelerator = DEVICE_TYPES[settings.device].accelerator
+        named = (*(settings.gate or ()), *settings.tolerance, *settings.limits)
+        counts_kernels = on_accelerator and KERNEL_LAUNCHES in named
+        attaches_cupti = counts_kernels or (on_accelerator and options.wants_profile)
         test = Test(
             self.id,
             *self.shape,
@@ -133,9 +139,8 @@ class Proxy:
             following.id if following and following.shape == self.shape else None,
             sandbox=SandboxSpec(writes=self.settings.writes),
             loop_steps=min(self._loop_lengths, default=None),
-            # On a GPU, the run that counts is not timed.
-            timed=options.policy.mode != "counters"
-            and not DEVICE_TYPES[self.settings.device].accelerator,
+            timed=options.policy.mode != "counters" and not attaches_cupti,
+            counts_kernels=counts_kernels,
         )
         test = options.trial.prepare(test, options.devices, self.settings, our_fixtures(self._item))
         if self._runs_a_program:

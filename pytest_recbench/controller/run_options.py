@@ -73,6 +73,11 @@ class RunOptions:
     under_xdist: bool
     cluster: ClusterOptions | None
 
+    @property
+    def wants_profile(self) -> bool:
+        """Whether each benchmark is profiled, even if nothing regresses."""
+        return bool(self.profile or "html" in self.reports)
+
 
 def read_options(config: pytest.Config) -> RunOptions:
     option, start = config.option, config.invocation_params.dir

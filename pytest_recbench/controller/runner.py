@@ -150,7 +150,7 @@ class BenchmarkRunner:
             disturbance=_XDIST if run.under_xdist else other_plugins.why_untimed(self._config),
             on_this_host=not self._ranks.pool.remote,
             is_ranked=settings.versus is not None,
-            wants_profile=bool(run.profile or "html" in run.reports),
+            wants_profile=run.wants_profile,
             profile_folder=run.profile,
             trace_folder=run.record,
         )

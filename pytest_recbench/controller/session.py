@@ -270,7 +270,10 @@ class Controller:
             self.summary.save()
             self.summary.remarks += self._ranks.stop_ranks()
             proxies = {proxy.id: proxy for proxy in self._proxies.values()}
-            contests.hold_contests(proxies, self.summary.ledger, self._services)
+            given = self._config.option.recbench_set or []
+            is_asked_for = any(one.partition("=")[0].strip() == "versus" for one in given)
+            ledger = self.summary.ledger
+            contests.hold_contests(proxies, ledger, self._services, is_asked_for=is_asked_for)
 
     def _account_for_the_control(self) -> None:
         config, ledger = self._config, self.summary.ledger

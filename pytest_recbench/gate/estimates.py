@@ -56,7 +56,7 @@ class Pair:
         is_plain_mean = metric.name == "mean_step_time" and self.candidate.has_stalls
         if metric.name in ("step_time", "mean_step_time") and not is_plain_mean:
             return steps
-        if metric.rate_of:
+        if metric.rate_of and self.candidate.time_for(metric.rate_of) == "step_time":
             ours, theirs = (one.work()[metric.rate_of] for one in (self.candidate, self.reference))
             return replace(steps, center=steps.center - math.log(ours / theirs))
         return Ratio(whole.center, steps.variance)

@@ -107,8 +107,13 @@ class LaunchData:
         work = self.work()
         for name, metric in METRICS.items():
             if metric.rate_of and work.get(metric.rate_of):
-                figures[name] = work[metric.rate_of] / figures["step_time"]
+                figures[name] = work[metric.rate_of] / figures[self.time_for(metric.rate_of)]
         return {n: value for n, value in figures.items() if n in METRICS or n.startswith(PHASE)}
+
+    def time_for(self, work: Work) -> str:
+        """Name the time that a rate is taken over. nccl-tests times calls that are queued ahead."""
+        is_bandwidth = work != "samples" and "device_time" in self.blocks[-1]
+        return "device_time" if is_bandwidth else "step_time"
 
     def work(self) -> dict[Work, float]:
         """Return what one step gets done, over all ranks."""

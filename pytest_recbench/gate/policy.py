@@ -128,7 +128,7 @@ class Rules:
         if self.gate is not None:
             return metric.name in self.gate
         if not platform.simulated:
-            return metric.gated or (metric.name.startswith(PHASE) and metric.name in self.named)
+            return metric.gated or (metric.on_request and metric.name in self.named)
         return metric.gated_when_predicted or (
             self.trusts_predicted_time and metric.name == "step_time"
         )
@@ -139,7 +139,6 @@ def given_tolerances(result: BenchmarkResult) -> dict[str, float]:
     given = {}
     for name, metric in metrics_of(result.metrics).items():
         found = result.metrics[name]
-        # It is a phase's tolerance that makes it gated.
-        if found.gated if name.startswith(PHASE) else found.tolerance != metric.default_tolerance:
+        if found.gated if metric.on_request else found.tolerance != metric.default_tolerance:
             given[name] = found.tolerance
     return given

@@ -1,12 +1,14 @@
 """From the times of a test's variants to their places. No ranking fails a test."""
 
 import math
+import shlex
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from pydantic import BaseModel, ConfigDict
 
+from pytest_recbench.gate.timing import UNTOUCHED
 from pytest_recbench.records.rankings import RankedBy, Ranking, Standing
 from pytest_recbench.records.results import BenchmarkResult
 
@@ -141,6 +143,12 @@ def why_left_out(result: BenchmarkResult) -> str | None:
     return None if "step_time" in result.metrics else "no timing was taken"
 
 
+def is_untouched(variants: VariantSet, results: Mapping[str, BenchmarkResult]) -> bool:
+    """Tell whether nothing that any of the variants reads differs from its reference."""
+    found = (results.get(id_) for id_ in variants.ids)
+    return all(one and (one.not_timed or "").startswith(UNTOUCHED) for one in found)
+
+
 def build_rankings(
     sets: Sequence[VariantSet],
     results: Sequence[BenchmarkResult],
@@ -162,6 +170,11 @@ def build_rankings(
             notes.append(f"not ranked: {variants}: fewer than two variants have a time ({why})")
         elif times or (times := _predicted(ranked)):
             rankings.append(_ranking(variants.setting, ranked, times, left_out))
+        elif is_untouched(variants, by_id):
+            option = shlex.quote(f"versus={variants.setting}")
+            notes.append(
+                f"not ranked: {variants}: nothing has changed; --recbench-set {option} ranks it"
+            )
         else:
             notes.append(f"not ranked: {variants}: the variants were not timed side by side")
     return rankings, list(dict.fromkeys(notes))

@@ -94,6 +94,8 @@ class Count(Message):
     python_steps: int
     python_passes: int
     """After those, without it."""
+    kernels: bool = False
+    """Whether to count kernel launches too, which attaches CUPTI."""
 
     @property
     def all_steps(self) -> int:

@@ -4,6 +4,7 @@ import math
 
 import torch
 
+from pytest_recbench._compat.distributed import collectives_issued
 from pytest_recbench.errors import RecbenchError
 from pytest_recbench.rank.instruments.steps import Step, without_waiting
 from pytest_recbench.rank.world import World
@@ -13,7 +14,11 @@ _WARM_UP_STEPS = 11
 
 
 class GraphStep:
-    """One graph holds a whole cycle of steps, and is launched by the last step of each."""
+    """One graph holds a whole cycle of steps, and is launched by the last step of each.
+
+    The whole test runs on the stream of the capture, since DDP's gradient nodes stay on the stream
+    on which it was built.
+    """
 
     def __init__(self, step: Step, cycle: int, world: World) -> None:
         __tracebackhide__ = True
@@ -25,14 +30,14 @@ class GraphStep:
         """The step without its wait for the device, if it has one."""
         self._cycle, self._position = cycle, 0
         self._graph = torch.cuda.CUDAGraph()
-        stream = torch.cuda.Stream()
-        device.synchronize()
-        with torch.cuda.stream(stream):
-            for _ in range(math.ceil(_WARM_UP_STEPS / cycle) * cycle):
-                work()
+        issued = collectives_issued(world.group)
+        for _ in range(math.ceil(_WARM_UP_STEPS / cycle) * cycle):
+            work()
+        # After a capture, NCCL adds an event to every call on that communicator.
+        world.reusable &= collectives_issued(world.group) == issued
         device.synchronize()
         world.barrier()
-        device.reset_peak_memory()
+        stream = torch.cuda.current_stream()
         try:
             # Thread-local, since NCCL's watchdog asks about earlier work meanwhile.
             with torch.cuda.graph(self._graph, stream=stream, capture_error_mode="thread_local"):
@@ -42,10 +47,9 @@ class GraphStep:
             cause = str(error.__context__ or error).partition("\n")[0]
             raise RecbenchError(
                 f"cuda_graph cannot capture this step: {cause}. A graph cannot read a value on "
-                "the host, synchronize, or leave work under way at the end of a cycle"
+                "the host, synchronize, leave work under way at the end of a cycle, or use a DDP "
+                "model that was built for an earlier test without cuda_graph"
             ) from error
-        temporaries = (device.peak_memory() or 0) - device.allocated_memory()
-        device.graph_memory = max(device.graph_memory, temporaries)
 
     def _advance(self) -> None:
         self._position = (self._position + 1) % self._cycle
@@ -61,4 +65,3 @@ class GraphStep:
         """NCCL cannot destroy a communicator while a graph that uses it lives."""
         self._device.synchronize()
         self._graph.reset()
-        self._device.graph_memory = 0

@@ -3,6 +3,7 @@
 import contextlib
 from collections import Counter
 from collections.abc import Callable, Iterator
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -38,8 +39,6 @@ class Device:
     """Ends the message for work that needs streams. None if the device has them."""
     computes_values = True
     """Whether operators give real results, which can be checked."""
-    graph_memory = 0
-    """The temporaries of a step that runs as a graph. The allocator counts them as free."""
 
     def __init__(self) -> None:
         self.torch = torch.device("cpu")
@@ -71,6 +70,11 @@ class Device:
     def wait_for_stream(self) -> None:
         """Unlike `synchronize`, this skips other streams, which may be waiting for a later call."""
 
+    @contextlib.contextmanager
+    def capture_stream(self) -> Iterator[None]:
+        """Meanwhile, the current stream is one on which a graph can be captured."""
+        yield
+
     def events(self, count: int) -> list[Any]:
         """Timing events, where the device has a clock of its own."""
         return []
@@ -91,6 +95,10 @@ class Device:
 
     def allocated_memory(self) -> int:
         """In memory of its own."""
+        return 0
+
+    def allocator_retries(self) -> int:
+        """How often the allocator has run short, freed its cache, and tried again."""
         return 0
 
     def total_memory(self) -> int | None:
@@ -144,6 +152,16 @@ class CudaDevice(Device):
         if not torch.cuda.is_current_stream_capturing():
             torch.cuda.current_stream().synchronize()
 
+    @cached_property
+    def _side_stream(self) -> torch.cuda.Stream:
+        return torch.cuda.Stream()
+
+    @contextlib.contextmanager
+    def capture_stream(self) -> Iterator[None]:
+        self.synchronize()
+        with torch.cuda.stream(self._side_stream):
+            yield
+
     def events(self, count: int) -> list[Any]:
         events = [torch.cuda.Event(enable_timing=True) for _ in range(count)]
         for event in events:
@@ -169,12 +187,23 @@ class CudaDevice(Device):
         torch.cuda.reset_peak_memory_stats(self.torch)
 
     def peak_memory(self) -> int:
-        return torch.cuda.max_memory_allocated(self.torch)
+        # A graph's temporaries are in a private pool, and the allocator counts them as free.
+        in_graphs = sum(
+            segment["total_size"] - segment["allocated_size"]
+            for segment in torch.cuda.memory_snapshot()
+            if any(segment["segment_pool_id"])
+        )
+        return int(self._statistics()["allocated_bytes"]["all"]["peak"] + in_graphs)
 
     def allocated_memory(self) -> int:
-        # `memory_allocated` leaves a reference cycle behind, which would read as the step's leak.
-        statistics = torch.cuda.memory_stats_as_nested_dict(self.torch)
-        return int(statistics["allocated_bytes"]["all"]["current"])
+        return int(self._statistics()["allocated_bytes"]["all"]["current"])
+
+    def allocator_retries(self) -> int:
+        return int(self._statistics()["num_alloc_retries"])
+
+    def _statistics(self) -> dict[str, Any]:
+        # `memory_stats` leaves a reference cycle behind, which would read as the step's leak.
+        return torch.cuda.memory_stats_as_nested_dict(self.torch)
 
     def total_memory(self) -> int:
         return int(torch.cuda.get_device_properties(self.torch).total_memory)

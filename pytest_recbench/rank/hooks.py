@@ -299,8 +299,10 @@ class RankPlugin:
         if self._tests_begun > 1:
             self._setup_cost.reused = True
             self._setup_cost.leftover_memory = self._leftovers.memory(item)
-        # Through this hook, since assertion diffs and warning filters are set up in its wrappers.
-        item.config.hook.pytest_runtest_protocol(item=item, nextitem=following)
+        is_graphed = explicit_settings(item).get("cuda_graph")
+        with self.world.device.capture_stream() if is_graphed else contextlib.nullcontext():
+            # Through this hook, since its wrappers set up assertion diffs and warning filters.
+            item.config.hook.pytest_runtest_protocol(item=item, nextitem=following)
         self._setup_cost.end()
         self._leftovers.end_test()
         self._state = None

@@ -83,7 +83,8 @@ CUDA = DeviceType(
     accelerator=True,
     # Importing the CUDA build of FBGEMM can initialise CUDA, after which no fork may use it.
     forks_with_torchrec=False,
-    environment={},
+    # Kineto loses events if CUPTI is torn down between sessions.
+    environment={"TEARDOWN_CUPTI": "0"},
     default_settings={
         "tables": 26,
         "rows": 200_000,

@@ -59,10 +59,12 @@ class Metric:
     per_step: bool = True
     """It may grow with the samples that a step takes."""
     rate_of: Work | None = None
-    """It has no instrument: it is this work divided by the step time."""
+    """It has no instrument: it is this work divided by the time that a step takes."""
     higher_is_better: bool = False
     gated: bool = True
     """May fail a test whose `gate` setting names no metrics."""
+    on_request: bool = False
+    """It is gated as soon as a test's `tolerance` or `limits` names it."""
     gated_when_predicted: bool = False
     """The same for a simulation, which gets only some metrics right."""
     follows_libraries: bool = False
@@ -109,6 +111,9 @@ def _rate(name: str, unit: str, work: Work, column: Column) -> Metric:
 
 
 PEAK = "peak_tensor_bytes"
+KERNEL_LAUNCHES = "kernel_launches"
+ALLOCATOR_RETRIES = "allocator_retries"
+"""No metric, but a meter's reading, from which the controller sees that a GPU is nearly full."""
 _NOW_AND_THEN = 0.25
 """Per step. Calls that are added to fewer steps, as for a log, are left to the clock."""
 
@@ -196,11 +201,13 @@ _DEFINITIONS = (
     ),
     Metric("host_reads", "reads", exact=True, least_change=_NOW_AND_THEN),
     Metric(
-        "kernel_launches",
+        KERNEL_LAUNCHES,
         "calls",
         exact=True,
         tolerance=0.05,
         work=True,
+        gated=False,
+        on_request=True,
         follows_libraries=True,
         follows_gpu=True,
     ),
@@ -275,7 +282,7 @@ Better = Literal["higher", "lower"]
 
 @cache
 def phase_metric(name: str) -> Metric:
-    return Metric(name, "s", timed=True, gated=False, least_change=1e-6)
+    return Metric(name, "s", timed=True, gated=False, on_request=True, least_change=1e-6)
 
 
 @cache

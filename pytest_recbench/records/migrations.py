@@ -21,6 +21,8 @@ _ACTIVITY_FIELDS = (
 _TABLE = re.compile(r"(\w+), (\w+)(?:, (\d+) shards)?(?:, ranks? ([\d, -]+))?")
 _MOST_RANKS = 2**20
 _ADDED_COUNTERS = ("child_retained_bytes", "peak_tensor_bytes")
+_CHANGED_ON_GPUS = {"host_reads", "peak_memory", "algorithm_bandwidth", "bus_bandwidth"}
+"""They left out waits for the device and graphs' pools, or included each call's launch."""
 
 
 def upgrade(data: dict[str, Any]) -> None:
@@ -32,8 +34,12 @@ def upgrade(data: dict[str, Any]) -> None:
     _mask_credentials(data)
     for entry in _entries(data):
         # An update kept the entries that it did not touch, so each says for itself how old it is.
+        platform = entry.get("platform") or data["platform"]
         if entry.pop("instruments", 1) == 1:
-            _mark_outdated(entry, entry.get("platform") or data["platform"])
+            _mark_outdated(entry, platform)
+        elif platform["device"] == "cuda" and not platform.get("simulated"):
+            for name in _CHANGED_ON_GPUS & entry["metrics"].keys():
+                entry["metrics"][name]["outdated"] = True
         _name_fields(entry)
         _retire_fields(entry)
         if is_report:

@@ -121,10 +121,23 @@ def allocation(results: Results) -> Finding:
 def counts(results: Results) -> Finding:
     expected = {"ops": known.LAUNCHES + known.HOST_READS, "host_reads": known.HOST_READS}
     if _on_gpu(results["test_counters"]):
+        # It also waits for the device, for a stream, and for a copy, which is an operator.
+        expected = {"ops": expected["ops"] + 1, "host_reads": known.HOST_READS + 3}
         expected["kernel_launches"] = known.LAUNCHES
     found = {name: results.value("test_counters", name) for name in expected}
     shown = ", ".join(f"{name} {found[name]:g} of {count}" for name, count in expected.items())
     return _finding(found == expected, shown)
+
+
+def no_leak(results: Results) -> Finding:
+    kept = results.value("test_no_leak", "retained_bytes")
+    return _finding(kept == 0, f"{quantity(kept, 'B')} kept by a step of collectives")
+
+
+def graph_memory(results: Results) -> Finding:
+    peak = results.value("test_graph", "peak_memory")
+    is_right = _near(peak, known.ALLOCATION, _MEMORY_ERROR)
+    return _finding(is_right, f"{quantity(peak, 'B')} for {quantity(known.ALLOCATION, 'B')}")
 
 
 def collective(name: str, results: Results) -> Finding:

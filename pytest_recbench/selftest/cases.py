@@ -96,14 +96,37 @@ def test_memory(recbench: Recbench) -> None:
     recbench(lambda: torch.ones(known.ALLOCATION, dtype=torch.uint8, device=device))
 
 
+@pytest.mark.recbench(tolerance={"kernel_launches": "5%"})
 def test_counters(recbench: Recbench) -> None:
-    tensor = torch.ones(1, device=recbench.device)
+    tensor, on_host = torch.ones(1, device=recbench.device), torch.ones(1)
 
     def step() -> None:
         for _ in range(known.LAUNCHES):
             tensor.mul_(1)
         for _ in range(known.HOST_READS):
             tensor.item()
+        if _on_gpu(recbench):
+            torch.cuda.synchronize()
+            torch.cuda.current_stream().synchronize()
+            tensor.copy_(on_host)
+
+    recbench(step)
+
+
+def test_no_leak(recbench: Recbench) -> None:
+    """NCCL keeps a record of each collective for a while."""
+    tensor = torch.zeros(4, device=recbench.device)
+    recbench(lambda: [dist.all_reduce(tensor) for _ in range(12)])
+
+
+@pytest.mark.recbench(budget=2, cuda_graph=True)
+def test_graph(recbench: Recbench) -> None:
+    model = DistributedDataParallel(nn.LayerNorm(8).to(recbench.device))
+    batch = torch.ones(8, 8, device=recbench.device)
+
+    def step() -> None:
+        torch.ones(known.ALLOCATION, dtype=torch.uint8, device=recbench.device)
+        model(batch).sum().backward()
 
     recbench(step)
 

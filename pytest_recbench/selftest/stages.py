@@ -62,6 +62,7 @@ STAGES = (
         ("--recbench-gate=counters",),
         (
             Check("launches and syncs", ("test_counters",), answers.counts),
+            Check("no false leak", ("test_no_leak",), answers.no_leak),
             *(
                 Check(name, ("test_collective",), partial(answers.collective, name))
                 for name in COLLECTIVES
@@ -76,6 +77,7 @@ STAGES = (
             _length("a kernel's length", "test_kernel"),
             _length("on a side stream", "test_side_stream"),
             Check("an allocation", ("test_memory_of_product", "test_memory"), answers.allocation),
+            Check("a graph under DDP", ("test_graph",), answers.graph_memory),
         ),
     ),
     Stage(

@@ -14,7 +14,9 @@ PYPI_CUDA: Cuda = (13, 0)
 _LEGACY_CUDA: Cuda = (12, 6)
 OLDEST_DRIVER = {12: 525, 13: 580}
 """For each major version of CUDA."""
-_AMPERE, _BLACKWELL, _BLACKWELL_RTX = 8, 10, 12
+_AMPERE, _BLACKWELL = 8, 10
+_EXACT_CAPABILITIES, _BLACKWELL_RTX = ((9, 0), (10, 0)), (12, 0)
+"""Kernels for these are built as 9.0a and so on, which no later GPU runs."""
 
 
 class NoWheelError(Exception):
@@ -64,15 +66,16 @@ def cuda_for(driver: Driver) -> Cuda:
 
 
 def has_kernels_for(capability: tuple[int, int], *, from_pypi: bool) -> bool:
-    """Of FBGEMM's wheels, which hold no PTX. PyPI's is cut down to the size that PyPI allows."""
-    return capability[0] >= _AMPERE and not (from_pypi and capability[0] >= _BLACKWELL_RTX)
+    """Tell whether FBGEMM's wheel runs there. It holds no PTX, and PyPI's is cut down in size."""
+    exactly = _EXACT_CAPABILITIES if from_pypi else (*_EXACT_CAPABILITIES, _BLACKWELL_RTX)
+    return capability[0] == _AMPERE or capability in exactly
 
 
 def fbgemm_index(torch_cuda: Cuda, driver: Driver) -> str | None:
     """Where the FBGEMM for that torch and this GPU is."""
     if driver.capability and not has_kernels_for(driver.capability, from_pypi=False):
         raise NoWheelError(
-            f"FBGEMM's wheels need compute capability {_AMPERE}.0 or later, and this GPU has "
+            "FBGEMM's wheels need compute capability 8.x, 9.0, 10.0 or 12.0, and this GPU has "
             f"{dotted(driver.capability)}. Build FBGEMM from source for it"
         )
     if torch_cuda[0] != PYPI_CUDA[0]:

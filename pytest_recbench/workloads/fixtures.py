@@ -75,7 +75,8 @@ def _recbench_infer_step(
 def _recbench_groups(_recbench_state: TestState) -> Iterator[Any]:
     from pytest_recbench.workloads.collectives.subgroups import GroupMaker
 
-    with contextlib.closing(GroupMaker(_recbench_state.world)) as groups:
+    graphed = _recbench_state.usage.settings.cuda_graph
+    with contextlib.closing(GroupMaker(_recbench_state.world, graphed=graphed)) as groups:
         yield groups
 
 

@@ -18,7 +18,7 @@ def test_kernels(recbench):
 @pytest.mark.recbench(cuda_graph=True)
 def test_graph(recbench):
     def step():
-        torch.ones(4 * 2**20, dtype=torch.uint8, device=recbench.device)
+        torch.ones(32 * 2**20, dtype=torch.uint8, device=recbench.device)
         torch.cuda._sleep(SPIN)
     recbench(step)
 """
@@ -64,7 +64,7 @@ def test_the_clock_is_that_of_the_busy_gpu(update):
 
 
 def test_peak_memory_includes_a_graphs_temporaries(update):
-    assert update.value("test_graph", "peak_memory") == pytest.approx(4 * MIB, rel=0.05)
+    assert update.value("test_graph", "peak_memory") == pytest.approx(32 * MIB, rel=0.05)
 
 
 @pytest.fixture(scope="module")

@@ -8,6 +8,8 @@ from support.cuda_stand_in import NO_CUPTI_VARIABLE
 SEVERAL_RANKS = f"""
 import pytest, torch
 
+pytestmark = pytest.mark.recbench(tolerance={{"kernel_launches": "5%"}})
+
 @pytest.mark.recbench(collective="ping_pong", size="1KiB")
 def test_idle_rank(recbench, collective):
     recbench(collective)
@@ -50,6 +52,12 @@ def test_overlap_is_measured(run, graphed):
 
 def test_the_eager_side_of_a_sweep_is_not_said_to_ignore_cuda_graph(run):
     assert run.results["test_collective[cuda_graph:False]"]["unread_sweeps"] == []
+
+
+def test_a_bandwidth_is_that_of_calls_that_are_queued_ahead_as_in_nccl_tests(run):
+    test = "test_collective[cuda_graph:False]"
+    expected = 4096 / run.value(test, "device_time")
+    assert run.value(test, "algorithm_bandwidth") == pytest.approx(expected, rel=0.01)
 
 
 def test_a_graphed_step_is_counted_as_an_eager_one(run):

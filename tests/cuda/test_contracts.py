@@ -1,14 +1,16 @@
-"""Each belief in `cases/beliefs.py` holds of the stand-in, and under `-m gpu` of a real GPU."""
+"""Each belief in `cases/beliefs/` holds of the stand-in, and under `-m gpu` of a real GPU."""
 
 import ast
 from pathlib import Path
 
 import pytest
 
-BELIEFS = Path(__file__).parent / "cases/beliefs.py"
+BELIEFS = Path(__file__).parent / "cases/beliefs"
+FILES = sorted(BELIEFS.glob("*.py"), key=lambda file: file.stem != "forks")
 NAMES = [
     node.name.removeprefix("test_")
-    for node in ast.parse(BELIEFS.read_text()).body
+    for file in FILES
+    for node in ast.parse(file.read_text()).body
     if isinstance(node, ast.FunctionDef) and node.name.startswith("test_")
 ]
 
@@ -16,8 +18,9 @@ NAMES = [
 @pytest.fixture(scope="module")
 def run(new_cuda_project):
     project = new_cuda_project()
-    project.copy(BELIEFS, "test_beliefs.py")
-    return project.run("-rP")
+    for file in FILES:
+        project.copy(file, file.name)
+    return project.run("-rP", *(file.name for file in FILES))
 
 
 @pytest.mark.parametrize("belief", NAMES)

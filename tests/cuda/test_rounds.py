@@ -22,8 +22,8 @@ def update(new_stand_in_project):
     return project.run("--gpus=1", "--recbench-update")
 
 
-def test_an_update_counts_twice_and_samples_once(update):
-    assert update.groups() == 3
+def test_an_update_takes_one_more_run_to_repeat_its_counters(update):
+    assert update.groups() == 2
 
 
 def test_an_earlier_benchmarks_workspace_is_not_the_next_ones_memory(update):
@@ -31,7 +31,11 @@ def test_an_earlier_benchmarks_workspace_is_not_the_next_ones_memory(update):
     assert launches == pytest.approx([4 * 2**20] * len(launches), rel=0.05)
 
 
-def test_a_check_counts_and_samples(update):
+def test_a_check_counts_and_samples_in_one_run(update):
     run = update.project.run("--gpus=1")
     assert set(run.verdicts().values()) == {"unchanged"}
-    assert run.groups() == 2
+    assert run.groups() == 1
+
+
+def test_profiles_are_taken_in_a_run_of_their_own(update):
+    assert update.project.run("--gpus=1", "--recbench-html=page.html").groups() == 2

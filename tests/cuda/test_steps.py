@@ -93,10 +93,8 @@ def test_memory_kept_on_the_device_is_a_leak(run):
     assert run.value("test_leak", "retained_bytes") >= 0.95 * MIB / 16
 
 
-def test_nccls_records_of_finished_collectives_are_no_leak(run, request):
-    if not request.node.get_closest_marker("gpu"):
-        pytest.skip("the stand-in's collectives leave garbage of their own")
-    assert run.value("test_many_collectives", "retained_bytes") < 4096
+def test_nccls_records_of_finished_collectives_are_no_leak(run):
+    assert run.value("test_many_collectives", "retained_bytes") == 0
 
 
 @pytest.mark.parametrize("form", ["step", "loop", "script", "iterate"])

@@ -63,6 +63,7 @@ def test_overflow_on_one_rank(recbench):
         optimizer.zero_grad()
     forever(recbench, step)
 """
+KERNELS = "--recbench-set=gate=[kernel_launches]"
 OWN_TOOLS = """
 import torch, pytest_recbench
 
@@ -143,7 +144,7 @@ def test_operators_are_counted_under_inference_mode(run):
 def test_a_script_keeps_its_profiler_and_its_graph(new_cuda_project):
     project = new_cuda_project()
     project.write("test_it.py", OWN_TOOLS)
-    run = project.run("--gpus=1", "--recbench-gate=counters")
+    run = project.run("--gpus=1", "--recbench-gate=counters", KERNELS)
     assert "own code is using" in run.results["test_profiler"]["unavailable"]["kernel_launches"]
     run.assert_ending("test_graph", "failure", "after each replay")
     assert run.value("test_graph_with_ticks", "kernel_launches") == 1

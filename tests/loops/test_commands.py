@@ -288,7 +288,7 @@ def test_the_gpu_that_a_command_trains_on_is_found(new_cuda_project):
             pytest_recbench.tick()
     """
     project.write("train.py", source)
-    project.write("bench_it.yaml", "command: python train.py")
+    project.write("bench_it.yaml", "command: python train.py\ngate: [kernel_launches]")
     run = project.run("--gpus=1", COUNTERS)
     assert run.results["command"]["device"] == "cuda"
     assert run.value("command", "kernel_launches") == 1

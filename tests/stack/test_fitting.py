@@ -150,6 +150,8 @@ def test_a_driver_before_580_gets_cuda_12(stack, driver, build):
         (replace(H100, cuda=(11, 8)), "Upgrade it to 580"),
         (replace(H100, cuda=(12, 8), capability=(10, 0)), "Upgrade it to 580"),
         (replace(H100, capability=(7, 5)), "Build FBGEMM from source"),
+        (replace(H100, capability=(10, 3)), "Build FBGEMM from source"),
+        (replace(H100, capability=(11, 0)), "Build FBGEMM from source"),
     ],
 )
 def test_nothing_is_installed_that_could_not_run(driver, reason):

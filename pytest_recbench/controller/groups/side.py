@@ -224,7 +224,8 @@ class Side:
     def ask(self, command: Message, expected: type[_Reply], extra_time: float = 0) -> list[_Reply]:
         assert self._group is not None
         # A profiler attaches CUPTI, which cannot safely be detached and slows every later launch.
-        if isinstance(command, Count | TakeProfile | TakeTrace):
+        counts_kernels = isinstance(command, Count) and command.kernels
+        if counts_kernels or isinstance(command, TakeProfile | TakeTrace):
             self._fit_to_time &= not DEVICE_TYPES[self.test.device].accelerator
         with self._watching(), self.timesheet.booking(_ACTIVITIES.get(type(command), "measuring")):
             timeout = self.test.timeout + extra_time

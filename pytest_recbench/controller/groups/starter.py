@@ -34,6 +34,7 @@ class Test:
     sandbox: SandboxSpec = field(default_factory=SandboxSpec)
     timed: bool = False
     """Whether its ranks must be fit to time it."""
+    counts_kernels: bool = False
     last: bool = False
     """Whether its ranks will run no other test after it."""
     fresh: bool = False

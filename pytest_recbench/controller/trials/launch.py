@@ -28,7 +28,7 @@ from pytest_recbench.protocol.schedule import (
     round_up,
     steps_before_counting,
 )
-from pytest_recbench.records.metrics import METRICS
+from pytest_recbench.records.metrics import ALLOCATOR_RETRIES, METRICS
 from pytest_recbench.records.platform import joint_platform
 
 _STRAGGLER_TIME = 2.0
@@ -131,6 +131,11 @@ class Launch:
         self.step_time = max(1e-8, median(self.data.series())) + self._untimed
         return turn.seconds + steps * self._untimed
 
+    @property
+    def ran_short(self) -> bool:
+        """Whether a GPU's allocator had to free its cache during the timed steps."""
+        return any(self.data.series(ALLOCATOR_RETRIES))
+
     def count(self) -> None:
         """Take the counters. This comes right after `begin`, so always sees the same batches."""
         command = counting(
@@ -162,6 +167,7 @@ class Launch:
         ]
 
     def _count(self, command: Count) -> list[Counted]:
+        command.kernels = self.side.test.counts_kernels
         self.steps_done += command.all_steps
         expected = _SLOWED_BY_COUNTING * command.all_steps * self.step_time
         return self.side.ask(command, Counted, extra_time=expected)

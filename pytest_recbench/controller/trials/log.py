@@ -21,7 +21,7 @@ from pytest_recbench.gate.launches import LaunchData
 from pytest_recbench.gate.results import Evidence
 from pytest_recbench.gate.stats.intervals import CHECKS
 from pytest_recbench.gate.tallies import unstable_counters
-from pytest_recbench.gate.timing import Timing
+from pytest_recbench.gate.timing import UNTOUCHED, Timing
 from pytest_recbench.protocol.measuring import SlowLine
 from pytest_recbench.protocol.messages import Imports
 from pytest_recbench.records.baselines import Baseline
@@ -130,11 +130,11 @@ class TrialLog:
         assert isinstance(options.reference, Reference)
         if options.rules.policy.updating or comparison.baseline_entry("counters") is None:
             return False
-        on_accelerator = comparison.platform.device_type.accelerator
-        # On a GPU, the launch that counts does not get as far as `recbench.record`.
+        # A launch that only counts does not get as far as `recbench.record`.
+        needs_figures = self.paired and not self.launches[0].data.turns
         has_use = any(
             comparison.rules.gates(known[name], comparison.platform)
-            and (not known[name].exact or (metric.recorded and on_accelerator and self.paired))
+            and (not known[name].exact or (metric.recorded and needs_figures))
             for name, metric in comparison.metrics.items()
         )
         if not has_use:
@@ -145,7 +145,7 @@ class TrialLog:
             return self.paired or not stopping.agrees_with_stored(comparison)
         elif not (comparison.timing.upgrades or comparison.workload_changes):
             source = options.reference.name if self.paired else "its baseline's commit"
-            self._not_timed = f"nothing that it reads differs from {source}"
+            self._not_timed = f"{UNTOUCHED} {source}"
         return False
 
     def comparison(self) -> Comparison:

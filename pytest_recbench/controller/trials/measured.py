@@ -157,10 +157,8 @@ class MeasuredTrial(Trial):
             self._paired.check_reference(launch)
         if self._counts_further:
             launch.count_further(self.options.budget / 2)
-        # Counting kernels attaches CUPTI, which cannot safely be detached and slows a GPU.
-        # A short loop has too few steps left.
-        on_accelerator = launch.data.platform.device_type.accelerator
-        samples_later = log.timed and (on_accelerator or self.test.loop_steps is not None)
+        # This launch is not timed if it attaches CUPTI, or if a short loop has too few steps left.
+        samples_later = log.timed and (not self.test.timed or self.test.loop_steps is not None)
         if log.timed and not samples_later:
             if launch is self.first:
                 self._sample(launch)

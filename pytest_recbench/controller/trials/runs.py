@@ -66,6 +66,9 @@ def _together(entrants: Sequence[Entrant], measure: Measure) -> list[Launch]:
             entrant.side.dismiss()
     alive = [launch(entrant.side, entrant.test) for entrant in entrants]
     measure(alive)
+    if len(alive) > 1 and any(one.ran_short for one in alive):
+        # Each retry synchronizes, and slows only the side that has it.
+        raise RanksError("failed", "the GPU ran short of memory, and a side had to free its cache")
     for entrant, one in zip(entrants, alive, strict=True):
         one.finish(entrant.counted)
     return alive

@@ -13,6 +13,7 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from pathlib import Path
 
+from pytest_recbench.protocol.measuring import Count
 from pytest_recbench.rank.world import World
 
 Totals = dict[str, Counter[str]]
@@ -47,8 +48,8 @@ class Meter:
 class StepCounter(ABC):
     """Counts an exact metric over a pass of untimed steps. One is made for each pass."""
 
-    def __init__(self, world: World) -> None:
-        self.world = world
+    def __init__(self, world: World, count: Count) -> None:
+        self.world, self.count = world, count
 
     @abstractmethod
     def counting(self, totals: Totals) -> AbstractContextManager[object]:
@@ -60,9 +61,9 @@ def meters(world: World) -> list[Meter]:
     return [meter(world) for meter in Meter.__subclasses__()]
 
 
-def step_counters(world: World) -> list[StepCounter]:
+def step_counters(world: World, count: Count) -> list[StepCounter]:
     _import_instruments()
-    return [counter(world) for counter in StepCounter.__subclasses__()]
+    return [counter(world, count) for counter in StepCounter.__subclasses__()]
 
 
 @cache

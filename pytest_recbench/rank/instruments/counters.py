@@ -42,7 +42,7 @@ _ELSEWHERE = (
 
 class KernelLaunches(StepCounter):
     def counting(self, totals: Totals) -> contextlib.AbstractContextManager[object]:
-        if own_profilers.has_own_profiler():
+        if not self.count.kernels or own_profilers.has_own_profiler():
             return contextlib.nullcontext()
         return self.world.device.counting_kernels(totals)
 
@@ -66,15 +66,17 @@ def count_steps(
         suspects.begin_step()
         # A hook on modules would make dynamo compile them again.
         watching = contextlib.nullcontext() if compiled else batches.step()
-        with _counting(world, operators.totals, has_setup), watching:
+        counting = _counting(world, count, operators.totals, has_setup)
+        with counting, watching, operators.watching_host_methods():
             run_steps(work, 1)
 
+    world.device.drain()  # Or NCCL might hold DDP's first buckets for several passes.
     with _collector_off():
         for number in range(count.passes):
             if number and number % _PASSES_PER_COLLECTION == 0:
                 gc.collect()
             totals = operators.begin_pass()
-            with _counting(world, totals, not has_setup), operators.watching_host_methods():
+            with _counting(world, count, totals, not has_setup):
                 arrivals += _watch(watched_step, count.steps, operators, world)
             operators.end_pass()
             passes.append(totals)
@@ -106,7 +108,7 @@ def count_steps(
         unavailable["retained_bytes"] = leaks_unseen
     if "python_calls" not in counts:
         unavailable["python_calls"] = why_calls_cannot_be_counted() or ""
-    if world.device.asynchronous and "kernel_launches" not in counts:
+    if count.kernels and "kernel_launches" not in counts:
         unavailable["kernel_launches"] = (
             _OWN_PROFILER if own_profilers.has_own_profiler() else _NO_CUPTI
         )
@@ -118,11 +120,11 @@ def count_steps(
 
 
 @contextlib.contextmanager
-def _counting(world: World, totals: Totals, now: bool) -> Iterator[None]:
+def _counting(world: World, count: Count, totals: Totals, now: bool) -> Iterator[None]:
     """These counters surround a whole pass, unless there is a set-up to leave out of each step."""
     with contextlib.ExitStack() as instruments:
         if now:
-            for counter in step_counters(world):
+            for counter in step_counters(world, count):
                 instruments.enter_context(counter.counting(totals))
         yield
 

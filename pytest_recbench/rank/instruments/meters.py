@@ -18,7 +18,7 @@ from pytest_recbench.rank import host
 from pytest_recbench.rank.instruments.base import Meter
 from pytest_recbench.rank.instruments.python import OLDEST_GENERATION
 from pytest_recbench.rank.world import World
-from pytest_recbench.records.metrics import PHASE
+from pytest_recbench.records.metrics import ALLOCATOR_RETRIES, PHASE
 
 _FETCHES: list[tuple[type, str]] = [
     (DataLoaderIterator, "__next__"),
@@ -113,6 +113,15 @@ class PhaseTime(Meter):
         return {PHASE + name: seconds for name, seconds in self.world.phases.stop().items()}
 
 
+class AllocatorRetries(Meter):
+    def start(self) -> None:
+        self._before = self.world.device.allocator_retries()
+
+    def stop(self) -> Mapping[str, float]:
+        retries = self.world.device.allocator_retries() - self._before
+        return {ALLOCATOR_RETRIES: retries} if retries else {}
+
+
 class PeakMemory(Meter):
     """The gated figure is the device's where it has memory of its own, and else the host's."""
 
@@ -124,7 +133,6 @@ class PeakMemory(Meter):
         on_host, on_device = host.peak_memory(), self.world.device.peak_memory()
         if on_device is None:
             return {"peak_memory": on_host, "host_memory": on_host}
-        on_device += self.world.device.graph_memory
         return {"peak_memory": on_device, "host_memory": on_host, "device_memory": on_device}
 
 

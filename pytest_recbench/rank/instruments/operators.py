@@ -22,6 +22,7 @@ from pytest_recbench.rank.instruments.watching import (
     by_name,
     tensors_in,
     watching_host_reads,
+    watching_synchronizations,
 )
 from pytest_recbench.records.metrics import PEAK
 from pytest_recbench.records.traces import POINT_TO_POINT
@@ -38,6 +39,7 @@ _VALUE_READS = {
     "aten::masked_select": "masked_select",
     "aten::nonzero": "nonzero",
 }
+_COPIES = ("aten::copy_", "aten::_to_copy")
 _MASKS = (torch.bool, torch.uint8)
 _TO_HOST = "cpu"
 """The method of a tensor that does nothing on a CPU rank, and that makes a GPU's host wait."""
@@ -148,6 +150,8 @@ class OperatorCounter(ArrivalWatcher):
         computes = not (label in self.views or name in _VALUE_READS)
         self._suspects.note_operator(inputs if computes else [], [*fresh, *arrived], line)
         on_device = [tensor for tensor in inputs if tensor.device == self._device.torch]
+        if not self._device.uses_host_memory and _is_blocking_upload(func, args, kwargs, result):
+            self._add("host_reads", "blocking copy to device", 1, line, library)
         if not on_device:
             return
         if read := _VALUE_READS.get(name) or _hidden_read(func, label, args, kwargs):
@@ -165,13 +169,26 @@ class OperatorCounter(ArrivalWatcher):
         self._just_moved = (storage, line, library) if kind == _TO_HOST else None
 
     def watching_host_methods(self) -> contextlib.AbstractContextManager[None]:
-        if not self._device.uses_host_memory or self._compiled:
+        if self._compiled:
             return contextlib.nullcontext()
-        return watching_host_reads(self._read, also=[_TO_HOST])
+        if self._device.uses_host_memory:
+            return watching_host_reads(self._read, also=[_TO_HOST])
+        return watching_synchronizations(
+            lambda kind: self._add("host_reads", kind, 1, *self._where())
+        )
 
 
 def _is_view(func: Any, name: str) -> bool:
     return bool(func.is_view or torch.Tag.inplace_view in func.tags or name == UNSAFE_VIEW)
+
+
+def _is_blocking_upload(func: Any, args: Any, kwargs: Any, result: Any) -> bool:
+    """Tell whether this copies from the host to a device, and then waits for its stream."""
+    if dispatch.operator_name(func) not in _COPIES:
+        return False
+    source = tensors_in(args)[-1]
+    is_upload = source.is_cpu and source.numel() > 0 and not result.is_cpu
+    return is_upload and not by_name(func, args, kwargs).get("non_blocking")
 
 
 def _hidden_read(func: Any, label: str, args: Any, kwargs: Any) -> str | None:

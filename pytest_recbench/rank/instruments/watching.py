@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from pytest_recbench._compat import dispatch
+from pytest_recbench._compat.torch_runtime import cuda_waits
 from pytest_recbench.rank.instruments.steps import StepWithSetup
 from pytest_recbench.records.collective_operators import kind_of
 
@@ -82,6 +83,28 @@ def watching_host_reads(
         for name in ("tolist", "numpy", *also):
             if name not in vars(torch.Tensor):  # or else it has been patched already
                 patches.enter_context(mock.patch.object(torch.Tensor, name, watched(name)))
+        yield
+
+
+@contextlib.contextmanager
+def watching_synchronizations(seen: Callable[[str], None]) -> Iterator[None]:
+    """Report the step's waits for a GPU, a stream or an event, which are no operators."""
+    thread = threading.get_ident()
+
+    def watched(plain: Callable[..., object], label: str) -> Callable[..., object]:
+        def wait(*args: Any, **kwargs: Any) -> object:
+            is_own = threading.get_ident() == thread or dispatch.in_backward_pass()
+            if is_own and not StepWithSetup.in_setup:
+                seen(label)
+            return plain(*args, **kwargs)
+
+        return wait
+
+    with contextlib.ExitStack() as patches:
+        for owner, name, label in cuda_waits():
+            patches.enter_context(
+                mock.patch.object(owner, name, watched(getattr(owner, name), label))
+            )
         yield
 
 

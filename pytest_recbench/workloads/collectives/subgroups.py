@@ -33,10 +33,11 @@ class Team:
 class GroupMaker:
     """Makes the process groups that one test needs, and destroys them when the test ends."""
 
-    def __init__(self, world: World) -> None:
+    def __init__(self, world: World, *, graphed: bool) -> None:
+        """A graph gets groups of its own, since a capture slows a communicator for good."""
         self._world = world
         self._made: list[dist.ProcessGroup] = []
-        self._default_is_taken = False
+        self._default_is_taken = graphed
 
     def group(self, members: Sequence[int]) -> dist.ProcessGroup | None:
         """A group that has not been handed out before.

@@ -35,7 +35,9 @@ def check_constraints(plan: ShardingPlan, wanted: Mapping[str, ParameterConstrai
                 )
 
 
-def check_can_run(plan: ShardingPlan, settings: Settings, per_host: int, *, built_in: bool) -> None:
+def check_can_run(
+    plan: ShardingPlan, settings: Settings, per_host: int, *, built_in: bool, on_gpus: bool
+) -> None:
     """Refuse a plan that would not run as the settings say.
 
     In most of these cases TorchRec would do something else, with at most a line in its log.
@@ -61,7 +63,8 @@ def check_can_run(plan: ShardingPlan, settings: Settings, per_host: int, *, buil
             obstacle = "variable_batch"
         elif variable and limited and kind in (*_REDUCE_SCATTERED, "data_parallel"):
             obstacle = f"variable_batch on {settings.device}"
-        elif kind in _BY_HOST and layout not in (None, per_host):
+        elif layout not in (None, per_host) and (kind in _BY_HOST or on_gpus):
+            # TorchRec takes a shard's GPU to be its rank modulo the layout.
             obstacle = f"a planned local_world_size of {layout}, which is not the real one,"
         else:
             continue

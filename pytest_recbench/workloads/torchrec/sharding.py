@@ -76,7 +76,8 @@ def shard_module(
             raise RecbenchError(f"{error}\n\n{_largest(tables, wanted, where)}") from None
         state.add_time("planning", time.perf_counter() - start)
     plan_checks.check_constraints(plan, wanted)
-    plan_checks.check_can_run(plan, settings, where.per_host, built_in=built_in)
+    on_gpus = state.world.device.description.accelerator and state.world.has_peers
+    plan_checks.check_can_run(plan, settings, where.per_host, built_in=built_in, on_gpus=on_gpus)
     if settings.dense_sharding == "fsdp2":
         if "data_parallel_wrapper" in dmp_kwargs or not dmp_kwargs.get("init_data_parallel", True):
             raise RecbenchError(

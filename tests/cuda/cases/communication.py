@@ -22,7 +22,7 @@ def test_overlap(recbench, collective):
     recbench(collective)
 
 
-@settings(cuda_graph=True)
+@settings(cuda_graph=True, tolerance={"kernel_launches": "5%"})
 def test_own_step(recbench):
     calls, total = [], torch.zeros(1, device=recbench.device)
     recbench(lambda: calls.append(total.add_(1)))

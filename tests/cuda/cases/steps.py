@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-settings = pytest.mark.recbench
+pytestmark = pytest.mark.recbench(tolerance={"kernel_launches": "5%"})
 SPIN = 10_000_000
 """Clock cycles: several milliseconds."""
 MIB = 2**20

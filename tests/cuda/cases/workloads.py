@@ -24,7 +24,7 @@ def check_serves(recbench, batches, infer_step):
     torch.testing.assert_close(infer_step(), exact(batches[0]), atol=0.01, rtol=0)
 
 
-@settings(pipeline="sparse_dist")
+@settings(pipeline="sparse_dist", tolerance={"kernel_launches": "5%"})
 def test_counted(recbench, train_step):
     recbench(train_step)
 

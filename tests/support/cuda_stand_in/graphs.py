@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
 from . import nccl, streams
-from .memory import block_of, storage_of
+from .memory import allocator, block_of, graphs, storage_of
 from .operators import execute, tensors_in, unprofiled, unseen
 from .streams import runtime
 
@@ -33,6 +33,7 @@ class Capture:
     """Operators do run while they are captured, for their results' shapes, and are then undone."""
 
     def __init__(self):
+        self.id = next(allocator.addresses)
         self.kernels, self.operators = [], []
         self._overwritten = {}
 
@@ -83,6 +84,20 @@ class CUDAGraph:
     def __init__(self):
         self.capture = None
 
+    def capture_begin(self, pool=None, **options):
+        self._queued = {each: each.until for each in streams.every_stream()}
+        for each in self._queued:
+            each.until = 0
+        runtime.capture = Capture()
+        graphs.add(runtime.capture.id)
+
+    def capture_end(self):
+        self.capture, runtime.capture = runtime.capture, None
+        for each in streams.every_stream():
+            each.until = self._queued.get(each, 0)
+        with _on_the_cpu_alone():
+            self.capture.undo()
+
     def replay(self):
         if self.capture is None:
             raise RuntimeError("Called CUDAGraph::replay without a preceding successful capture.")
@@ -93,23 +108,25 @@ class CUDAGraph:
     def reset(self):
         if self.capture:
             self.capture.operators.clear()
+            graphs.discard(self.capture.id)
         self.capture = None
 
+    __del__ = reset
 
-@contextlib.contextmanager
-def graph(cuda_graph, pool=None, stream=None, capture_error_mode="global"):
-    streams.synchronize()
-    queued = {each: each.until for each in streams.every_stream()}
-    for each in queued:
-        each.until = 0
-    runtime.capture = capture = Capture()
-    try:
-        with stream or streams.Stream():
-            yield
-        cuda_graph.capture = capture
-    finally:
-        runtime.capture = None
-        for each in streams.every_stream():
-            each.until = queued.get(each, 0)
-        with _on_the_cpu_alone():
-            capture.undo()
+
+def keep_ddps_stream():
+    """DDP keeps its gradient nodes, which stay on the stream that was current when it was built."""
+    ddp = torch.nn.parallel.DistributedDataParallel
+    plain = ddp._ddp_init_helper
+
+    def build(self, parameters, *args, **kwargs):
+        stream = streams.current_stream()
+
+        def check(parameter):
+            if runtime.capture and stream is not streams.current_stream():
+                raise RuntimeError("an autograd node has a stale stream, which is not capturing")
+
+        parameters[0].register_post_accumulate_grad_hook(check)
+        return plain(self, parameters, *args, **kwargs)
+
+    ddp._ddp_init_helper = build

@@ -15,7 +15,7 @@ from . import nccl
 from .clock import MICROSECOND, clock
 from .driver import process
 from .memory import allocator, block_of, pin, place_on_device
-from .streams import current_stream, launch, runtime
+from .streams import current_stream, launch, runtime, wait_until
 
 _KEY_NAME = "Fake"
 """torch sets this key aside for an outside library, and does not use it."""
@@ -139,7 +139,7 @@ def _run_on_device(op, args, kwargs, inputs):
             duration += 2 * result.numel() * inputs[-1].shape[-2] // _FLOPS_PER_NANOSECOND
         launch(f"{name.partition('::')[2]}_kernel", duration)
     if _makes_the_host_wait(op, args, kwargs, inputs, result):
-        current_stream().synchronize()
+        wait_until(current_stream().until, "cudaStreamSynchronize")
     return result
 
 

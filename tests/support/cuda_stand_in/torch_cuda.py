@@ -1,4 +1,7 @@
-"""`torch.cuda`, put together from the other parts. A process uses one GPU."""
+"""`torch.cuda`, put together from the other parts. A process uses one GPU.
+
+For memory, graphs and synchronizing, torch's own Python runs, over replacements in `torch._C`.
+"""
 
 import contextlib
 from types import SimpleNamespace
@@ -10,13 +13,13 @@ from .clock import SECOND, clock
 from .driver import process
 from .memory import allocator
 
-_state = SimpleNamespace(started=False, device=0)
+_state = SimpleNamespace(device=0)
 
 
 def _init():
     process.check()
-    if not _state.started:
-        _state.started = True
+    if not torch.cuda._initialized:
+        torch.cuda._initialized = True
         clock.take_over()
 
 
@@ -79,11 +82,8 @@ def install(torch):
     start_cuda = {
         "current_device": lambda: _state.device,
         "get_device_properties": _properties,
-        "synchronize": streams.synchronize,
         "current_stream": streams.current_stream,
         "default_stream": streams.default_stream,
-        "_sleep": _spin,
-        "graph": graphs.graph,
         # Random numbers come from the CPU's generator, whose state torch keeps anyway.
         "get_rng_state": lambda device=None: torch.get_rng_state(),
         "set_rng_state": lambda state, device=None: None,
@@ -92,10 +92,11 @@ def install(torch):
         "init": _init,
         "_lazy_init": _init,
         "is_available": _is_available,
-        "is_initialized": lambda: _state.started and not process.is_bad_fork(),
+        "_is_in_bad_fork": process.is_bad_fork,
         "device_count": driver.gpu_count,
         "set_device": _set_device,
         "device": contextlib.nullcontext,
+        "manual_seed": lambda seed: None,
         "manual_seed_all": lambda seed: None,
         "Stream": streams.Stream,
         "Event": streams.Event,
@@ -103,14 +104,20 @@ def install(torch):
         "StreamContext": streams.StreamContext,
         "CUDAGraph": graphs.CUDAGraph,
         "is_current_stream_capturing": lambda: streams.runtime.capture is not None,
-        "memory_allocated": lambda device=None: allocator.allocated,
-        "memory_stats_as_nested_dict": lambda device=None: {
-            "allocated_bytes": {"all": {"current": allocator.allocated}}
-        },
-        "max_memory_allocated": lambda device=None: allocator.peak,
-        "reset_peak_memory_stats": allocator.reset_peak,
-        "empty_cache": lambda: None,
     }
+    below = {
+        "_cuda_synchronize": streams.synchronize,
+        "_cuda_sleep": _starting(_spin),
+        "_cuda_memoryStats": allocator.statistics,
+        "_cuda_memorySnapshot": allocator.snapshot,
+        "_cuda_resetPeakMemoryStats": allocator.reset_peak,
+        "_cuda_setMemoryFraction": allocator.set_fraction,
+        "_cuda_emptyCache": allocator.empty_cache,
+        "_host_emptyCache": lambda: None,
+        "_cuda_clearCublasWorkspaces": allocator.workspaces.clear,
+    }
+    vars(torch._C).update(below)
     vars(torch.cuda).update({name: _starting(f) for name, f in start_cuda.items()} | others)
     vars(torch.cuda.streams).update(Stream=streams.Stream, Event=streams.Event)
-    torch._C._cuda_clearCublasWorkspaces = allocator.workspaces.clear
+    torch.cuda.memory._lazy_init = _init
+    graphs.keep_ddps_stream()
