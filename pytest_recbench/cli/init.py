@@ -45,11 +45,12 @@ _WORKFLOW = """\
 name: benchmarks
 on: [pull_request, merge_group]
 permissions: {{contents: read, pull-requests: write}}
+concurrency: {{group: "${{{{ github.workflow }}}}-${{{{ github.ref }}}}", cancel-in-progress: true}}
 jobs:
   benchmarks:
     runs-on: {runner}
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v5
       - uses: {action}
         with: {inputs}
 """

@@ -14,7 +14,8 @@ BENCHMARK = "benchmarks/test_training_step.py"
 OTHER = "def test_other(recbench): recbench(int)\n"
 WARM_PYTHON = """
 python() {{
-  if [ "$2" = pytest ]; then {pytest} "${{@:3}}"
+  if [ "$3" = --fixtures-per-test ]; then return
+  elif [ "$2" = pytest ]; then {pytest} "${{@:3}}"
   elif [ "$3" != doctor ]; then command python "$@"
   fi
 }}
@@ -65,6 +66,7 @@ class Repository:
             runner / "shop",
             self.project.environment | self.api.variables | variables,
             {"args": "benchmarks/ --recbench-cpus 1 --recbench-gate 'counters' -p recbench"}
+            | {"python-version": ""}
             | inputs,
             {
                 "github.base_ref": "main",

@@ -7,10 +7,14 @@ import pytest
 import yaml
 from support.github import ROOT
 
+from pytest_recbench.cli.main import main
+from pytest_recbench.stack.fitting import DEFAULT_TORCH
+from pytest_recbench.stack.packages import series
+
 RECIPES = ROOT / "docs/examples/ci"
 GITHUB = sorted(RECIPES.glob("github-*"))
 GITLAB = yaml.safe_load((RECIPES / "gitlab-ci.yml").read_text())
-ACTION = yaml.safe_load((ROOT / "action.yml").read_text())
+WORKFLOWS = [*GITHUB, ROOT / "action.yml", *ROOT.glob(".github/workflows/*")]
 ECHOING = 'python() { echo "$@"; }; recbench() { echo "$@"; }\n'
 
 
@@ -21,34 +25,10 @@ def commands_of(script, folder, **variables):
     return subprocess.check_output(command, cwd=folder, env=environment, text=True, timeout=60)
 
 
-def install_step(folder, args="benchmarks/"):
-    (step,) = [step for step in ACTION["runs"]["steps"] if step.get("name") == "Install"]
-    assert step["env"]["ARGS"] == "${{ inputs.args }}"
-    return commands_of(step["run"], folder, ARGS=args)
-
-
 @pytest.mark.parametrize("recipe", sorted(RECIPES.iterdir()), ids=lambda path: path.name)
 def test_no_recipe_takes_the_project_for_a_package_with_extras(recipe):
     installed = re.findall(r"pip install (.*)", recipe.read_text())
     assert set(installed) <= {"-r requirements.txt"}
-
-
-@pytest.mark.parametrize(("table", "is_package"), [("[project]", True), ("[tool.ruff]", False)])
-def test_the_action_installs_the_project_only_if_it_is_a_package(tmp_path, table, is_package):
-    (tmp_path / "pyproject.toml").write_text(table)
-    assert ("install -e ." in install_step(tmp_path)) == is_package
-
-
-@pytest.mark.parametrize(
-    ("args", "doctor"),
-    [
-        ("benchmarks/ --recbench-cpus 2", "--fix --build cpu"),
-        ("--gpus 64 --recbench-simulate h100", "--fix --build cpu"),
-        ("benchmarks/ --gpus 8", "--fix"),
-    ],
-)
-def test_the_action_gives_up_cuda_only_in_a_job_that_needs_no_gpu(tmp_path, args, doctor):
-    assert install_step(tmp_path, args).endswith(f"doctor {doctor}\n")
 
 
 @pytest.mark.parametrize(
@@ -67,11 +47,32 @@ def test_no_pull_request_reaches_a_self_hosted_runner(recipe):
     assert not ("pull_request" in text and "self-hosted" in text)
 
 
+@pytest.mark.parametrize("path", WORKFLOWS, ids=lambda path: path.name)
+def test_no_workflow_needs_what_a_runner_may_lack(path):
+    """These releases run on Node 20, and only GitHub's own runners are sure to have `gh`."""
+    old = r"checkout@v[1-4]\b|setup-python@v[1-5]\b|upload-artifact@v[1-5]\b|\bgh "
+    assert re.findall(old, path.read_text()) == []
+
+
+def test_a_newer_run_cancels_the_one_that_would_overwrite_its_comment(project):
+    main(["init"])
+    for path in (project.path / ".github/workflows/benchmarks.yml", GITHUB[-1]):
+        concurrency = yaml.safe_load(path.read_text())["concurrency"]
+        assert ("${{ github.ref }}" in concurrency["group"], concurrency["cancel-in-progress"]) == (
+            True,
+            True,
+        )
+
+
+def test_the_action_installs_the_torch_that_the_doctor_would():
+    assert f"torch=={series(DEFAULT_TORCH)}.*" in (ROOT / "action.yml").read_text()
+
+
 def test_the_baselines_pull_request_is_not_opened_with_the_jobs_own_token():
     """That needs a repository setting, and such a pull request starts no checks."""
     workflow = yaml.safe_load((RECIPES / "github-baselines.yml").read_text())
     checkout, *_, propose = workflow["jobs"]["update"]["steps"]
-    tokens = {checkout["with"]["token"], propose["env"]["GH_TOKEN"]}
+    tokens = {checkout["with"]["token"], propose["with"]["github-token"]}
     assert tokens == {"${{ secrets.BASELINES_TOKEN }}"}
 
 

@@ -71,19 +71,27 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
 
 def run_action(checkout, environment, inputs, context):
-    """Runs the action's shell steps as a runner would. Returns whether all of them passed."""
+    """Runs the action's shell steps as a runner would. Returns whether all of them passed.
+
+    The steps' outputs are added to the `context`.
+    """
     action = yaml.safe_load((ROOT / "action.yml").read_text())
     defaults = {name: one["default"] for name, one in action["inputs"].items()}
-    context = {f"inputs.{name}": value for name, value in (defaults | inputs).items()} | context
-    path = f"{Path(sys.executable).parent}:{environment['PATH']}"
-    environment = {**environment, "PATH": path, "GITHUB_ACTION_PATH": str(ROOT)}
+    context |= {f"inputs.{name}": value for name, value in (defaults | inputs).items()}
+    outputs, paths = (Path(environment["RUNNER_TEMP"], name) for name in ("outputs", "paths"))
+    paths.write_text(f"{Path(sys.executable).parent}\n")
+    files = {"GITHUB_ACTION_PATH": ROOT, "GITHUB_OUTPUT": outputs, "GITHUB_PATH": paths}
     passed = True
     for step in action["runs"]["steps"]:
         if "run" in step and (passed or "!cancelled()" in step.get("if", "")):
+            outputs.write_text("")
             own = {name: _evaluate(text, context) for name, text in step["env"].items()}
+            own["PATH"] = ":".join([*paths.read_text().splitlines()[::-1], environment["PATH"]])
             command = ["bash", "--noprofile", "--norc", "-eo", "pipefail", "-c", step["run"]]
-            done = subprocess.run(command, cwd=checkout, env=environment | own, timeout=600)
+            done = subprocess.run(command, cwd=checkout, env=environment | files | own, timeout=600)
             passed &= done.returncode == 0
+            for name, value in re.findall("(.*?)=(.*)", outputs.read_text()):
+                context[f"steps.{step['id']}.outputs.{name}"] = value
     return passed
 
 

@@ -13,7 +13,7 @@ jobs:
   update:
     runs-on: [self-hosted, gpu]
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v5
         with:
           token: ${{ secrets.BASELINES_TOKEN }}
           fetch-depth: 0 # Only then can an update tell which benchmarks have changed.
@@ -22,12 +22,23 @@ jobs:
       - run: >
           pytest benchmarks/ --gpus 8 --recbench-strict --recbench-update --recbench-prune
           --recbench-markdown summary.md
-      - env:
-          GH_TOKEN: ${{ secrets.BASELINES_TOKEN }}
+      - id: push
         run: |
           git add baselines
           git diff --cached --quiet && exit 0
           git switch -c "baselines-$GITHUB_RUN_ID"
           git -c user.name=recbench -c user.email=recbench@example.invalid commit -m "Update baselines"
           git push -u origin HEAD
-          gh pr create --base "$GITHUB_REF_NAME" --title "Update baselines" --body-file summary.md
+          echo "pushed=true" >> "$GITHUB_OUTPUT"
+      - if: steps.push.outputs.pushed
+        uses: actions/github-script@v8
+        with:
+          github-token: ${{ secrets.BASELINES_TOKEN }}
+          script: |
+            await github.rest.pulls.create({
+              ...context.repo,
+              base: process.env.GITHUB_REF_NAME,
+              head: `baselines-${context.runId}`,
+              title: "Update baselines",
+              body: require("fs").readFileSync("summary.md", "utf8"),
+            })

@@ -16,10 +16,10 @@ jobs:
   history:
     runs-on: [self-hosted, gpu]
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v5
         with:
           fetch-depth: 0 # Benchmarks are timed beside their baselines' commits.
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v5
         with:
           ref: recbench-history
           path: .history
@@ -36,7 +36,7 @@ jobs:
           git push
           recbench history .
       - if: always()
-        uses: actions/upload-artifact@v4
+        uses: actions/upload-artifact@v6
         with:
           name: nightly
           path: |

@@ -1,6 +1,5 @@
 """Fixtures of the beliefs about CUDA."""
 
-
 import pytest
 import torch
 

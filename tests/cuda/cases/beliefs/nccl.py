@@ -1,6 +1,5 @@
 """Beliefs about NCCL, on one rank."""
 
-
 import psutil
 import pytest
 import torch
