@@ -44,10 +44,11 @@ runs:
         AGAINST: ${{ inputs.against || github.base_ref || github.event.merge_group.base_sha || github.event.before }}
       run: |
         artifact="recbench-${NAME//[\"\/\\:<>|*?[:cntrl:]]/-}"
-        work=$(mktemp -d "$RUNNER_TEMP/recbench.XXXXXX")
+        # The runner cannot remove what a container's root has left, so the next job does.
+        work="$RUNNER_TEMP/recbench.$(id -u).$(cksum <<< "$NAME" | cut -d ' ' -f 1)"
         out="$RUNNER_TEMP/$artifact"
         printf '%s\n' "artifact=$artifact" "work=$work" "out=$out" >> "$GITHUB_OUTPUT"
-        rm -rf "$out" && mkdir -p "$out"
+        rm -rf "$out" "$work" && mkdir -p "$out" "$work"
         # A run that ends before its report must not leave the last green comment standing.
         echo "### recbench: the run failed before it had any result; see the job's log" > "$out/summary.md"
         xargs -r printf '%s\0' <<< "$ARGS" > "$work/args"
@@ -125,7 +126,13 @@ runs:
           UV_NO_SYNC=1 python -m pytest_recbench doctor --fix ${on_cpu:+--build cpu}
         }
 
-        packages() { python -m pip freeze --exclude-editable --exclude pytest-recbench; }
+        packages() {
+          python -m pip freeze --exclude-editable --exclude pytest-recbench
+          # pip clones an editable requirement from git to here.
+          for clone in "$VIRTUAL_ENV"/src/*/.git; do
+            if [ -e "$clone" ]; then git --git-dir "$clone" rev-parse HEAD; fi
+          done
+        }
 
         runners_path=$PATH
         enter_new_environment "$WORK/head"

@@ -53,7 +53,7 @@ def wait_for_nccl_watchdogs() -> None:
     """Wait until NCCL has dropped its records of the collectives that have ended."""
     names = ("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT")
     if any(os.environ.get(name, "").lower() in ("1", "y", "yes", "t", "true") for name in names):
-        return  # There is no watchdog then, so the wait would never end.
+        return  # There is no watchdog then, so the wait might never end.
     for group in live_groups():
         if "nccl" in dist.get_backend_config(group):
             group._wait_for_pending_works()

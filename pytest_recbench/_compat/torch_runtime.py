@@ -20,7 +20,7 @@ def free_cublas_workspaces() -> None:
 def cuda_waits() -> list[tuple[object, str, str]]:
     """Return the owner, the name and a label of each call that makes the host wait for a GPU.
 
-    For the device these lie below `torch.cuda.synchronize`, of which users may hold an alias.
+    `torch.cuda.synchronize` is caught in `torch._C`, since users may have imported it by name.
     """
     return [
         (torch._C, "_cuda_synchronize", "synchronize"),

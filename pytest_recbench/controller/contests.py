@@ -29,7 +29,7 @@ def length_in_tests(variants: VariantSet) -> int:
 def hold_contests(
     proxies: Mapping[str, Proxy], ledger: Ledger, services: Services, *, is_asked_for: bool
 ) -> None:
-    """Rank each set of variants. Unless that `is_asked_for`, not one that no change can affect."""
+    """Rank each set of variants. One that no change affects is skipped, unless `is_asked_for`."""
     results = {result.id: result for result in ledger.results}
     for variant_set in ledger.outlook.variant_sets:
         if is_untouched(variant_set, results) and not is_asked_for:

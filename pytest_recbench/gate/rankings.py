@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 
 from pydantic import BaseModel, ConfigDict
 
-from pytest_recbench.gate.timing import UNTOUCHED
 from pytest_recbench.records.rankings import RankedBy, Ranking, Standing
 from pytest_recbench.records.results import BenchmarkResult
 
@@ -146,7 +145,7 @@ def why_left_out(result: BenchmarkResult) -> str | None:
 def is_untouched(variants: VariantSet, results: Mapping[str, BenchmarkResult]) -> bool:
     """Tell whether nothing that any of the variants reads differs from its reference."""
     found = (results.get(id_) for id_ in variants.ids)
-    return all(one and (one.not_timed or "").startswith(UNTOUCHED) for one in found)
+    return all(one and one.not_timed and not one.code_changed for one in found)
 
 
 def build_rankings(

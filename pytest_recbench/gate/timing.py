@@ -14,7 +14,6 @@ from pytest_recbench.records.metrics import Metric
 from pytest_recbench.records.results import Verdict
 from pytest_recbench.units import quantity
 
-UNTOUCHED = "nothing that it reads differs from"
 _OUTSIDE = "the cause is outside the repository: a library, a driver, a variable or the data"
 _CLEARED: tuple[Verdict, ...] = ("unchanged", "improved")
 

@@ -12,6 +12,7 @@ from pytest_recbench._compat.distributed import wait_for_nccl_watchdogs
 from pytest_recbench._compat.torch_runtime import free_cublas_workspaces, occupy_cuda_stream
 from pytest_recbench.errors import RecbenchError
 from pytest_recbench.records.device_types import DEVICE_TYPES, DeviceKind, DeviceType
+from pytest_recbench.records.metrics import KERNEL_LAUNCHES
 from pytest_recbench.stack import explain_import_failure
 
 _BACK_TO_BACK_STEPS = 32
@@ -39,6 +40,8 @@ class Device:
     """Ends the message for work that needs streams. None if the device has them."""
     computes_values = True
     """Whether operators give real results, which can be checked."""
+    is_synchronizing = False
+    """True within `synchronize`, since a wait of ours is none of the step's host reads."""
 
     def __init__(self) -> None:
         self.torch = torch.device("cpu")
@@ -142,7 +145,11 @@ class CudaDevice(Device):
         return {"device_id": self.torch}
 
     def synchronize(self) -> None:
-        torch.cuda.synchronize(self.torch)
+        self.is_synchronizing = True
+        try:
+            torch.cuda.synchronize(self.torch)
+        finally:
+            self.is_synchronizing = False
 
     def drain(self) -> None:
         self.synchronize()
@@ -226,7 +233,7 @@ class CudaDevice(Device):
         launches = [name for name in calls if name.startswith(_LAUNCHES) and "HostFunc" not in name]
         # A rank may launch nothing, but a profiler that works has seen the synchronisation above.
         if launches or "cudaDeviceSynchronize" in calls:
-            totals.setdefault("kernel_launches", Counter()).update(launches)
+            totals.setdefault(KERNEL_LAUNCHES, Counter()).update(launches)
 
 
 def open_device(kind: DeviceKind, local_rank: int) -> Device:

@@ -22,7 +22,7 @@ _TABLE = re.compile(r"(\w+), (\w+)(?:, (\d+) shards)?(?:, ranks? ([\d, -]+))?")
 _MOST_RANKS = 2**20
 _ADDED_COUNTERS = ("child_retained_bytes", "peak_tensor_bytes")
 _CHANGED_ON_GPUS = {"host_reads", "peak_memory", "algorithm_bandwidth", "bus_bandwidth"}
-"""They left out waits for the device and graphs' pools, or included each call's launch."""
+"""Format 2 counted no synchronizations or pools of graphs, and took bandwidths over `step_time`."""
 
 
 def upgrade(data: dict[str, Any]) -> None:

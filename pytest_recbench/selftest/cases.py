@@ -21,6 +21,7 @@ from pytest_recbench.settings.communication import COLLECTIVES
 
 Step = Callable[[], object]
 brief = pytest.mark.recbench(budget=2)
+with_kernels = pytest.mark.recbench(tolerance={"kernel_launches": "5%"})
 
 
 def _on_gpu(recbench: Recbench) -> bool:
@@ -49,6 +50,7 @@ def _measure_both_ways(recbench: Recbench, step: Step) -> None:
 
 
 @brief
+@with_kernels
 def test_counting(recbench: Recbench) -> None:
     """It comes first, so that nothing has been counted in the process that it starts in."""
     tensor = torch.ones(8, device=recbench.device)
@@ -96,7 +98,7 @@ def test_memory(recbench: Recbench) -> None:
     recbench(lambda: torch.ones(known.ALLOCATION, dtype=torch.uint8, device=device))
 
 
-@pytest.mark.recbench(tolerance={"kernel_launches": "5%"})
+@with_kernels
 def test_counters(recbench: Recbench) -> None:
     tensor, on_host = torch.ones(1, device=recbench.device), torch.ones(1)
 

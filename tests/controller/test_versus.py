@@ -101,6 +101,18 @@ def test_the_run_ends_with_where_its_time_went(ranked):
     assert activities == ["starting", "set-up", "counting", "warm-up", "measuring"]
 
 
+def test_variants_that_no_change_affects_are_ranked_only_on_request(project):
+    project.write("test_it.py", source := ONCE.format(second_time="pass"))
+    project.run("--recbench-update")
+    project.commit()
+    untouched = project.run()
+    assert (untouched.groups(), untouched.report["versus"]) == (1, [])
+    assert "nothing has changed; --recbench-set versus=name ranks it" in untouched.text
+    assert len(project.run("--recbench-set", "versus=name").report["versus"]) == 1
+    project.write("test_it.py", source + "# edited")
+    assert len(project.run().report["versus"]) == 1
+
+
 def test_a_run_without_timings_says_that_it_ranked_nothing(project):
     project.write("test_it.py", SWEPT.format(versus="batch_size"))
     run = project.run("--recbench-gate=counters")

@@ -18,6 +18,7 @@ WAITS = {
     "stream": lambda x: torch.cuda.current_stream().synchronize(),
     "event": lambda x: event(),
     "upload": lambda x: x.to("cuda"),
+    "literal": lambda x: torch.tensor([1.0], device="cuda"),
 }
 
 @pytest.mark.parametrize("kind", WAITS)
@@ -28,6 +29,10 @@ def test_wait(recbench, kind):
 @pytest.mark.recbench(tolerance={"kernel_launches": "5%"})
 def test_in_setup(recbench):
     recbench(lambda: None, setup=synchronize)
+
+@pytest.mark.recbench(collective="all_reduce", size="4KiB")
+def test_built_in(recbench, collective):
+    recbench(collective)
 """
 ONE_OFF_COST = """
 import functools, time, torch
@@ -78,14 +83,14 @@ def waits(new_cuda_project):
     return project.run("--gpus=1", "--recbench-gate=counters")
 
 
-@pytest.mark.parametrize("kind", ["device", "stream", "event", "upload"])
+@pytest.mark.parametrize("kind", ["device", "stream", "event", "upload", "literal"])
 def test_a_wait_for_the_gpu_is_a_host_read_with_its_line(waits, kind):
     reads = waits.results[f"test_wait[{kind}]"]["metrics"]["host_reads"]
     assert (reads["value"], reads["sites"][0]["line"]["file"]) == (1, "test_it.py")
 
 
-@pytest.mark.parametrize("test", ["test_wait[none]", "test_in_setup"])
-def test_neither_an_asynchronous_copy_nor_a_wait_outside_the_step_is(waits, test):
+@pytest.mark.parametrize("test", ["test_wait[none]", "test_in_setup", "test_built_in"])
+def test_neither_an_asynchronous_copy_nor_a_wait_that_is_not_the_steps_own_is(waits, test):
     assert waits.value(test, "host_reads") == 0
 
 

@@ -149,6 +149,13 @@ def test_a_base_that_cannot_be_installed_must_be_allowed(runner, capfd):
     assert runner.check()
 
 
+def test_a_python_that_was_set_up_shows_nothing_of_earlier_jobs(runner, capfd):
+    runner.project.commit()
+    inputs = {"python-version": "3.11", "install": "python -c 'import pytest_recbench'"}
+    assert not runner.check(against="HEAD", **inputs)
+    assert "No module named 'pytest_recbench'" in capfd.readouterr().err
+
+
 @pytest.mark.skipif(os.getuid() != 0, reason="only root can give a checkout away")
 def test_a_checkout_of_another_user_is_paired(runner):
     runner.require("speedy==1.0")

@@ -83,6 +83,15 @@ def test_only_figures_whose_meaning_has_changed_are_outdated(name, outdated):
     assert {n for entry in entries for n, one in entry.metrics.items() if one.outdated} == outdated
 
 
+def test_a_gpus_host_reads_of_format_2_are_outdated(tmp_path):
+    data = json.loads((RELEASED / "format-2/baselines/counters/cpu-x2.json").read_text())
+    data["platform"]["device"] = "cuda"
+    (path := tmp_path / "cuda-x2.json").write_text(json.dumps(data))
+    entries = read_file(path).benchmarks.values()
+    outdated = {name for entry in entries for name, one in entry.metrics.items() if one.outdated}
+    assert outdated == {"host_reads"}
+
+
 def test_an_activity_is_read_into_named_fields():
     (path,) = RELEASED.glob("format-1/baselines/timings/cpu-*.json")
     profile = read_file(path).benchmarks["test_released.py::test_collective"].profile

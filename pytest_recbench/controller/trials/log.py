@@ -21,7 +21,7 @@ from pytest_recbench.gate.launches import LaunchData
 from pytest_recbench.gate.results import Evidence
 from pytest_recbench.gate.stats.intervals import CHECKS
 from pytest_recbench.gate.tallies import unstable_counters
-from pytest_recbench.gate.timing import UNTOUCHED, Timing
+from pytest_recbench.gate.timing import Timing
 from pytest_recbench.protocol.measuring import SlowLine
 from pytest_recbench.protocol.messages import Imports
 from pytest_recbench.records.baselines import Baseline
@@ -145,7 +145,7 @@ class TrialLog:
             return self.paired or not stopping.agrees_with_stored(comparison)
         elif not (comparison.timing.upgrades or comparison.workload_changes):
             source = options.reference.name if self.paired else "its baseline's commit"
-            self._not_timed = f"{UNTOUCHED} {source}"
+            self._not_timed = f"nothing that it reads differs from {source}"
         return False
 
     def comparison(self) -> Comparison:

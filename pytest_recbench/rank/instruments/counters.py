@@ -27,7 +27,7 @@ from pytest_recbench.rank.instruments.steps import Step, StepWithSetup, prepared
 from pytest_recbench.rank.instruments.tensors import LiveTensors
 from pytest_recbench.rank.world import World
 from pytest_recbench.records.counts import RankCount
-from pytest_recbench.records.metrics import PEAK
+from pytest_recbench.records.metrics import KERNEL_LAUNCHES, PEAK
 
 _PASSES_PER_COLLECTION = 12
 """Over all of a loop's many passes, garbage in cycles could fill the device."""
@@ -66,8 +66,7 @@ def count_steps(
         suspects.begin_step()
         # A hook on modules would make dynamo compile them again.
         watching = contextlib.nullcontext() if compiled else batches.step()
-        counting = _counting(world, count, operators.totals, has_setup)
-        with counting, watching, operators.watching_host_methods():
+        with _counting(world, count, operators.totals, has_setup), watching:
             run_steps(work, 1)
 
     world.device.drain()  # Or NCCL might hold DDP's first buckets for several passes.
@@ -76,7 +75,7 @@ def count_steps(
             if number and number % _PASSES_PER_COLLECTION == 0:
                 gc.collect()
             totals = operators.begin_pass()
-            with _counting(world, count, totals, not has_setup):
+            with _counting(world, count, totals, not has_setup), operators.watching_host_methods():
                 arrivals += _watch(watched_step, count.steps, operators, world)
             operators.end_pass()
             passes.append(totals)
@@ -108,8 +107,8 @@ def count_steps(
         unavailable["retained_bytes"] = leaks_unseen
     if "python_calls" not in counts:
         unavailable["python_calls"] = why_calls_cannot_be_counted() or ""
-    if count.kernels and "kernel_launches" not in counts:
-        unavailable["kernel_launches"] = (
+    if count.kernels and KERNEL_LAUNCHES not in counts:
+        unavailable[KERNEL_LAUNCHES] = (
             _OWN_PROFILER if own_profilers.has_own_profiler() else _NO_CUPTI
         )
     # A rank whose set-up takes longer is no straggler.

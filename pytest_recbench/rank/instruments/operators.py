@@ -173,9 +173,11 @@ class OperatorCounter(ArrivalWatcher):
             return contextlib.nullcontext()
         if self._device.uses_host_memory:
             return watching_host_reads(self._read, also=[_TO_HOST])
-        return watching_synchronizations(
-            lambda kind: self._add("host_reads", kind, 1, *self._where())
-        )
+        return watching_synchronizations(self._waited)
+
+    def _waited(self, kind: str) -> None:
+        if not self._device.is_synchronizing:
+            self._add("host_reads", kind, 1, *self._where())
 
 
 def _is_view(func: Any, name: str) -> bool:
@@ -184,7 +186,10 @@ def _is_view(func: Any, name: str) -> bool:
 
 def _is_blocking_upload(func: Any, args: Any, kwargs: Any, result: Any) -> bool:
     """Tell whether this copies from the host to a device, and then waits for its stream."""
-    if dispatch.operator_name(func) not in _COPIES:
+    name = dispatch.operator_name(func)
+    if name == "aten::lift_fresh":  # `torch.tensor(data, device=...)` hides its copy.
+        return not result.is_cpu and result.numel() > 0
+    if name not in _COPIES:
         return False
     source = tensors_in(args)[-1]
     is_upload = source.is_cpu and source.numel() > 0 and not result.is_cpu
