@@ -36,7 +36,11 @@ class Project:
 
     def commit(self, message):
         identity = ["-c", "user.name=script", "-c", "user.email=script@example.invalid"]
-        for command in (["init"], ["add", "-A"], [*identity, "commit", "--allow-empty", "-m", message]):
+        for command in (
+            ["init"],
+            ["add", "-A"],
+            [*identity, "commit", "--allow-empty", "-m", message],
+        ):
             subprocess.run(["git", *command], cwd=self.path, check=True, capture_output=True)
 
 

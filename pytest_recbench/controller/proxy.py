@@ -141,6 +141,7 @@ class Proxy:
             loop_steps=min(self._loop_lengths, default=None),
             timed=options.policy.mode != "counters" and not attaches_cupti,
             counts_kernels=counts_kernels,
+            attaches_cupti=attaches_cupti,
         )
         test = options.trial.prepare(test, options.devices, self.settings, our_fixtures(self._item))
         if self._runs_a_program:

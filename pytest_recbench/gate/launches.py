@@ -158,7 +158,9 @@ class LaunchData:
 
     def _rank_figures(self, rank: int) -> RankFigures:
         turns = [Turn(turn.steps, [turn.ranks[rank]]) for turn in self.turns]
-        costs = {name: trimmed_mean([t.costs.get(name, 0) for t in turns]) for name in turns[0].costs}
+        costs = {
+            name: trimmed_mean([t.costs.get(name, 0) for t in turns]) for name in turns[0].costs
+        }
         peaks = turns[-1].peaks()
         return RankFigures(
             step_time=costs["step_time"],

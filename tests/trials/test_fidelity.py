@@ -183,6 +183,22 @@ def test_intervals_hold_when_launches_differ(monkeypatch, bias):
     assert missed <= 5
 
 
+def test_a_very_noisy_step_gets_long_runs_and_fails_nothing(monkeypatch):
+    found = []
+    for seed in range(20):
+        machine = Machine(monkeypatch, seed, step_noise=0.3)
+        found.append(live(SimulatedSide(machine, 0.007), SimulatedSide(machine, 0.007)))
+    assert Counter(result.verdict for result in found)["unchanged"] >= 18
+    assert [result.failing for result in found] == [[]] * 20
+    assert max(len(result.timing.runs) for result in found) <= 3
+
+
+def test_a_large_change_needs_only_short_runs_however_noisy(monkeypatch):
+    machine = Machine(monkeypatch, step_noise=0.15)
+    found = live(SimulatedSide(machine, 0.007), SimulatedSide(machine, 0.021))
+    assert [len(run.candidate) for run in found.timing.runs] == [8, 8]
+
+
 @pytest.mark.parametrize("mode", [live, committed])
 @pytest.mark.parametrize(
     ("factor", "verdict"), [(0.5, "improved"), (1.0, "unchanged"), (1.3, "regressed")]

@@ -35,6 +35,8 @@ class Test:
     timed: bool = False
     """Whether its ranks must be fit to time it."""
     counts_kernels: bool = False
+    attaches_cupti: bool = False
+    """Whether the launch that counts also runs a GPU's profiler, and so cannot be timed."""
     last: bool = False
     """Whether its ranks will run no other test after it."""
     fresh: bool = False

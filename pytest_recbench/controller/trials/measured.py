@@ -157,8 +157,8 @@ class MeasuredTrial(Trial):
             self._paired.check_reference(launch)
         if self._counts_further:
             launch.count_further(self.options.budget / 2)
-        # This launch is not timed if it attaches CUPTI, or if a short loop has too few steps left.
-        samples_later = log.timed and (not self.test.timed or self.test.loop_steps is not None)
+        # A short loop has too few steps left.
+        samples_later = log.timed and (self.test.attaches_cupti or self.test.loop_steps is not None)
         if log.timed and not samples_later:
             if launch is self.first:
                 self._sample(launch)
