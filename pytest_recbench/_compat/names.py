@@ -14,6 +14,8 @@ WRAP_PENDING_TENSOR = "_c10d_functional::_wrap_tensor_autograd"
 
 READ_SCALAR = "aten::_local_scalar_dense"
 """What `Tensor.item()` dispatches to."""
+TO_COPY = "aten::_to_copy"
+"""What `Tensor.to()` dispatches to."""
 UNSCALE_GRADIENTS = "aten::_amp_foreach_non_finite_check_and_unscale_"
 """With which `GradScaler` finds out whether to skip the optimizer's step."""
 UNSAFE_VIEW = "aten::_unsafe_view"

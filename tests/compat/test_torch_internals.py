@@ -48,6 +48,7 @@ def test_an_operator_has_a_name_and_a_schema():
     [
         (names.READ_SCALAR, lambda: torch.ones(1).item()),
         (names.UNSCALE_GRADIENTS, unscale),
+        (names.TO_COPY, lambda: torch.ones(2).to(torch.float64)),
         (names.UNSAFE_VIEW, lambda: torch.ones(2, 3).t().reshape(-1)),
         (names.EMBEDDING_BAG, lambda: torch.nn.EmbeddingBag(2, 2)(torch.tensor([[0]]))),
     ],

@@ -45,7 +45,9 @@ def test_a_step_is_one_round_of_the_loop(run, test):
 
 
 def test_a_step_has_the_same_work_wherever_it_is_cut(run):
-    assert len({run.value(test, "flops") for test in PLAIN}) == 1
+    # If a worker's memory varies, the count goes on, and takes in an epoch's evaluation.
+    flops = [run.results[test]["metrics"]["flops"] for test in PLAIN]
+    assert len({min(one["by_pass"] or [one["value"]]) for one in flops}) == 1
 
 
 def test_a_step_holds_all_the_batches_that_it_accumulates(run):

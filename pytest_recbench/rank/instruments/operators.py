@@ -9,7 +9,7 @@ import torch
 from torch.utils.flop_counter import flop_registry
 
 from pytest_recbench._compat import dispatch
-from pytest_recbench._compat.names import READ_SCALAR, UNSAFE_VIEW
+from pytest_recbench._compat.names import READ_SCALAR, TO_COPY, UNSAFE_VIEW
 from pytest_recbench.rank.devices import Device
 from pytest_recbench.rank.instruments.base import Totals
 from pytest_recbench.rank.instruments.leaks import LeakSuspects
@@ -39,7 +39,7 @@ _VALUE_READS = {
     "aten::masked_select": "masked_select",
     "aten::nonzero": "nonzero",
 }
-_COPIES = ("aten::copy_", "aten::_to_copy")
+_COPIES = ("aten::copy_", TO_COPY)
 _MASKS = (torch.bool, torch.uint8)
 _TO_HOST = "cpu"
 """The method of a tensor that does nothing on a CPU rank, and that makes a GPU's host wait."""

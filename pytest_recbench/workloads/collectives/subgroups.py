@@ -33,7 +33,7 @@ class Team:
 class GroupMaker:
     """Makes the process groups that one test needs, and destroys them when the test ends."""
 
-    def __init__(self, world: World, *, graphed: bool) -> None:
+    def __init__(self, world: World, *, graphed: bool = False) -> None:
         """A graph gets groups of its own, since a capture slows a communicator for good."""
         self._world = world
         self._made: list[dist.ProcessGroup] = []
