@@ -38,6 +38,11 @@ class Pair:
     def reused(self) -> bool:
         return self.candidate.reused or self.reference.reused
 
+    @property
+    def seconds(self) -> float:
+        """What the timed steps of both sides took."""
+        return sum(turn.seconds for turn in (*self.candidate.turns, *self.reference.turns))
+
     def ratio(self, metric: Metric) -> Ratio | None:
         """Compare the two launches. None if either lacks the metric."""
         new, old = (_figure(metric, launch) for launch in (self.candidate, self.reference))

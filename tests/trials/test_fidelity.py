@@ -190,7 +190,15 @@ def test_a_very_noisy_step_gets_long_runs_and_fails_nothing(monkeypatch):
         found.append(live(SimulatedSide(machine, 0.007), SimulatedSide(machine, 0.007)))
     assert Counter(result.verdict for result in found)["unchanged"] >= 18
     assert [result.failing for result in found] == [[]] * 20
-    assert max(len(result.timing.runs) for result in found) <= 3
+    assert max(len(result.timing.runs) for result in found) <= 4
+
+
+def test_an_unclear_verdict_gets_a_shorter_last_run_from_the_rest_of_the_budget(monkeypatch):
+    machine = Machine(monkeypatch, step_noise=0.4)
+    found = live(SimulatedSide(machine, 0.007), SimulatedSide(machine, 0.0071), tolerance=0.01)
+    first, *_, last = found.timing.runs
+    assert last.seconds < 0.9 * first.seconds
+    assert found.measuring_time == pytest.approx(20, rel=0.02)
 
 
 def test_a_large_change_needs_only_short_runs_however_noisy(monkeypatch):

@@ -1,5 +1,6 @@
 """All that a benchmark's runs have shown, from which its comparison is made at any time."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -102,7 +103,22 @@ class TrialLog:
             launch.data.has_stalls, launch.data.other_batches = has_stalls, other_batches
         # With stalls, each side must get as far as the sample did when it showed them.
         blocks = self.stall_blocks if has_stalls else LONG_BLOCKS if other_batches else RUN_BLOCKS
-        return blocks, self._options.run_limit / (2 if blocks == RUN_BLOCKS else 1)
+        if blocks != RUN_BLOCKS:
+            return blocks, self._options.run_limit
+        left = self._left_for_steps if len(self.pairs) >= CHECKS[0] else math.inf
+        return blocks, min(self._options.run_limit, left) / 2
+
+    @property
+    def _left_for_steps(self) -> float:
+        """The seconds of the budget for another run's steps, if its set-up is like the last."""
+        return self._options.budget - self.spent - (self.run_times[-1] - self.pairs[-1].seconds)
+
+    @property
+    def fits_another_run(self) -> bool:
+        """The last run may be half as long, unless it has stalls or other batches to see."""
+        last = self.pairs[-1]
+        share = 1 if last.candidate.has_stalls or last.candidate.other_batches else 0.5
+        return self._left_for_steps >= share * last.seconds
 
     def add_run(self, pair: Pair, seconds: float) -> None:
         self.spent += seconds

@@ -146,7 +146,7 @@ class MeasuredTrial(Trial):
             return True
         if log.final or stopping.is_settled(comparison, taken):
             return False
-        log.final = taken >= CHECKS[-1] or log.spent + log.run_times[-1] > self.options.budget
+        log.final = taken >= CHECKS[-1] or not log.fits_another_run
         return not log.final
 
     def _count(self, launch: Launch) -> None:
