@@ -196,8 +196,8 @@ def test_a_very_noisy_step_gets_long_runs_and_fails_nothing(monkeypatch):
 def test_an_unclear_verdict_gets_a_shorter_last_run_from_the_rest_of_the_budget(monkeypatch):
     machine = Machine(monkeypatch, step_noise=0.4)
     found = live(SimulatedSide(machine, 0.007), SimulatedSide(machine, 0.0071), tolerance=0.01)
-    first, *_, last = found.timing.runs
-    assert last.seconds < 0.9 * first.seconds
+    *earlier, last = found.timing.runs
+    assert last.seconds < min(run.seconds for run in earlier)
     assert found.measuring_time == pytest.approx(20, rel=0.02)
 
 
