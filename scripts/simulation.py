@@ -1,6 +1,6 @@
 """Check simulations against real 2-rank CPU runs, and time them at scale.
 
-    python scripts/simulation.py accuracy    # about 16 minutes, on an otherwise idle machine
+    python scripts/simulation.py accuracy    # about 13 minutes, on an otherwise idle machine
     python scripts/simulation.py scale
 
 `accuracy` calibrates on one set of benchmarks and predicts another, through the real commands.
@@ -71,12 +71,12 @@ def test_fit(recbench, train_step, case):
     recbench(train_step)
 
 @pytest.mark.parametrize("case", cases(
-    ("dlrm", 11, 90_000, 72, 384, 7, "table_wise", "column_wise"),
-    ("dlrm", 6, 110_000, 48, 224, 14, "row_wise", "data_parallel"),
-    ("dlrm_dcn", 5, 180_000, 56, 288, 9, "table_wise", "column_wise"),
-    ("deepfm", 12, 70_000, 48, 768, 6, "table_wise", "row_wise"),
-    ("sparsenn", 3, 600_000, 88, 1536, 16, "column_wise", "row_wise"),
-    ("ebc", 10, 160_000, 104, 1408, 4, "table_wise", "row_wise"),
+    ("dlrm", 9, 130_000, 88, 352, 9, "table_wise", "row_wise"),
+    ("dlrm_dcn", 6, 95_000, 64, 416, 4, "column_wise", "data_parallel"),
+    ("deepfm", 15, 55_000, 56, 896, 5, "table_wise", "column_wise"),
+    ("deepfm", 7, 140_000, 72, 576, 11, "row_wise", "data_parallel"),
+    ("sparsenn", 5, 420_000, 72, 1152, 13, "table_wise", "row_wise"),
+    ("ebc", 7, 210_000, 80, 1664, 6, "column_wise", "row_wise"),
 ))
 def test_held_out(recbench, train_step, case):
     recbench(train_step)
@@ -99,40 +99,44 @@ def accuracy():
     with scratch_project(ACCURACY) as project:
         reports = [f"real{number}.json" for number in range(ROUNDS)]
         for report in reports:
-            project.run("--recbench-cpus=2", f"--recbench-json={report}")
+            project.run("--recbench-cpus=2", "--recbench-set=budget=4", f"--recbench-json={report}")
         simulate = ["--recbench-cpus=2", "--recbench-json=simulated.json", "--recbench-simulate"]
         project.run(*simulate, "cpu", "--recbench-profile=graphs", "-k", "test_fit")
         command = ["pytest_recbench", "calibrate", *reports, "graphs", "--output=here.yaml"]
         subprocess.run(
             [sys.executable, "-m", *command], cwd=project.path, check=True, timeout=TIMEOUT
         )
+        project.run(*simulate, "cpu", "-k", "test_held_out")
+        uncalibrated = results(project, "simulated.json")
         project.run(*simulate, "here.yaml", "-k", "test_held_out")
         hardware = yaml.safe_load((project.path / "here.yaml").read_text())
-        fitted = ("factors", "scratch", "collective_scratch", "reserved_memory")
+        fitted = ("factors", "cache", "scratch", "collective_scratch", "reserved_memory")
         print({key: hardware.get(key) for key in fitted}, "\n")
         rounds = [results(project, report) for report in reports]
-        compare(results(project, "simulated.json"), rounds)
+        compare(results(project, "simulated.json"), uncalibrated, rounds)
 
 
-def compare(predicted, rounds):
-    print("| configuration | step | predicted | error | memory | predicted | error |")
+def compare(calibrated, uncalibrated, rounds):
+    """Print the errors of calibrated times, and of uncalibrated memory."""
+    print("| configuration | step | error | live tensors | error | resident | error |")
     print("|---|--:|--:|--:|--:|--:|--:|")
-    times, memories = {}, []
-    for name, result in predicted.items():
-        runs = [real[name] for real in rounds]
-        step = statistics.median(run.metrics["step_time"].value for run in runs)
-        memory, _ = own_memory(runs)
-        our_step, our_memory = (result.metrics[one].value for one in ("step_time", "peak_memory"))
-        times[name] = (step, our_step)
-        memories.append(abs(our_memory / memory - 1))
+    times = {}
+    for name, result in sorted(calibrated.items()):
+        runs, plain = [real[name] for real in rounds], uncalibrated[name]
+        step, tensors = (
+            statistics.median(run.metrics[metric].value for run in runs)
+            for metric in ("step_time", "peak_tensor_bytes")
+        )
+        resident, peak = own_memory(runs)[0], plain.metrics["peak_memory"].value
+        times[name] = (step, result.metrics["step_time"].value)
         print(
-            f"| {name.replace(' x ', ' × ')} | {step * 1e3:.1f} ms | {our_step * 1e3:.1f} ms "
-            f"| {our_step / step - 1:+.0%} | {memory / MIB:.0f} MiB | {our_memory / MIB:.0f} MiB "
-            f"| {our_memory / memory - 1:+.0%} |"
+            f"| {name.replace(' x ', ' × ')} "
+            f"| {step * 1e3:.1f} ms | {times[name][1] / step - 1:+.0%} "
+            f"| {tensors / MIB:.0f} MiB | {plain.simulation.memory_range[0] / tensors - 1:+.1%} "
+            f"| {resident / MIB:.0f} MiB | {peak / resident - 1:+.0%} |"
         )
     errors = [abs(math.log(ours / real)) for real, ours in times.values()]
     print(f"\ngeometric mean error of the step time: {math.expm1(statistics.fmean(errors)):.1%}")
-    print(f"largest error of memory: {max(memories):.1%}")
     pairs = [
         sorted(times[name] for name in pair)
         for _, pair in itertools.groupby(times, lambda name: name.partition(":")[0])

@@ -4,10 +4,12 @@
 
 A trace has each operator's input shapes and its kernels' durations. It lacks the shapes of results,
 so an operator that is no matrix product is taken to write as much as its largest input holds.
+Every other pair of an operator and its shapes gives the preset's latencies. The rest check them.
 """
 
 import argparse
 import math
+import re
 import statistics
 from collections import defaultdict
 from pathlib import Path
@@ -61,43 +63,41 @@ def collective_node(span, ranks):
 
 
 def compare(traces):
-    """By kind of work, pairs of measured and predicted seconds. None where there is no model."""
-    size = len(traces)
-    costs, pairs = Costs(find_hardware("v100", Path.cwd()), size), defaultdict(list)
+    """Return pairs of measured and predicted seconds by kind of work, and the fitted latencies."""
+    size, pairs, latencies = len(traces), defaultdict(list), defaultdict(list)
+    costs = Costs(find_hardware("v100", Path.cwd()), size)
     collectives = [[one for one in trace if one[0].name.startswith("nccl:")] for trace in traces]
     for calls in zip(*collectives, strict=True):
         nodes = [collective_node(span, size) for span, _ in calls]
         predicted = max(sum(costs.exchanging(node, 0, range(size)).values()) for node in nodes)
         # The rank that came last waited for nobody.
         pairs[nodes[0].name].append((min(seconds for _, seconds in calls), predicted))
+    by_shapes = defaultdict(list)
     for span, seconds in (one for trace in traces for one in trace):
-        if span.name.startswith("nccl:"):
-            continue
-        if "lookup" in span.name.lower() or "embedding" in span.name.lower():
-            pairs["lookups"].append((seconds, None))
-            continue
-        kind = "matrix products" if span.name in PRODUCTS else "other operators"
-        pairs[kind].append((seconds, sum(costs.running(operator_node(span)).values())))
-    return pairs
+        if not re.search("^nccl:|lookup|embedding", span.name, re.IGNORECASE):
+            by_shapes[span.name, str(span.args.get("Input Dims"))].append((span, seconds))
+    for number, key in enumerate(sorted(by_shapes)):
+        for span, seconds in by_shapes[key]:
+            kind = "matrix products" if span.name in PRODUCTS else "other operators"
+            cost = costs.running(operator_node(span))
+            if number % 2:
+                pairs[kind].append((seconds, sum(cost.values())))
+            else:
+                latencies[kind].append(seconds - sum(cost.values()) + cost["kernel"])
+    return pairs, {kind: statistics.fmean(times) for kind, times in latencies.items()}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("traces", type=Path)
     documents = read_documents(parser.parse_args().traces)
-    pairs = compare([kernel_times(read_events(document)) for _, document in documents])
-    print("| work | calls | measured, mean | predicted, mean | error of the sum | median error |")
-    print("|---|--:|--:|--:|--:|--:|")
+    pairs, latencies = compare([kernel_times(read_events(one)) for _, one in documents])
+    for kind, seconds in latencies.items():
+        print(f"fitted latency of {kind}: {seconds * 1e6:.1f} µs")
+    print("\n| work | calls | measured | predicted | error |\n|---|--:|--:|--:|--:|")
     for kind, times in sorted(pairs.items()):
-        measured, predicted = zip(*times, strict=True)
-        cells = [kind, len(times), f"{statistics.fmean(measured) * 1e6:.1f} µs", "", "", ""]
-        if None not in predicted:
-            cells[3:] = [
-                f"{statistics.fmean(predicted) * 1e6:.1f} µs",
-                f"{sum(predicted) / sum(measured) - 1:+.0%}",
-                f"{statistics.median(ours / real - 1 for real, ours in times):+.0%}",
-            ]
-        print("| " + " | ".join(map(str, cells)) + " |")
+        real, ours = (statistics.fmean(column) * 1e6 for column in zip(*times, strict=True))
+        print(f"| {kind} | {len(times)} | {real:.1f} µs | {ours:.1f} µs | {ours / real - 1:+.0%} |")
 
 
 if __name__ == "__main__":

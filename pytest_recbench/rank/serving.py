@@ -160,7 +160,7 @@ class Server:
                 case TakeTrace():
                     reply = take_trace(timed[None], command, world)
                 case Record():
-                    reply = record_steps(step, command.steps)
+                    reply = record_steps(step, command.steps, world.device)
                 case Count():
                     reply = self._count(step, command)
                 case TimeArrivals():

@@ -39,6 +39,8 @@ class Simulation(BaseModel):
     calibrated: bool
     room: int
     """A device's memory, without what is reserved."""
+    memory_range: tuple[int, int] | None = None
+    """What the fullest device needs: its live tensors, and the most that it may come to."""
     critical_path: list[Stretch]
     """The longest first."""
     exposed_communication: float

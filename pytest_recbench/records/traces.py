@@ -50,6 +50,8 @@ Op = Literal[
     "wait",
 ]
 Index = Annotated[int, Field(ge=0, lt=2**62)]
+MAX_GAP = 3600
+Gap = Annotated[float, Field(ge=0, le=MAX_GAP)]
 
 
 class Call(Stored):
@@ -70,6 +72,10 @@ class Call(Stored):
     """Of a wait: the position, in this rank's list, of the call that it waits for."""
     node: int | None = None
     """Where another tool's file has this call."""
+    gap: Gap = 0.0
+    """The seconds that the rank spent on other work before this entry."""
+    gap_after: Gap = 0.0
+    """Of a step's last entry: the seconds that it then worked until the step ended."""
 
 
 class Trace(Stored):
@@ -80,9 +86,10 @@ class Trace(Stored):
     groups: list[list[Index]]
     ranks: Annotated[list[list[Call]], Field(min_length=1)]
 
-    def digest(self) -> str:
-        """Of the traffic alone, whatever file it came from."""
-        ignored = {"id": True, "format": True, "ranks": {"__all__": {"__all__": {"node"}}}}
+    def digest(self, *, gaps: bool = False) -> str:
+        """Of the traffic alone, or with its gaps, whatever file it came from."""
+        fields = {"node"} if gaps else {"node", "gap", "gap_after"}
+        ignored = {"id": True, "format": True, "ranks": {"__all__": {"__all__": fields}}}
         text = self.model_dump_json(exclude=ignored, exclude_defaults=True)  # type: ignore[arg-type]
         return hashlib.sha256(text.encode()).hexdigest()[:12]
 
@@ -108,8 +115,8 @@ class RankCalls(BaseModel):
         self.calls.append(call)
         return len(self.calls) - 1
 
-    def wait(self, entry: int, step: int = 0) -> None:
-        self.calls.append(Call(op="wait", entry=entry, step=step))
+    def wait(self, entry: int, step: int = 0, gap: float = 0.0) -> None:
+        self.calls.append(Call(op="wait", entry=entry, step=step, gap=gap))
 
 
 @dataclass

@@ -47,6 +47,9 @@ def row_of(result: BenchmarkResult, *, show_ranks: bool = False) -> dict[str, Ce
             )
             if name == "step_time":
                 row |= _about_the_step(result, table)
+            elif name == "peak_memory" and result.simulation:
+                needs = result.simulation.memory_range
+                row["at most"] = Cell(quantity(needs[1], "B") if needs else "", Cell.USEFUL)
     if "mean" in row and row["mean"].text == row["step"].text:
         row["mean"] = Cell("", Cell.OPTIONAL)
     for activity in ("planning", "compile", "export"):

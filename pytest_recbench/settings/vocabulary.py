@@ -86,6 +86,7 @@ class Settings(BaseModel):
     overlap: communication.Overlap = communication.Overlap()
     queue_depth: Annotated[Count, Field(le=1024)] = 1
     trace: Path | None = None
+    gaps: bool = False
 
     model: Annotated[str, BeforeValidator(model_name)] = "dlrm"
     sharding: choices.Sharding = "auto"

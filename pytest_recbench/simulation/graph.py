@@ -49,6 +49,8 @@ class Node(BaseModel):
     """The bytes read and written. For a collective, the bytes that this rank hands in."""
     estimate: float = 0.0
     """For a lookup, the seconds that TorchRec's planner expects."""
+    scratch: int = 0
+    """The bytes that it allocates and frees again within itself."""
     group: str | None = None
     sends: list[int] = []
     """Bytes, by position in the group. Empty where all get the same."""

@@ -18,13 +18,13 @@ from pytest_recbench.settings.groups import Group, Name
 from pytest_recbench.settings.values import Amount, Count, Positive, choice
 
 HARDWARE_FORMAT = 1
-COST_MODEL = 1
+COST_MODEL = 2
 """Raised when a change to capturing or costing makes predictions incomparable with stored ones."""
 PRESETS = Path(__file__).with_name("presets")
 
 Math = Literal["fp64", "fp32", "tf32", "fp16", "bf16", "fp8"]
 FACTORS = (
-    *("host", "kernel", "matmul", "memory", "lookup", "lookup_backward"),
+    *("host", "kernel", "matmul", "memory", "cache", "lookup", "lookup_backward"),
     *(
         f"{kind}.{link}.{part}"
         for kind in get_args(Op)
@@ -63,6 +63,7 @@ def _has_fp32(rates: dict[Math, float]) -> dict[Math, float]:
 
 Seconds = Annotated[Amount, BeforeValidator(_seconds)]
 Rate = Annotated[Positive, BeforeValidator(_rate)]
+BytesOrZero = Annotated[int, Field(ge=0), BeforeValidator(parse_bytes)]
 
 
 class Link(Group):
@@ -80,21 +81,27 @@ class Hardware(Group):
     name: Name
     device: Annotated[DeviceKind, choice("device", DeviceKind)] = CUDA.name
     memory: Bytes
-    reserved_memory: Annotated[int, Field(ge=0), BeforeValidator(parse_bytes)] = 0
+    reserved_memory: BytesOrZero = 0
     scratch: Amount = 0.0
-    """Bytes that kernels and the allocator hold for each byte of temporary tensors."""
+    """Bytes that the allocator keeps free for each byte of temporary tensors."""
     collective_scratch: Amount = 0.0
     """Bytes that the backend holds for each byte of the largest all-gather or reduce-scatter."""
     memory_bandwidth: Rate
+    cache: BytesOrZero = 0
+    """A kernel that moves no more than this has the factor `cache` in place of `memory`."""
     flops: Annotated[
         dict[Annotated[Math, choice("type", Math)], Positive], AfterValidator(_has_fp32)
     ]
     operator_overhead: Seconds
     kernel_latency: Seconds = 0.0
+    matmul_latency: Seconds | None = None
+    """In place of `kernel_latency`, for a matrix product."""
     devices_per_host: Count
     host_memory: Bytes
     host_bandwidth: Rate
     collective_latency: Seconds
+    low_latency_bandwidth: Rate | None = None
+    """The most that NCCL's LL protocol carries. Without it, one protocol serves all sizes."""
     within_host: Link
     between_hosts: Link
     factors: dict[Annotated[str, AfterValidator(_factor)], Positive] = Field(default={})
@@ -150,5 +157,5 @@ def read_hardware(path: Path) -> Hardware:
 
 
 def write_hardware(path: Path, hardware: Hardware) -> None:
-    document = {"format": HARDWARE_FORMAT, **hardware.model_dump(mode="json")}
+    document = {"format": HARDWARE_FORMAT, **hardware.model_dump(mode="json", exclude_none=True)}
     write_text(path, yaml.safe_dump(document, sort_keys=False, width=100))

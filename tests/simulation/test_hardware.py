@@ -46,7 +46,11 @@ def test_the_digest_follows_the_figures_and_not_how_they_are_written(tmp_path):
         ("memory: 80GiB", "memory: lots", "memory: write a number of bytes"),
         ("memory: 80GiB", "memory: 1GiB\nmemory: 2GiB", "'memory' is given twice"),
         ("memory: 80GiB", "memory: 1GiB", "reserved_memory leaves nothing"),
-        ("kernel_latency: 2us", "kernel_latency: -2us", "kernel_latency: Input should be greater"),
+        (
+            "kernel_latency: 3.7us",
+            "kernel_latency: -2us",
+            "kernel_latency: Input should be greater",
+        ),
         (" 50GB/s", " 400Gb/s", "between_hosts.bandwidth: that reads as bits"),
         ("fp32: 67e12, ", "", "flops: give fp32"),
         ("devices_per_host: 8", "", "devices_per_host: Field required"),

@@ -60,6 +60,15 @@ def test_a_workloads_communication_equals_that_of_four_real_ranks(on_four_ranks,
     assert (simulated["value"], simulated["parts"]) == (real["value"], real["parts"])
 
 
+@pytest.mark.parametrize("name", ["ddp", "sequential", "2d_tables"])
+def test_a_workloads_tensors_are_those_that_real_ranks_count(on_four_ranks, name):
+    real, simulated = (run.results[f"test_{name}"] for run in on_four_ranks)
+    counted = real["metrics"]["peak_tensor_bytes"]["value"]
+    least, most = simulated["simulation"]["memory_range"]
+    assert least == pytest.approx(counted, rel=0.1)
+    assert most > counted
+
+
 UNEVEN = """
 import torch, torch.distributed as dist
 

@@ -13,7 +13,7 @@ from pytest_recbench.records.files import write_file
 from pytest_recbench.records.platform import Platform
 from pytest_recbench.records.results import BASELINES, BenchmarkResult, MetricResult, Report
 from pytest_recbench.simulation.graph import Graph, Lifetime, Node, RankGraph, Shard, TensorUse
-from pytest_recbench.simulation.hardware import Hardware, read_hardware
+from pytest_recbench.simulation.hardware import Hardware, find_hardware, read_hardware
 from pytest_recbench.simulation.predict import exports, representatives
 from pytest_recbench.simulation.predict.calibration import Example, calibrate
 from pytest_recbench.simulation.predict.costs import Costs
@@ -37,6 +37,10 @@ ROUND = Hardware(
 
 def compute(seconds, **fields):
     return Node(kind="operator", name="mm", flops=10 * seconds, **fields)
+
+
+def copy(seconds):
+    return Node(kind="operator", name="copy_", bytes=100 * seconds)
 
 
 def reduce(seconds, group="0"):
@@ -88,6 +92,9 @@ def graph(*ranks, shards=(), test="test_it.py::test_a", **changes):
         ([compute(1), compute(1)], {"operator_overhead": 3}, 6, 0),
         ([compute(5), Node(kind="read", name="item")], {"operator_overhead": 1}, 6, 0),
         ([compute(5)], {"factors": {"matmul": 2}}, 10, 0),
+        ([compute(5), copy(1)], {"kernel_latency": 1}, 8, 0),
+        ([compute(5), copy(1)], {"kernel_latency": 1, "matmul_latency": 3}, 10, 0),
+        ([copy(2), copy(3)], {"cache": 200, "factors": {"cache": 0.5}}, 4, 0),
         (
             [compute(5, inputs=[TensorUse(0, (2, 3), "float32")]), compute(1)],
             {"operators": {"mm float32[2,3]": 20}},
@@ -137,6 +144,20 @@ def test_a_collective_costs_by_kind_size_and_group(name, members, fields, second
     )
 
 
+@pytest.mark.parametrize(
+    ("size", "seconds"),
+    [
+        pytest.param(0, 15e-6, id="LL starts soonest"),
+        pytest.param(2**21, 40.6e-6 + 1.75 * 2**21 / 138e9, id="LL128"),
+        pytest.param(2**30, 56e-6 + 1.75 * 2**30 / 150e9, id="Simple fills the link"),
+    ],
+)
+def test_an_all_reduce_takes_nccls_fastest_protocol_for_its_size(tmp_path, size, seconds):
+    node = Node(kind="collective", name="all_reduce", bytes=size)
+    cost = Costs(find_hardware("v100", tmp_path), 8).exchanging(node, 0, range(8))
+    assert sum(cost.values()) == pytest.approx(seconds)
+
+
 def shard(table, on, weights, **fields):
     return Shard(table=table, sharding="table_wise", rank=on, width=1, weights=weights, **fields)
 
@@ -156,7 +177,7 @@ def test_memory_peaks_while_tensors_live_and_an_uncaptured_rank_can_overflow():
     assert [used for _, used in simulation.devices[0].memory] == [670, 700]
 
     _, simulation = predict(graph(captured, shards=[*tables, shard("item", 1, 301)]))
-    assert simulation.overflow.startswith("rank 1 overflows: it needs 1001 B")
+    assert simulation.overflow.startswith("rank 1 overflows: it needs 1001 B to 1.1 KiB")
     assert "its tables: user 520 B (table_wise), item 301 B (table_wise)" in simulation.overflow
     _, simulation = predict(graph(captured, shards=[shard("cold", 1, 0, in_host=10_001)]))
     assert simulation.overflow.startswith("host 0 overflows")
@@ -167,6 +188,36 @@ def test_a_peak_within_the_predictions_error_of_the_room_may_overflow(size, doub
     captured = rank(0, compute(1), stands_for=[0, 1])
     _, simulation = predict(graph(captured, shards=[shard("user", 1, size)]))
     assert (simulation.overflow or "").startswith("rank 1 may overflow") == doubtful
+
+
+def test_an_operators_scratch_counts_only_while_it_runs():
+    sort = Node(kind="lookup", name="lookup_backward", scratch=300)
+    storages = [Lifetime(bytes=600), Lifetime(bytes=200, born=2, freed=3)]
+    readings, simulation = predict(graph(rank(0, compute(1), sort, storages=storages)))
+    assert (readings["peak_memory"].value, simulation.memory_range) == (900, (800, 1000))
+
+
+@pytest.mark.parametrize(("second", "fits"), [(400, True), (390, True), (200, False)])
+def test_blocks_that_a_gpus_allocator_cannot_reuse_widen_the_range(second, fits):
+    storages = [
+        Lifetime(bytes=400),
+        Lifetime(bytes=400, born=2, freed=3),
+        Lifetime(bytes=second, born=3, freed=4),
+    ]
+    readings, simulation = predict(graph(rank(0, compute(1), compute(1), storages=storages)))
+    assert readings["peak_memory"].value == simulation.memory_range[0] == 800
+    assert (simulation.overflow is None) == fits
+
+
+def test_calibrating_finds_the_size_of_the_cache():
+    truth = {"cache": 2**23, "factors": {"cache": 0.25}}
+    examples = []
+    for power in range(19, 27):
+        captured = rank(0, Node(kind="operator", name="copy_", bytes=2**power))
+        examples.append(Example(graph(captured), Timeline(graph(captured, **truth)).step_time))
+    ours = calibrate(ROUND, examples)
+    assert ours.cache == 2**23
+    assert ours.factors == pytest.approx({"cache": 0.25, "memory": 1}, rel=0.02)
 
 
 def test_calibrating_leaves_out_the_process_and_what_other_tests_left_in_it():

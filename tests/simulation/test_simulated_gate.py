@@ -95,7 +95,7 @@ def test_a_failure_names_the_hardware_and_how_to_update_its_baseline(wider):
 
 def test_a_rank_that_overflows_fails_with_its_tables(overflowing):
     message = overflowing.messages["test_ranker"]
-    assert message.startswith("rank 0 overflows: it needs 84.9 GiB, and h100 has 78.0 GiB")
+    assert message.startswith("rank 0 overflows: it needs 84.9 GiB to 94.3 GiB, and h100 has 78.0")
     assert "its tables: user 23.8 GiB (table_wise)" in message
 
 

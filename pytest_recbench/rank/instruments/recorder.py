@@ -1,5 +1,9 @@
 """Writing down a step's communication, for `--recbench-record`."""
 
+import contextlib
+import time
+import timeit
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -9,6 +13,7 @@ from pytest_recbench._compat import dispatch, distributed
 from pytest_recbench._compat.names import WAIT_TENSOR
 from pytest_recbench.errors import RecbenchError
 from pytest_recbench.protocol.measuring import Recorded
+from pytest_recbench.rank.devices import Device
 from pytest_recbench.rank.instruments.steps import Step
 from pytest_recbench.rank.instruments.watching import (
     StepWatcher,
@@ -17,30 +22,67 @@ from pytest_recbench.rank.instruments.watching import (
     watching_waits,
 )
 from pytest_recbench.records.collective_operators import TensorFacts, describe, kind_of
-from pytest_recbench.records.traces import Membership, RankCalls
+from pytest_recbench.records.traces import MAX_GAP, Membership, RankCalls
 
 
 class _Recorder(StepWatcher):
-    """Notes each collective that the steps issue, and where they wait for it."""
+    """Notes each collective that the steps issue, where they wait for it, and the gaps between."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: Device) -> None:
         super().__init__()
+        self._device = device
+        self._overhead = self._gap = self._since = 0.0
         self.part = RankCalls()
         self.step = 0
         self.problem: str | None = None
         # By id. Holding the object keeps that unique, and makes torch hand out the same wrapper.
         self._pending: dict[int, tuple[object, int]] = {}
 
+    def measure_overhead(self) -> None:
+        """Find what this mode adds to an operator, which is no part of the model's gaps."""
+        tensor = torch.zeros(1)
+        plain = min(timeit.repeat(tensor.neg_, number=20, repeat=5))
+        with self:
+            watched = min(timeit.repeat(tensor.neg_, number=20, repeat=5))
+        self._overhead, self._since = (watched - plain) / 20, time.perf_counter()
+
+    @contextlib.contextmanager
+    def communicating(self) -> Iterator[None]:
+        """Leave the time within out of the gaps. A GPU's gap ends when its stream has caught up."""
+        if not self.is_steps_own_work():
+            yield
+            return
+        self._device.wait_for_stream()
+        self._gap += time.perf_counter() - self._since
+        yield
+        self._device.wait_for_stream()
+        self._since = time.perf_counter()
+
+    def _take_gap(self) -> float:
+        gap, self._gap = self._gap, 0.0
+        return min(MAX_GAP, round(max(0.0, gap), 6))
+
+    def end_step(self) -> None:
+        """Give the rest of the step to its last entry. A silent step's goes to the next entry."""
+        with self.communicating():
+            if self.part.calls and (last := self.part.calls[-1]).step == self.step:
+                last.gap_after = self._take_gap()
+
     def run_operator(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        name, result = dispatch.operator_name(func), func(*args, **kwargs)
-        if name == WAIT_TENSOR:
-            self.waited(getattr(args[0], "elem", args[0]).untyped_storage())
-        elif kind_of(name):
+        name = dispatch.operator_name(func)
+        self._gap -= self._overhead
+        if name != WAIT_TENSOR and not kind_of(name):
+            return func(*args, **kwargs)
+        with self.communicating():
+            result = func(*args, **kwargs)
+            if name == WAIT_TENSOR:
+                self.waited(getattr(args[0], "elem", args[0]).untyped_storage())
+                return result
             try:
                 self._issued(name, by_name(func, args, kwargs), result)
             except RecbenchError as error:  # the step must go on, or the other ranks would hang
                 self.problem = str(error)
-        return result
+            return result
 
     def _issued(self, name: str, arguments: dict[str, Any], result: Any) -> None:
         functional = "process_group" not in arguments
@@ -58,7 +100,7 @@ class _Recorder(StepWatcher):
             name=group.group_name, ranks=tuple(dist.get_process_group_ranks(group))
         )
         call = describe(name, dispatch.map_tensors(_facts, arguments))
-        call.step = self.step
+        call.step, call.gap = self.step, self._take_gap()
         position = self.part.add(call, members)
         handle: object
         if arguments.get("async_op") is False or result is None:
@@ -72,17 +114,19 @@ class _Recorder(StepWatcher):
 
     def waited(self, handle: object) -> None:
         if self.is_steps_own_work() and (found := self._pending.pop(id(handle), None)):
-            self.part.wait(found[1], self.step)
+            self.part.wait(found[1], self.step, self._take_gap())
 
 
 def _facts(tensor: torch.Tensor) -> TensorFacts:
     return TensorFacts(tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."))
 
 
-def record_steps(step: Step, steps: int) -> Recorded:
+def record_steps(step: Step, steps: int, device: Device) -> Recorded:
     __tracebackhide__ = True
-    recorder = _Recorder()
-    with watching_waits(recorder.waited), recorder:
+    recorder = _Recorder(device)
+    recorder.measure_overhead()
+    with watching_waits(recorder.waited, recorder.communicating), recorder:
         for recorder.step in range(steps):
             step()
+            recorder.end_step()
     return Recorded(part=recorder.part, problem=recorder.problem)

@@ -108,13 +108,17 @@ def watching_synchronizations(seen: Callable[[str], None]) -> Iterator[None]:
         yield
 
 
-def watching_waits(seen: Callable[[dist.Work], None]) -> contextlib.AbstractContextManager[object]:
+def watching_waits(
+    seen: Callable[[dist.Work], None],
+    around: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext,
+) -> contextlib.AbstractContextManager[object]:
     """Report calls of `Work.wait`, which is no operator. Waits in C++, as DDP's, stay unseen."""
     plain_wait = dist.Work.wait
 
     def wait(work: dist.Work, *args: Any, **kwargs: Any) -> bool:
-        seen(work)
-        return plain_wait(work, *args, **kwargs)
+        with around():
+            seen(work)
+            return plain_wait(work, *args, **kwargs)
 
     return mock.patch.object(dist.Work, "wait", wait)
 

@@ -37,6 +37,8 @@ from pytest_recbench.simulation.hardware import Hardware
 _META = torch.device("meta")
 _MILLISECONDS = 1000
 """The planner's unit of time."""
+_SORTING_BYTES = 48
+"""For each id, which the backward pass sorts by row: FBGEMM's `transpose_embedding_input`."""
 _WITH_SYNCED_STATE = (EmbOptimType.EXACT_ADAGRAD, EmbOptimType.EXACT_ROWWISE_ADAGRAD)
 """The optimizers that are not replaced by SGD, since `DMPCollection.sync` sends their state."""
 # Capturing is on CPU, where FBGEMM has few optimizers. The plan says what the real one needs.
@@ -80,6 +82,7 @@ class _Lookup(torch.autograd.Function):
                 placeholder(weights.shape, weights.dtype) if ctx.needs_input_grad[4] else None
             )
         node = Node(kind="lookup", name="lookup_backward", estimate=call.backward)
+        node.scratch = _SORTING_BYTES * ids.numel()
         outputs = [tensor for tensor in (of_table, of_weights) if tensor is not None]
         call.interceptor.note(node, [*gradients, ids, offsets], outputs)
         return None, of_table, None, None, of_weights

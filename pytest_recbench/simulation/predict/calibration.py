@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from scipy.optimize import least_squares, nnls
 
 from pytest_recbench.records.device_types import DEVICE_TYPES
-from pytest_recbench.simulation.graph import Graph
+from pytest_recbench.simulation.graph import Graph, Node
 from pytest_recbench.simulation.hardware import FACTORS, Hardware
 from pytest_recbench.simulation.predict import memory
 from pytest_recbench.simulation.predict.schedule import Timeline
@@ -19,6 +19,7 @@ _PULL = 0.05
 """How hard a factor is drawn to the common one, where the benchmarks say little of it."""
 _NOISE = 0.1
 _UNIT = 2**20
+_CACHES = (0, *(2**power for power in range(20, 28)))
 _SMALL_PEAK = 0.1
 """A peak below this share of the largest counts as that large, or its noise would rule the fit."""
 
@@ -39,23 +40,37 @@ class Example:
 
 
 def calibrate(start: Hardware, examples: Sequence[Example]) -> Hardware:
-    """Fit the factors in several rounds, since new factors can change the critical path."""
+    """Fit the factors and the cache in rounds, since new ones can change the critical path."""
     hardware = start
     for _ in range(_ROUNDS):
-        factors = _fit([_by_factor(one.timeline(hardware), hardware) for one in examples], examples)
-        hardware = hardware.model_copy(update={"factors": {**hardware.factors, **factors}})
+        paths = [list(one.timeline(hardware).critical_path()) for one in examples]
+        fits = {
+            cache: _fit([_by_factor(path, hardware, cache) for path in paths], examples)
+            for cache in _CACHES
+        }
+        cache = min(fits, key=lambda size: fits[size][0])
+        factors = {**hardware.factors, **fits[cache][1]}
+        hardware = hardware.model_copy(update={"factors": factors, "cache": cache})
     return hardware.model_copy(update={"calibrated": True, **_memory_figures(start, examples)})
 
 
-def _by_factor(timeline: Timeline, hardware: Hardware) -> dict[str, float]:
-    """The critical path as it would be with every factor at 1."""
+def _by_factor(
+    path: Sequence[tuple[Node, str, float]], hardware: Hardware, cache: int
+) -> dict[str, float]:
+    """The critical path as it would be with every factor at 1, and a cache of this size."""
     totals: dict[str, float] = defaultdict(float)
-    for _, part, seconds in timeline.critical_path():
-        totals[part] += seconds / hardware.factors.get(part, 1)
+    for node, part, seconds in path:
+        name = part
+        if part in ("cache", "memory"):
+            name = "cache" if node.bytes <= cache else "memory"
+        totals[name] += seconds / hardware.factors.get(part, 1)
     return totals
 
 
-def _fit(paths: list[dict[str, float]], examples: Sequence[Example]) -> dict[str, float]:
+def _fit(
+    paths: list[dict[str, float]], examples: Sequence[Example]
+) -> tuple[float, dict[str, float]]:
+    """Return the remaining error, and the factors."""
     names = [name for name in FACTORS if any(path.get(name) for path in paths)]
     parts = np.array([[path.get(name, 0.0) for name in names] for path in paths])
     fixed = np.array([path.get("measured", 0.0) for path in paths])
@@ -66,9 +81,10 @@ def _fit(paths: list[dict[str, float]], examples: Sequence[Example]) -> dict[str
         return np.concatenate([errors, _PULL * (logs - logs.mean())])
 
     if not names:
-        return {}
+        return 0.0, {}
     fit = least_squares(residuals, np.zeros(len(names)), loss="soft_l1", f_scale=_NOISE)
-    return {name: float(f"{x:.4g}") for name, x in zip(names, np.exp(fit.x), strict=True)}
+    factors = zip(names, np.exp(fit.x), strict=True)
+    return fit.cost, {name: float(f"{factor:.4g}") for name, factor in factors}
 
 
 def _memory_figures(hardware: Hardware, examples: Sequence[Example]) -> dict[str, float]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from pytest_recbench.simulation.graph import Node
 from pytest_recbench.simulation.hardware import Hardware
@@ -9,6 +10,21 @@ from pytest_recbench.simulation.hardware import Hardware
 Cost = dict[str, float]
 """Seconds, by the factor of the hardware file that scales them."""
 _ROOTED_TREES = ("broadcast", "reduce")
+
+
+class _Protocol(NamedTuple):
+    """One of NCCL's ways to send: its share of a link, and the seconds that it adds to LL's."""
+
+    share: float
+    start: float = 0.0
+    near_hop: float = 0.0
+    far_hop: float = 0.0
+
+
+# From NCCL's src/graph/tuning.cc, for rings on NVLink.
+_LL = _Protocol(0.5)
+_LL128 = _Protocol(0.92, start=7.4e-6, near_hop=1.3e-6, far_hop=1.3e-6)
+_SIMPLE = _Protocol(1.0, start=1.8e-6, near_hop=2.8e-6, far_hop=11.3e-6)
 
 
 class Costs:
@@ -29,9 +45,11 @@ class Costs:
             limits = {node.name: node.estimate}
         else:
             rate = hardware.flops.get(node.math, hardware.flops["fp32"])
-            limits = {"matmul": node.flops / rate, "memory": node.bytes / hardware.memory_bandwidth}
+            source = "cache" if node.bytes <= hardware.cache else "memory"
+            limits = {"matmul": node.flops / rate, source: node.bytes / hardware.memory_bandwidth}
         limit, seconds = max(self._scaled(limits).items(), key=lambda item: item[1])
-        return {limit: seconds, **self._scaled({"kernel": hardware.kernel_latency})}
+        latency = (node.flops and hardware.matmul_latency) or hardware.kernel_latency
+        return {limit: seconds, **self._scaled({"kernel": latency})}
 
     def exchanging(self, node: Node, rank: int, members: Sequence[int]) -> Cost:
         near = [member // self._per_host == rank // self._per_host for member in members]
@@ -60,13 +78,24 @@ class Costs:
         return latency, transfer, bool(peers)
 
     def _pipelined(self, node: Node, size: int, local: int) -> tuple[float, float]:
+        """The latency and the transfer time under the fastest protocol, as NCCL chooses it."""
+        most = self._hardware.low_latency_bandwidth
+        if most is None:
+            return self._under(_Protocol(1.0), node, size, local)
+        slower_starts = (self._under(one, node, size, local) for one in (_LL128, _SIMPLE))
+        return min(self._under(_LL, node, size, local, most), *slower_starts, key=sum)
+
+    def _under(
+        self, protocol: _Protocol, node: Node, size: int, local: int, most: float = math.inf
+    ) -> tuple[float, float]:
         """Rings, and trees between hosts. A host's ranks pool their network adapters."""
         near, far, hosts = self._hardware.within_host, self._hardware.between_hosts, size / local
         bandwidth = near.bandwidth if local > 1 else math.inf
         if hosts > 1:
             bandwidth = min(bandwidth, local * far.bandwidth)
-        tree = (local - 1) * near.latency + math.ceil(math.log2(hosts)) * far.latency
-        ring = (size - hosts) * near.latency + (hosts - 1) * far.latency
+        near_hop, far_hop = near.latency + protocol.near_hop, far.latency + protocol.far_hop
+        tree = (local - 1) * near_hop + math.ceil(math.log2(hosts)) * far_hop
+        ring = (size - hosts) * near_hop + (hosts - 1) * far_hop
         latency, passes = {
             "all_reduce": (2 * tree, 2 * (size - 1) / size),
             "barrier": (2 * tree, 0),
@@ -74,7 +103,7 @@ class Costs:
             "reduce_scatter": (ring, (size - 1) / size),
             **dict.fromkeys(_ROOTED_TREES, (tree, 1)),
         }.get(node.name, (0, 0))
-        return latency, passes * node.bytes / bandwidth
+        return latency + protocol.start, passes * node.bytes / min(most, protocol.share * bandwidth)
 
     def _scaled(self, cost: Cost) -> Cost:
         return {name: time * self._hardware.factors.get(name, 1) for name, time in cost.items()}

@@ -26,35 +26,74 @@ class Usage:
     over_time: list[tuple[float, int]]
     peaks: dict[int, int]
     """The peak of every rank that is represented."""
+    tensors: int
+    """The most bytes of live tensors, which is the least that it can need."""
+    cached: int
+    """The free blocks that a GPU's allocator may hold beside the peak."""
+
+    def at_most(self, rank: int) -> int:
+        """The top of the range in which the rank's real need lies."""
+        return math.ceil((self.peaks[rank] + self.cached) / (1 - _ERROR))
 
 
 def usage(graph: Graph, captured: RankGraph) -> Usage:
-    """The captured tensors, and the tables that the plan gives each rank."""
+    """The captured tensors, scratch memory, and the tables that the plan gives each rank."""
     tables: dict[int, Counter[str]] = defaultdict(Counter)
     for shard in graph.shards:
         if not shard.captured:
             tables[shard.rank].update({"weights": shard.weights})
             tables[shard.rank].update({"optimizer state": shard.optimizer_state})
     fullest = max(captured.stands_for, key=lambda rank: tables[rank].total())
-    series = list(_in_use(graph, captured, captured.storages))
-    of_kernels = graph.hardware.scratch * temporaries(graph, captured)
-    if scratch := round(of_kernels + graph.hardware.collective_scratch * staged(captured)):
+    tensors = _most_at_once(graph, captured, captured.storages) + tables[fullest].total()
+    series = list(_in_use(graph, captured, [*captured.storages, *_scratch(captured)]))
+    hardware = graph.hardware
+    kept = hardware.scratch * temporaries(graph, captured)
+    if kept := round(kept + hardware.collective_scratch * staged(captured)):
         for one in (tables[rank] for rank in captured.stands_for):
-            one["buffers"] += scratch
+            one["buffers"] += kept
     peak = max((used for _, used in series), key=Counter.total, default=Counter())
     return Usage(
         fullest,
         {role: peak[role] + tables[fullest][role] for role in get_args(Role)},
         [(time, used.total() + tables[fullest].total()) for time, used in series],
         {rank: peak.total() + tables[rank].total() for rank in captured.stands_for},
+        tensors,
+        _cached(graph, captured) if DEVICE_TYPES[hardware.device].accelerator else 0,
     )
+
+
+def _scratch(captured: RankGraph) -> list[Lifetime]:
+    nodes = enumerate(captured.nodes)
+    return [Lifetime(bytes=one.scratch, born=at, freed=at + 1) for at, one in nodes if one.scratch]
+
+
+def _cached(graph: Graph, captured: RankGraph) -> int:
+    """The bytes that lie free at the peak if a freed block serves only tensors of its own size.
+
+    CUDA's caching allocator also splits blocks, and so seldom keeps more. Sizes within a factor of
+    two count as one, or ragged batches would never reuse a block.
+    """
+    first = sum(not graph.counts(node) for node in captured.nodes)
+    passing = [one for one in captured.storages if one.born is not None and one.born >= first]
+    changes = [(one.born, one.bytes) for one in passing]
+    changes += [(one.freed, -one.bytes) for one in passing if one.freed is not None]
+    used, most = Counter[int](), Counter[int]()
+    for _, change in sorted(changes):
+        size = change.bit_length()
+        used[size] += change
+        most[size] = max(most[size], used[size])
+    return max(0, most.total() - _most_at_once(graph, captured, passing))
+
+
+def _most_at_once(graph: Graph, captured: RankGraph, storages: list[Lifetime]) -> int:
+    return max((used.total() for _, used in _in_use(graph, captured, storages)), default=0)
 
 
 def temporaries(graph: Graph, captured: RankGraph) -> int:
     """The most bytes at once, in tensors that come and go."""
     largest = math.inf if DEVICE_TYPES[graph.hardware.device].accelerator else _ALWAYS_MAPPED
     passing = [one for one in captured.storages if one.born is not None and one.bytes < largest]
-    return max((used.total() for _, used in _in_use(graph, captured, passing)), default=0)
+    return _most_at_once(graph, captured, passing)
 
 
 def staged(captured: RankGraph) -> int:
@@ -86,20 +125,17 @@ def _in_use(
 def overflow(graph: Graph, usages: list[Usage]) -> str | None:
     hardware = graph.hardware
     room = hardware.memory - hardware.reserved_memory
-    safe = room * (1 - _ERROR)
-    over = [rank for one in usages for rank, peak in one.peaks.items() if peak > safe]
+    over = [rank for one in usages for rank in one.peaks if one.at_most(rank) > room]
     if over:
-        worst = max(usages, key=lambda one: one.peaks[one.rank])
+        worst = max(usages, key=lambda one: one.at_most(one.rank))
         parts = ", ".join(f"{role} {quantity(size, 'B')}" for role, size in worst.at_peak.items())
         held = [shard for shard in graph.shards if shard.rank == worst.rank]
-        peak = worst.peaks[worst.rank]
-        verb, doubt = "overflows", ""
-        if peak <= room:
-            verb, doubt = "may overflow", f". A prediction can be {_ERROR:.0%} too low"
+        verb = "overflows" if worst.tensors > room else "may overflow"
+        need = f"{quantity(worst.tensors, 'B')} to {quantity(worst.at_most(worst.rank), 'B')}"
         others = f"\nout of memory, or close to it: {name_ranks(over)}" if len(over) > 1 else ""
         return (
-            f"rank {worst.rank} {verb}: it needs {quantity(peak, 'B')}, and "
-            f"{hardware.name} has {quantity(room, 'B')} to give{doubt}\n    {parts}\n"
+            f"rank {worst.rank} {verb}: it needs {need}, and "
+            f"{hardware.name} has {quantity(room, 'B')} to give\n    {parts}\n"
             f"    {_largest(held, in_host=False)}{others}"
         )
     hosts: dict[int, list[Shard]] = defaultdict(list)

@@ -49,6 +49,10 @@ def predict(graph: Graph) -> tuple[dict[str, Reading], Simulation]:
     return readings, Simulation(
         calibrated=graph.hardware.calibrated,
         room=graph.hardware.memory - graph.hardware.reserved_memory,
+        memory_range=(
+            max(usage.tensors for usage in usages),
+            max(usage.at_most(usage.rank) for usage in usages),
+        ),
         critical_path=path,
         exposed_communication=_rounded(sum(one.seconds for one in path if one.communicates)),
         imbalance=_rounded(max(busy) / fmean(busy) - 1) if max(busy) > min(busy) else 0.0,

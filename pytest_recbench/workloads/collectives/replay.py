@@ -1,5 +1,6 @@
 """The `replay` fixture's value."""
 
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -33,7 +34,7 @@ class _Share(BaseModel):
 
 
 class ReplayStep(BuiltInStep):
-    """The calls of the trace's next step, in its order and with its waits."""
+    """The calls of the trace's next step, in its order, with its waits, and its gaps if asked."""
 
     def __init__(self, state: TestState, maker: GroupMaker) -> None:
         world = state.world
@@ -50,14 +51,19 @@ class ReplayStep(BuiltInStep):
         }
         self._in_flight: dict[int, list[dist.Work | None]] = {}
         self._next = 0
+        self._device, self._overslept = world.device, 0.0
+        self._gaps = _gaps(share.calls) if state.usage.settings.gaps else {}
 
     def __call__(self) -> None:
         batch: dict[int, dist.P2POp] = {}
         for position, is_wait in self._steps[self._next]:
             issuer = self._issuers[position]
+            before, after = self._gaps.get((position, is_wait), (0.0, 0.0))
             is_message = isinstance(issuer, dist.P2POp) and not is_wait
             if batch and not (is_message and _same_group(issuer, batch)):
                 self._send(batch)
+            if before:
+                self._pause(before)
             if is_wait:
                 works = self._in_flight.pop(position)
                 while works:  # emptied, since a batch shares the list and gloo waits only once
@@ -66,9 +72,21 @@ class ReplayStep(BuiltInStep):
                 batch[position] = issuer
             else:
                 self._in_flight[position] = [issuer()]
+            if after:
+                if batch:
+                    self._send(batch)
+                self._pause(after)
         if batch:
             self._send(batch)
         self._next = (self._next + 1) % len(self._steps)
+
+    def _pause(self, seconds: float) -> None:
+        """Sleep where the model computed. What one sleep overshoots is taken off the next."""
+        self._device.wait_for_stream()  # A wait for NCCL holds up only the stream.
+        due = time.perf_counter() + seconds - self._overslept
+        if seconds > self._overslept:
+            time.sleep(seconds - self._overslept)
+        self._overslept = time.perf_counter() - due
 
     def _send(self, batch: dict[int, dist.P2POp]) -> None:
         """Together, because NCCL would block a send until the recv behind it had been issued."""
@@ -80,6 +98,14 @@ class ReplayStep(BuiltInStep):
         batch.clear()
 
 
+def _gaps(calls: Sequence[Call]) -> dict[tuple[int | None, bool], tuple[float, float]]:
+    """The seconds before and after each move of the schedule."""
+    return {
+        (call.entry, True) if call.op == "wait" else (position, False): (call.gap, call.gap_after)
+        for position, call in enumerate(calls)
+    }
+
+
 def _same_group(message: object, batch: dict[int, dist.P2POp]) -> bool:
     return getattr(message, "group", None) is next(iter(batch.values())).group
 
@@ -89,14 +115,19 @@ def _own_share(state: TestState) -> _Share:
     path, world = state.usage.view.trace, state.world
     if path is None:
         raise RecbenchError('replay needs a trace: @pytest.mark.recbench(trace="path/to/it")')
-    shares = []
+    # Without gaps, the setting is not marked as read, and so is no part of the identity.
+    gaps, shares = state.usage.settings.gaps and state.usage.view.gaps, []
     if world.rank == 0 or not world.has_peers:
         try:
             trace, notes = read_trace(path, world.size)
+            if gaps and not any(c.gap or c.gap_after for calls in trace.ranks for c in calls):
+                raise RecbenchError(
+                    f"gaps: {path.name} has no times. Record it again with --recbench-record"
+                )
             common = _Share(
                 steps=trace.steps,
                 groups=trace.groups,
-                digest=trace.digest(),
+                digest=trace.digest(gaps=gaps),
                 notes=notes,
                 unsupported=_beyond_gloo(trace) if world.device.backend == "gloo" else None,
             )

@@ -7,6 +7,7 @@ from typing import Any
 from pytest_recbench.errors import RecbenchError
 from pytest_recbench.records.collective_operators import kind_of
 from pytest_recbench.records.traces import (
+    MAX_GAP,
     POINT_TO_POINT,
     ROOTED,
     Call,
@@ -32,6 +33,7 @@ def read_param_trace(entries: Sequence[Mapping[str, Any]]) -> Imported:
     pending: dict[str, list[int]] = defaultdict(list)
     batch: list[int] = []
     awaited: set[int] = set()
+    previous_start = None
 
     def wait_for(positions: list[int]) -> None:
         for position in sorted(set(positions) - awaited):
@@ -55,6 +57,9 @@ def read_param_trace(entries: Sequence[Mapping[str, Any]]) -> Imported:
             except RecbenchError as error:
                 raise RecbenchError(f"entry {index}: {error}") from None
             call.node = index
+            if (start := entry.get("startTime_ns")) is not None:
+                elapsed = 0 if previous_start is None else int(start) - previous_start
+                call.gap, previous_start = min(MAX_GAP, max(0, elapsed) / 1e9), int(start)
             position = imported.part.add(call, group)
             if not group.ranks and entry.get("world_size"):
                 imported.world_size = imported.world_size or int(entry["world_size"])
