@@ -1,4 +1,4 @@
-"""Compare recbench's all-reduce latency with a bare torch.distributed loop, and time a sweep.
+"""Compare recbench's all-reduce latency with a bare torch.distributed loop.
 
     python scripts/latency.py
 
@@ -7,7 +7,6 @@ Both live in the same ranks. With each of recbench's turns the loop takes one of
 
 import json
 import statistics
-import time
 
 from scratch import scratch_project
 
@@ -50,17 +49,6 @@ def test_latency(recbench, collective, monkeypatch, launch):
             print(json.dumps([size, reported, trim_mean(turns, 0.2)]), file=file)
 """
 
-SWEEP = """
-import pytest
-
-@pytest.mark.recbench(
-    collective=["all_reduce", "all_to_all", "all_gather", "reduce_scatter"],
-    size={"min": "4KiB", "max": "64MiB", "factor": 4},
-)
-def test_sweep(recbench, collective):
-    recbench(collective)
-"""
-
 
 def main():
     with scratch_project(IN_TURNS.format(launches=LAUNCHES), blocks=8) as project:
@@ -73,10 +61,6 @@ def main():
             f"{size:,} B: {latency * 1e6:,.0f} µs, {statistics.fmean(excess):+.1%} on the loop "
             f"(standard error {statistics.stdev(excess) / len(excess) ** 0.5:.1%})"
         )
-    with scratch_project(SWEEP) as project:
-        start = time.monotonic()
-        project.run("--recbench-cpus=2")
-        print(f"4 collectives × 8 sizes: {time.monotonic() - start:.0f} s")
 
 
 if __name__ == "__main__":

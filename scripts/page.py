@@ -1,17 +1,13 @@
-"""Take the README's screenshot from a real paired run, and time a page of 1,000 benchmarks.
+"""Take the README's screenshot from a real paired run.
 
 python scripts/page.py
 """
 
-import json
 import shutil
-import subprocess
-import sys
-import time
 from pathlib import Path
 
 from playwright.sync_api import sync_playwright
-from scratch import TIMEOUT, scratch_project
+from scratch import scratch_project
 
 SCREENSHOT = Path(__file__).parents[1] / "docs/report.png"
 TESTS = """
@@ -43,20 +39,6 @@ def main():
         page = browser.new_page(viewport={"width": 1180, "height": 800})
         page.goto((project.path / "r.html").as_uri())
         page.screenshot(path=SCREENSHOT, full_page=True)
-
-        report = json.loads((project.path / "r.json").read_text())
-        real = report["benchmarks"]
-        report["benchmarks"] = [{**real[n % 3], "id": f"a.py::test[{n}]"} for n in range(1000)]
-        (project.path / "many.json").write_text(json.dumps(report))
-        command = [sys.executable, "-m", "pytest_recbench", "report", "many.json", "--html=m.html"]
-        start = time.monotonic()
-        subprocess.run(command, cwd=project.path, check=True, timeout=TIMEOUT)
-        built, size = time.monotonic(), (project.path / "m.html").stat().st_size
-        page.goto((project.path / "m.html").as_uri())
-        print(
-            f"1,000 benchmarks: built in {built - start:.1f} s, {size / 2**20:.1f} MiB, "
-            f"loaded in {time.monotonic() - built:.1f} s"
-        )
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ A crash exits with 3, so that no script takes it for a regression.
 """
 
 import argparse
+import gc
 import io
 import json
 import math
@@ -168,6 +169,7 @@ def _parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    gc.set_threshold(1_000_000)  # A large report is millions of objects, none of them garbage.
     parser = _parser()
     args, others = parser.parse_known_args(argv)
     if others and "for_pytest" not in args:

@@ -181,7 +181,7 @@ class Comparison:
         if baseline.entry.method != self.current.method:
             return [OUTDATED]
         if baseline.entry.settings.get("hardware") != self.current.settings.get("hardware"):
-            return ["the hardware file has other figures"]
+            return ["the hardware file, or the way of simulating it, has changed"]
         theirs, ours = (
             Identity.of(self.current, one.model_copy(update={"threads": None}), kind).platform
             for one in (baseline.platform, self.platform)

@@ -6,14 +6,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pytest_recbench.errors import RecbenchError
 from pytest_recbench.gate.identity import Identity
-from pytest_recbench.records.baselines import metric_of, metrics_of
-from pytest_recbench.records.files import parse_file, read_json, write_file
+from pytest_recbench.records.baselines import metric_of
+from pytest_recbench.records.files import write_file
 from pytest_recbench.records.metrics import METRICS, Metric
 from pytest_recbench.records.results import BenchmarkResult, Report
+from pytest_recbench.records.runs import Run, RunResult, read_run
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class SeriesKey:
     definition: Metric = METRICS["step_time"]
 
     @classmethod
-    def of(cls, result: BenchmarkResult, name: str) -> "SeriesKey":
+    def of(cls, result: BenchmarkResult | RunResult, name: str) -> "SeriesKey":
         metric = metric_of(name, result.metrics.get(name))
         identity = Identity.of(result, result.platform, metric.kind)
         platform = result.platform.for_counters() if metric.follows_gpu else identity.platform
@@ -37,8 +38,7 @@ class SeriesKey:
         return cls(result.id, name, identity, str(platform), exact, metric)
 
 
-@dataclass(frozen=True)
-class Point:
+class Point(NamedTuple):
     time: datetime
     commit: str
     value: float
@@ -63,36 +63,37 @@ def append_run(folder: Path, report: Report) -> None:
 
 def read_history(paths: Sequence[Path]) -> History:
     history: dict[SeriesKey, dict[datetime, Point]] = defaultdict(dict)
+    # A key takes longer to make than a point, and most runs repeat the keys of the one before.
+    known: dict[tuple[object, ...], dict[datetime, Point]] = {}
     for path in paths:
         for file in sorted(path.rglob("[!.]*.json")) if path.is_dir() else [path]:
-            for key, point in _points(file):
-                history[key][point.time] = point  # a run that is there twice counts once
+            run = read_run(file)
+            if not isinstance(run, Run):
+                for key, point in _from_pytest_benchmark(file, run):
+                    history[key][point.time] = point
+                continue
+            time = _aware(run.time)
+            for result in run.benchmarks:
+                benchmark, commit = result.as_key(), result.commit or "no commit"
+                for name, metric in result.metrics.items():
+                    if name == "plan":
+                        continue
+                    if (same := (benchmark, name, metric.as_key())) not in known:
+                        known[same] = history[SeriesKey.of(result, name)]
+                    # A run that is there twice counts once.
+                    point = Point(time, commit, metric.value, result.versions, metric.gated)
+                    known[same][time] = point
     return {key: [points[time] for time in sorted(points)] for key, points in history.items()}
 
 
-def _points(file: Path) -> Iterator[tuple[SeriesKey, Point]]:
-    data = read_json(file)
-    if isinstance(data, dict) and "machine_info" in data:
-        try:
-            yield from _from_pytest_benchmark(data)
-        except (LookupError, TypeError, ValueError, AttributeError) as error:
-            raise RecbenchError(f"{file} is a damaged run of pytest-benchmark: {error!r}") from None
-        return
-    report = parse_file(file, data)
-    if not isinstance(report, Report) or report.time is None:
-        raise RecbenchError(f"{file} is not the report of a run; move it out of the history")
-    for result in report.benchmarks:
-        for name in metrics_of(result.metrics):
-            metric = result.metrics[name]
-            if not metric.shardings:
-                commit = result.commit or "no commit"
-                point = Point(
-                    _aware(report.time), commit, metric.value, result.versions, metric.gated
-                )
-                yield SeriesKey.of(result, name), point
+def _from_pytest_benchmark(file: Path, data: Mapping[str, Any]) -> list[tuple[SeriesKey, Point]]:
+    try:
+        return list(_medians(data))
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise RecbenchError(f"{file} is a damaged run of pytest-benchmark: {error!r}") from None
 
 
-def _from_pytest_benchmark(data: Mapping[str, Any]) -> Iterator[tuple[SeriesKey, Point]]:
+def _medians(data: Mapping[str, Any]) -> Iterator[tuple[SeriesKey, Point]]:
     machine, commit = data["machine_info"], data.get("commit_info") or {}
     processor = (machine.get("cpu") or {}).get("brand_raw") or machine.get("machine")
     platform = f"{processor}, {machine.get('python_implementation')} (pytest-benchmark)"

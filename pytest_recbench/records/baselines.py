@@ -58,11 +58,17 @@ class Recording(Stored):
     exact: bool
 
 
-class Reading(Stored):
-    """One metric of one benchmark."""
+class Figure(Stored):
+    """A metric's value, with what is needed to tell which metric it is."""
 
     value: Amount
     unit: str
+    recorded: Recording | None = None
+
+
+class Reading(Figure):
+    """One metric of one benchmark."""
+
     outdated: bool = False
     """An earlier release measured it in another way, so it is shown and not compared."""
     first: Amount | None = None
@@ -102,7 +108,6 @@ class Reading(Stored):
     """A counter, by operator or kind of collective."""
     shardings: Plan = {}
     """The sharding plan."""
-    recorded: Recording | None = None
     retired: dict[str, JsonValue] = {}
     """Figures that an earlier release stored, and that nothing reads any more."""
 
@@ -111,7 +116,7 @@ class Reading(Stored):
         return cls(value=len(plan), unit="tables", shardings=plan)
 
 
-def metric_of(name: str, reading: Reading | None = None) -> Metric:
+def metric_of(name: str, reading: Figure | None = None) -> Metric:
     """A built-in metric or a phase is known by its name, and a recorded one by its reading."""
     if reading and (how := reading.recorded):
         return recorded_metric(name, reading.unit, how.better, exact=how.exact)

@@ -8,6 +8,7 @@ import os
 import re
 import secrets
 import time
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
@@ -21,6 +22,7 @@ from pytest_recbench.records.results import REPORT_FORMAT, Report
 
 _RESTORE = "Restore it from version control, or delete it and record it again."
 _READER_TIMEOUT = 10.0
+_ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False)
 _CONFLICT = re.compile(
     rb"^<{7}[^\n]*\n(.*?)(?:^\|{7}.*?)?^={7}\r?\n(.*?)^>{7}[^\n]*\n?", re.MULTILINE | re.DOTALL
 )
@@ -32,12 +34,10 @@ class DuplicateKeyError(KeyError):
 
 def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     """For `json.loads`, which would keep the last of two equal keys."""
-    seen: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in seen:
-            raise DuplicateKeyError(key)
-        seen[key] = value
-    return seen
+    data = dict(pairs)
+    if len(data) < len(pairs):
+        raise DuplicateKeyError(Counter(key for key, _ in pairs).most_common(1)[0][0])
+    return data
 
 
 def read_file(path: Path) -> BaselineFile | Report:
@@ -97,11 +97,6 @@ def conflict_sides(raw: bytes) -> list[bytes]:
 
 
 def parse_json(path: Path, raw: bytes) -> Any:
-    if re.search(rb"^(<{7}|>{7})", raw, re.MULTILINE):
-        raise RecbenchError(
-            f"{path} has merge-conflict markers. In baselines, `pytest --recbench-update` "
-            "with any one benchmark keeps the entries of both sides."
-        )
     try:
         return json.loads(raw, object_pairs_hook=unique_keys)
     except DuplicateKeyError as error:
@@ -109,6 +104,11 @@ def parse_json(path: Path, raw: bytes) -> Any:
             f"{path} holds {error} twice, as after a bad merge. Keep one."
         ) from None
     except (ValueError, RecursionError) as error:
+        if re.search(rb"^(<{7}|>{7})", raw, re.MULTILINE):
+            raise RecbenchError(
+                f"{path} has merge-conflict markers. In baselines, `pytest --recbench-update` "
+                "with any one benchmark keeps the entries of both sides."
+            ) from None
         raise RecbenchError(f"{path} is cut short or is not JSON ({error}). {_RESTORE}") from None
 
 
@@ -200,7 +200,7 @@ def _holds_object(value: Any) -> bool:
 
 
 def _inline(value: Any) -> str:
-    return json.dumps(whole_numbers(value), ensure_ascii=False, allow_nan=False)
+    return _ENCODER.encode(whole_numbers(value))
 
 
 def whole_numbers(value: Any) -> Any:

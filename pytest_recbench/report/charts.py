@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from pytest_recbench.units import quantity
 
 WIDTH, HEIGHT = 520, 190
@@ -50,7 +52,10 @@ class Axes:
         return round(BOTTOM - (value - self._y[0]) / self._y[1] * (BOTTOM - TOP), 1)
 
     def path(self, points: Points) -> str:
-        return " ".join(f"{self.x(x):g},{self.y(y):g}" for x, y in points)
+        xs, ys = np.transpose(points)
+        left = LEFT + (xs - self._x[0]) / self._x[1] * (RIGHT - LEFT)
+        top = BOTTOM - (ys - self._y[0]) / self._y[1] * (BOTTOM - TOP)
+        return " ".join(map(str, np.column_stack([left, top]).round().astype(int).ravel().tolist()))
 
     def plot(
         self,

@@ -47,9 +47,11 @@ def test_its_counters_catch_an_extra_collective(released):
     assert "regressed: collective_calls 1 → 2" in run.messages["test_own"]
 
 
-def test_its_simulated_baselines_gate(released):
+def test_its_simulated_baselines_are_kept_and_ask_for_an_update(released):
+    before = released.baselines()
     run = released.run(*STRICT, "-k", "train", "--gpus=16", "--recbench-simulate=h100")
-    assert (run.status, run.verdicts()) == (0, dict.fromkeys(TESTS[:2], "unchanged")), run
+    assert run.verdicts() == dict.fromkeys(TESTS[:2], "incomparable"), run
+    assert released.baselines() == before
 
 
 def test_its_timings_are_shown_and_not_compared(released):

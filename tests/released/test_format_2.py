@@ -25,8 +25,13 @@ def test_its_counters_gate(released):
     assert released.baselines() == before
 
 
-def test_its_simulated_baselines_gate(released):
-    run = released.run(*OPTIONS, "-k", "test_train", "--gpus=16", "--recbench-simulate=h100")
+def test_its_simulated_baselines_gate_after_an_update(released):
+    options = [*OPTIONS, "-k", "test_train", "--gpus=16", "--recbench-simulate=h100"]
+    run = released.run(*options)
+    assert run.verdicts() == {"test_train": "incomparable"}
+    assert "the way of simulating it, has changed" in run.text
+    released.run(*options, "--recbench-update")
+    run = released.run(*options)
     assert (run.status, run.verdicts()) == (0, {"test_train": "unchanged"}), run
 
 

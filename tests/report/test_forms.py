@@ -8,7 +8,7 @@ from support.profiles import event, profile_of
 from support.records import entry, plan, result
 
 from pytest_recbench.cli.main import main
-from pytest_recbench.gate.series import append_run
+from pytest_recbench.gate.series import append_run, read_history
 from pytest_recbench.records.files import write_file
 from pytest_recbench.records.results import REPORT_FORMAT, Report
 
@@ -130,6 +130,27 @@ def test_history_names_the_commit_and_the_upgrade(folder, capsys):
     assert "+20.0% at c7 (2026-01-08), after c6: 10.0 ms → 12.0 ms; torch 2.13 → 2.14" in output
     assert "1 of 13 series changed, in 12 runs; 1 outlier set aside" in output
     assert main(["history", "history", "-k", "absent"]) == 2
+
+
+def test_history_keeps_workloads_apart_that_take_turns_and_counts_a_copy_once(folder):
+    start = datetime(2026, 1, 1, tzinfo=timezone.utc)
+    for day in range(6):
+        run = result(entry(step_time=1 + day, samples=1 + day % 2))
+        report = Report(format=REPORT_FORMAT, time=start + timedelta(day), benchmarks=[run])
+        for _ in range(2):
+            append_run(folder / "history", report)
+    history = read_history([folder / "history"])
+    times = [[p.value for p in points] for k, points in history.items() if k.metric == "step_time"]
+    assert times == [[1, 3, 5], [2, 4, 6]]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_history_reads_a_run_that_an_editor_has_saved_again(folder, encoding):
+    now, run = datetime(2026, 1, 1, tzinfo=timezone.utc), result(entry(step_time=1))
+    append_run(folder, Report(format=REPORT_FORMAT, time=now, benchmarks=[run]))
+    clean, (path,) = read_history([folder]), folder.glob("*.json")
+    path.write_text(path.read_text(), encoding=encoding)
+    assert read_history([folder]) == clean
 
 
 def test_history_reads_pytest_benchmarks_runs(public_data, capsys):

@@ -85,15 +85,18 @@ def _best_model(runs: _Array, logs: _Array) -> tuple[list[int], float]:
     penalty = _PENALTY * _spread(logs) ** 2 * math.log(len(logs))
     cost, starts = _partition(logs, penalty)
     models = [(cost, starts, 0.0)]
-    for guess in ([], starts):
+    for guess in {(), tuple(starts)}:
         for _ in range(3):
             slope = _common_slope(runs, logs, guess)
-            cost, guess = _partition(logs - slope * runs, penalty)
-        models.append((cost + 0.75 * penalty, guess, slope))  # a slope has no place to be fitted
+            cost, found = _partition(logs - slope * runs, penalty)
+            if tuple(found) == guess:
+                break
+            guess = tuple(found)
+        models.append((cost + 0.75 * penalty, found, slope))  # a slope has no place to be fitted
     return min(models)[1:]
 
 
-def _common_slope(runs: _Array, logs: _Array, starts: list[int]) -> float:
+def _common_slope(runs: _Array, logs: _Array, starts: Sequence[int]) -> float:
     x, y = (np.concatenate([p - p.mean() for p in np.split(a, starts)]) for a in (runs, logs))
     return float(x @ y / (x @ x))
 
@@ -104,11 +107,12 @@ def _partition(logs: _Array, penalty: float) -> tuple[float, list[int]]:
     sums, squares = (np.concatenate([[0.0], np.cumsum(a)]) for a in (centred, centred**2))
     best, previous = np.full(len(sums), np.inf), np.zeros(len(sums), dtype=int)
     best[0] = -penalty
+    lengths = np.arange(len(sums), 0.0, -1)
     for end in range(min(FEWEST_RUNS, len(logs)), len(sums)):
-        at = np.arange(max(1, end - FEWEST_RUNS + 1))
-        costs = best[at] + squares[end] - squares[at] - (sums[end] - sums[at]) ** 2 / (end - at)
+        at = slice(max(1, end - FEWEST_RUNS + 1))
+        costs = best[at] - squares[at] - (sums[end] - sums[at]) ** 2 / lengths[-end:][at]
         previous[end] = costs.argmin()
-        best[end] = costs[previous[end]] + penalty
+        best[end] = costs[previous[end]] + squares[end] + penalty
     starts, start = [], previous[-1]
     while start:
         starts.append(int(start))
