@@ -52,7 +52,7 @@ class ReplayStep(BuiltInStep):
         self._in_flight: dict[int, list[dist.Work | None]] = {}
         self._next = 0
         self._device, self._overslept = world.device, 0.0
-        self._gaps = _gaps(share.calls) if state.usage.settings.gaps else {}
+        self._gaps = _gaps(share.calls) if state.usage.view.gaps else {}
 
     def __call__(self) -> None:
         batch: dict[int, dist.P2POp] = {}
@@ -115,8 +115,7 @@ def _own_share(state: TestState) -> _Share:
     path, world = state.usage.view.trace, state.world
     if path is None:
         raise RecbenchError('replay needs a trace: @pytest.mark.recbench(trace="path/to/it")')
-    # Without gaps, the setting is not marked as read, and so is no part of the identity.
-    gaps, shares = state.usage.settings.gaps and state.usage.view.gaps, []
+    gaps, shares = state.usage.view.gaps, []
     if world.rank == 0 or not world.has_peers:
         try:
             trace, notes = read_trace(path, world.size)
