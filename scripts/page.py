@@ -33,8 +33,8 @@ def main():
     with scratch_project(TESTS.format(width=256)) as project, sync_playwright() as playwright:
         project.commit("Start")
         (project.path / "test_it.py").write_text(TESTS.format(width=2048))
-        reports = ["--recbench-json=r.json", "--recbench-html=r.html"]
-        print(project.run("--recbench-cpus=2", "--recbench-against=HEAD", *reports, check=False))
+        options = ["--recbench-cpus=2", "--recbench-against=HEAD", "--recbench-html=r.html"]
+        print(project.run(*options, check=False))
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
         page = browser.new_page(viewport={"width": 1180, "height": 800})
         page.goto((project.path / "r.html").as_uri())

@@ -10,7 +10,8 @@ from pydantic import BaseModel, Field
 from pytest_recbench.errors import RecbenchError
 from pytest_recbench.records.baselines import Stored
 
-TRACE_FORMAT = 1
+TRACE_FORMAT = 2
+"""Format 1 has no gaps, and is read as it is."""
 MAX_ENTRIES = 1_000_000
 POINT_TO_POINT = ("send", "recv")
 ROOTED = ("broadcast", "reduce", "gather", "scatter")

@@ -83,7 +83,7 @@ class Hardware(Group):
     memory: Bytes
     reserved_memory: BytesOrZero = 0
     scratch: Amount = 0.0
-    """Bytes that the allocator keeps free for each byte of temporary tensors."""
+    """Bytes that the peak holds beyond the tensors, for each byte of temporary tensors."""
     collective_scratch: Amount = 0.0
     """Bytes that the backend holds for each byte of the largest all-gather or reduce-scatter."""
     memory_bandwidth: Rate

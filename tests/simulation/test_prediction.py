@@ -237,6 +237,13 @@ def test_calibrating_leaves_out_the_process_and_what_other_tests_left_in_it():
     assert (ours.scratch, ours.collective_scratch, ours.reserved_memory) == (0, 2, 340 * mib)
 
 
+def test_calibrating_without_an_all_gather_keeps_its_scratch_memory():
+    captured = rank(0, compute(1), storages=[Lifetime(bytes=2**20)])
+    example = Example(graph(captured, device="cpu"), 1.0, 2**21, 2**20)
+    preset = example.graph.hardware.model_copy(update={"collective_scratch": 4})
+    assert calibrate(preset, [example]).collective_scratch == 4
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_every_rank_has_one_representative_and_the_widest_is_captured(seed):
     generator = random.Random(seed)

@@ -14,7 +14,7 @@ from pytest_recbench._compat.names import WAIT_TENSOR
 from pytest_recbench.errors import RecbenchError
 from pytest_recbench.protocol.measuring import Recorded
 from pytest_recbench.rank.devices import Device
-from pytest_recbench.rank.instruments.steps import Step
+from pytest_recbench.rank.instruments.steps import Step, prepared
 from pytest_recbench.rank.instruments.watching import (
     StepWatcher,
     by_name,
@@ -47,7 +47,7 @@ class _Recorder(StepWatcher):
         self._overhead, self._since = (watched - plain) / 20, time.perf_counter()
 
     @contextlib.contextmanager
-    def communicating(self) -> Iterator[None]:
+    def outside_gaps(self) -> Iterator[None]:
         """Leave the time within out of the gaps. A GPU's gap ends when its stream has caught up."""
         if not self.is_steps_own_work():
             yield
@@ -64,16 +64,22 @@ class _Recorder(StepWatcher):
 
     def end_step(self) -> None:
         """Give the rest of the step to its last entry. A silent step's goes to the next entry."""
-        with self.communicating():
+        with self.outside_gaps():
             if self.part.calls and (last := self.part.calls[-1]).step == self.step:
                 last.gap_after = self._take_gap()
+
+    def end_cycle(self) -> None:
+        """Give the time of the last silent steps to the first entry, which follows them."""
+        if self.part.calls:
+            self._gap += self.part.calls[0].gap
+            self.part.calls[0].gap = self._take_gap()
 
     def run_operator(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = dispatch.operator_name(func)
         self._gap -= self._overhead
         if name != WAIT_TENSOR and not kind_of(name):
             return func(*args, **kwargs)
-        with self.communicating():
+        with self.outside_gaps():
             result = func(*args, **kwargs)
             if name == WAIT_TENSOR:
                 self.waited(getattr(args[0], "elem", args[0]).untyped_storage())
@@ -125,8 +131,11 @@ def record_steps(step: Step, steps: int, device: Device) -> Recorded:
     __tracebackhide__ = True
     recorder = _Recorder(device)
     recorder.measure_overhead()
-    with watching_waits(recorder.waited, recorder.communicating), recorder:
+    with watching_waits(recorder.waited, recorder.outside_gaps), recorder:
         for recorder.step in range(steps):
-            step()
+            with recorder.outside_gaps():
+                run = prepared(step)
+            run()
             recorder.end_step()
+    recorder.end_cycle()
     return Recorded(part=recorder.part, problem=recorder.problem)

@@ -107,7 +107,10 @@ def _memory_figures(hardware: Hardware, examples: Sequence[Example]) -> dict[str
         process = _UNIT * (in_host and not example.process_memory)
         sizes = [memory.temporaries(graph, fullest), memory.staged(fullest), process]
         rows.append(np.array([*sizes, peak - max(peaks)]) / max(peak, least))
-    (scratch, staging, fitted), _ = nnls(np.array(rows)[:, :-1], np.array(rows)[:, -1])
-    figures = {"scratch": round(float(scratch), 3), "collective_scratch": round(float(staging), 3)}
+    columns, excess = np.array(rows)[:, :-1], np.array(rows)[:, -1]
+    (*shares, fitted), _ = nnls(columns, excess)
+    # A kind of memory that no example has keeps the figure that it had.
+    kinds = zip(("scratch", "collective_scratch"), shares, columns.T, strict=False)
+    figures = {name: round(float(share), 3) for name, share, column in kinds if column.any()}
     reserved = max(fitted, *(example.process_memory / _UNIT for example in examples))
     return figures | ({"reserved_memory": round(float(reserved)) * _UNIT} if in_host else {})

@@ -48,7 +48,8 @@ class Costs:
             source = "cache" if node.bytes <= hardware.cache else "memory"
             limits = {"matmul": node.flops / rate, source: node.bytes / hardware.memory_bandwidth}
         limit, seconds = max(self._scaled(limits).items(), key=lambda item: item[1])
-        latency = (node.flops and hardware.matmul_latency) or hardware.kernel_latency
+        own = hardware.matmul_latency if node.flops else None
+        latency = hardware.kernel_latency if own is None else own
         return {limit: seconds, **self._scaled({"kernel": latency})}
 
     def exchanging(self, node: Node, rank: int, members: Sequence[int]) -> Cost:

@@ -70,7 +70,7 @@ def _scratch(captured: RankGraph) -> list[Lifetime]:
 def _cached(graph: Graph, captured: RankGraph) -> int:
     """The bytes that lie free at the peak if a freed block serves only tensors of its own size.
 
-    CUDA's caching allocator also splits blocks, and so seldom keeps more. Sizes within a factor of
+    CUDA's caching allocator also splits blocks, and so seldom keeps more. Sizes between two powers of
     two count as one, or ragged batches would never reuse a block.
     """
     first = sum(not graph.counts(node) for node in captured.nodes)

@@ -56,6 +56,7 @@ class ReplayStep(BuiltInStep):
 
     def __call__(self) -> None:
         batch: dict[int, dist.P2POp] = {}
+        self._overslept = 0.0
         for position, is_wait in self._steps[self._next]:
             issuer = self._issuers[position]
             before, after = self._gaps.get((position, is_wait), (0.0, 0.0))
@@ -81,7 +82,7 @@ class ReplayStep(BuiltInStep):
         self._next = (self._next + 1) % len(self._steps)
 
     def _pause(self, seconds: float) -> None:
-        """Sleep where the model computed. What one sleep overshoots is taken off the next."""
+        """Sleep where the model computed. A sleep's overshoot is taken off the step's next."""
         self._device.wait_for_stream()  # A wait for NCCL holds up only the stream.
         due = time.perf_counter() + seconds - self._overslept
         if seconds > self._overslept:
@@ -116,6 +117,8 @@ def _own_share(state: TestState) -> _Share:
     if path is None:
         raise RecbenchError('replay needs a trace: @pytest.mark.recbench(trace="path/to/it")')
     gaps, shares = state.usage.view.gaps, []
+    if gaps and state.usage.settings.cuda_graph:
+        raise RecbenchError("gaps are sleeps, which a CUDA graph does not hold; drop cuda_graph")
     if world.rank == 0 or not world.has_peers:
         try:
             trace, notes = read_trace(path, world.size)

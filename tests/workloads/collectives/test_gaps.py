@@ -82,3 +82,38 @@ def test_gaps_of_a_trace_without_times_are_refused(project):
     project.write("bench_it.yaml", "trace: rank0.json\ngaps: true")
     (message,) = project.run("--recbench-gate=counters").messages.values()
     assert "rank0.json has no times" in message
+
+
+def test_a_param_wait_comes_after_the_work_that_overlaps_its_call(tmp_path):
+    entries = [{**CALL, "req": 0}, {"comms": "wait", "req": 0}, {**CALL, "req": 1}]
+    timed = [
+        {**one, "startTime_ns": ms * 10**6} for one, ms in zip(entries, (0, 10, 11), strict=True)
+    ]
+    (tmp_path / "rank0.json").write_text(json.dumps(timed))
+    calls = read_trace(tmp_path / "rank0.json", 2)[0].ranks[0]
+    assert [call.gap for call in calls] == [0, 0.01, 0.001]
+
+
+def test_silent_steps_at_the_end_of_a_cycle_are_gaps_and_untimed_setup_is_none(project):
+    project.write(
+        "test_it.py",
+        """
+        import itertools, time, torch, torch.distributed as dist
+
+        def test_it(recbench, monkeypatch):
+            tensor, steps, slept, clock = torch.ones(8), itertools.count(), [], time.perf_counter
+            monkeypatch.setattr(time, "perf_counter", lambda: clock() + sum(slept))
+
+            def step():
+                if next(steps) % 4 == 0:
+                    dist.all_reduce(tensor)
+                slept.append(10)
+
+            recbench(step, setup=lambda: slept.append(100), cycle=4)
+        """,
+    )
+    project.run("--recbench-gate=counters", "--recbench-record=traces").assert_endings({})
+    (path,) = project.path.glob("traces/*")
+    trace = read_trace(path, 2)[0]
+    total = sum(call.gap + call.gap_after for call in trace.ranks[0])
+    assert total / trace.steps == pytest.approx(10, abs=1)

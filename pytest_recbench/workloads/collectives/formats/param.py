@@ -35,31 +35,36 @@ def read_param_trace(entries: Sequence[Mapping[str, Any]]) -> Imported:
     awaited: set[int] = set()
     previous_start = None
 
-    def wait_for(positions: list[int]) -> None:
+    def gap_before(entry: Mapping[str, Any]) -> float:
+        nonlocal previous_start
+        if (start := entry.get("startTime_ns")) is None:
+            return 0.0
+        elapsed = 0 if previous_start is None else int(start) - previous_start
+        previous_start = int(start)
+        return min(MAX_GAP, max(0, elapsed) / 1e9)
+
+    def wait_for(positions: list[int], entry: Mapping[str, Any]) -> None:
         for position in sorted(set(positions) - awaited):
-            imported.part.wait(position)
+            imported.part.wait(position, gap=gap_before(entry))
         awaited.update(positions)
 
     for index, (name, entry) in enumerate(zip(names, entries, strict=True)):
         group, request = _group(entry, groups), str(entry.get("req"))
         if name == "wait":
             for due in list(pending) if entry.get("req") is None else [request]:
-                wait_for(pending.pop(due, []))
+                wait_for(pending.pop(due, []), entry)
         elif name == _FLUSH:
             if has_waits:
                 pending[request] += batch
             else:
-                wait_for(batch)
+                wait_for(batch, entry)
             batch = []
         elif name != "init" and "compute" not in entry:
             try:
                 call = _call(name, entry, group)
             except RecbenchError as error:
                 raise RecbenchError(f"entry {index}: {error}") from None
-            call.node = index
-            if (start := entry.get("startTime_ns")) is not None:
-                elapsed = 0 if previous_start is None else int(start) - previous_start
-                call.gap, previous_start = min(MAX_GAP, max(0, elapsed) / 1e9), int(start)
+            call.node, call.gap = index, gap_before(entry)
             position = imported.part.add(call, group)
             if not group.ranks and entry.get("world_size"):
                 imported.world_size = imported.world_size or int(entry["world_size"])
