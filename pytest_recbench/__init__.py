@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from pytest_recbench.errors import RecbenchError
     from pytest_recbench.rank.benchmark import Recbench
     from pytest_recbench.records.measurement import Measurement
-    from pytest_recbench.settings.registry import register_model
+    from pytest_recbench.settings.choices import register_model
 
 __all__ = [
     "Measurement",

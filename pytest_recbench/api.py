@@ -15,9 +15,9 @@ from pytest_recbench.records.files import read_file
 from pytest_recbench.records.measurement import Measurement
 from pytest_recbench.records.results import Report
 from pytest_recbench.settings import layers
+from pytest_recbench.settings.choices import REGISTERED
 from pytest_recbench.settings.configs import read_config
 from pytest_recbench.settings.documents import read_document
-from pytest_recbench.settings.registry import REGISTERED
 
 _SOURCE = "pytest_recbench.run"
 

@@ -18,7 +18,7 @@ from pathlib import Path
 
 from scratch import TIMEOUT
 
-from pytest_recbench.gate.series import append_run
+from pytest_recbench.history.runs import append_run
 from pytest_recbench.records.files import read_file, write_file
 
 SIZES = (100, 1000)

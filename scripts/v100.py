@@ -14,11 +14,11 @@ import statistics
 from collections import defaultdict
 from pathlib import Path
 
-from pytest_recbench.diagnosis.events import read_events
-from pytest_recbench.records.archives import read_documents
+from pytest_recbench.diagnosis.traces import read_events
+from pytest_recbench.records.files import read_documents
 from pytest_recbench.simulation.graph import Node
 from pytest_recbench.simulation.hardware import find_hardware
-from pytest_recbench.simulation.predict.costs import Costs
+from pytest_recbench.simulation.predict.schedule import Costs
 
 ITEM_SIZES = {"float": 4, "int": 4, "long int": 8, "double": 8, "bool": 1}
 PRODUCTS = {"aten::mm": 0, "aten::bmm": 0, "aten::addmm": 1}

@@ -1,6 +1,8 @@
 """Private parts of torch's dispatcher: dispatch modes, operators' schemas, and storages.
 
 Dispatch modes call these for every operator, so most are aliases that add no Python frame.
+
+Private parts of torch that know its factories and methods by their identity.
 """
 
 from collections.abc import Callable
@@ -10,35 +12,34 @@ from types import MethodType
 from typing import Any
 
 import torch
-from torch.utils import _python_dispatch, _pytree
+from torch.jit import _builtins
+from torch.utils import _device, _python_dispatch, _pytree
 
-from pytest_recbench._compat import dynamo
+from pytest_recbench._compat import torch_runtime
 
 Operator = torch._ops.OpOverload
 """One overload of an operator. A mode is also handed higher-order operators, which are not."""
-
 schema_of: Callable[[Any], torch.FunctionSchema] = attrgetter("_schema")
 operator_name: Callable[[Any], str] = attrgetter("_schema.name")
 """The name without its overload, such as `aten::add`."""
-
 has_storage: Callable[[torch.Tensor], bool] = torch._C._has_storage
 """False for sparse tensors, whose `untyped_storage()` raises."""
 storage_id: Callable[[torch.UntypedStorage], int] = attrgetter("_cdata")
 """The same for all views of one storage, for as long as it lives."""
 handles_own_dispatch: Callable[[torch.Tensor], bool] = attrgetter("_python_dispatch")
 """Whether the tensor is of a subclass that defines `__torch_dispatch__`."""
-
 active_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
 """How many dispatch modes are on. A mode is off while it handles an operator."""
 modes_disabled: Callable[[], AbstractContextManager[object]] = (
     _python_dispatch._disable_current_modes
 )
-
 MODE_KEYS = (torch._C.DispatchKey.Python, torch._C.DispatchKey.PythonTLSSnapshot)
 """The dispatch keys that a thread includes while any mode is on."""
 set_key_included = torch._C._dispatch_tls_set_dispatch_key_included
 KEY_GUARDS: tuple[Any, ...] = (torch._C._InferenceMode, torch._C._ForceDispatchKeyGuard)
 """The context managers by which `inference_mode` and compiled functions restore those keys."""
+DeviceContext = _device.DeviceContext
+"""Behind `torch.set_default_device` and `with torch.device(...)`."""
 
 
 class DispatchMode(_python_dispatch.TorchDispatchMode):
@@ -48,7 +49,7 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        if dynamo.is_imported():
+        if torch_runtime.is_imported():
             hidden = torch.compiler.disable(type(self).__torch_dispatch__)
             self.__torch_dispatch__ = MethodType(hidden, self)  # type: ignore[method-assign]
 
@@ -108,3 +109,16 @@ def graph_node_of(tensor: torch.Tensor) -> int | None:
     if tensor._is_view() or tensor.grad_fn is None:
         return None
     return int(tensor.grad_fn._sequence_nr())
+
+
+def replace_factory(name: str, replacement: Callable[..., Any]) -> None:
+    """Set `torch.NAME`, in a way that default devices and TorchScript survive."""
+    _device._device_constructors()  # It remembers the functions that it finds at its first call.
+    _builtins._register_builtin(replacement, f"aten::{name}")
+    setattr(torch, name, replacement)
+
+
+def allow_on_lazy_parameters(method: Callable[..., Any]) -> None:
+    """A parameter that has no shape yet refuses every method but those in a list."""
+    mixin: Any = torch.nn.parameter.UninitializedTensorMixin  # type: ignore[attr-defined]
+    mixin._allowed_methods.append(method)

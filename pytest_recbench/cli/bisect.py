@@ -13,7 +13,7 @@ from pytest_recbench.records.baselines import metric_of
 from pytest_recbench.records.files import read_file
 from pytest_recbench.records.metrics import METRICS
 from pytest_recbench.records.results import BenchmarkResult, MetricResult, Report
-from pytest_recbench.report import culprits
+from pytest_recbench.report import failure
 from pytest_recbench.report.wording import movement, printable
 from pytest_recbench.settings.vocabulary import validate
 
@@ -121,7 +121,7 @@ def _search(commits: list[tuple[str, str]], pairs: _Pairs) -> int:
         _say("\n".join(f"  {name(index)}" for index in range(low + 1, high + 1)))
     else:
         _say(f"\nThe first bad commit is {name(high)}")
-    lines = [movement(pairs.metric, reading(final[0])), *culprits.described(final[0], _HUNK_LINES)]
+    lines = [movement(pairs.metric, reading(final[0])), *failure.described(final[0], _HUNK_LINES)]
     _say("\n".join(f"  {line}" for line in [*lines, *final[0].diagnosis]))
     return int(high - low > 1)
 

@@ -7,11 +7,17 @@ from pathlib import Path
 from pytest_recbench.cli.show import print_report
 from pytest_recbench.cli.sources import as_baseline_files, read_source
 from pytest_recbench.errors import RecbenchError
-from pytest_recbench.gate.account import RunFacts, build_report, own_errors
 from pytest_recbench.gate.allowances import OPTION, Allowance, parse_allowance
 from pytest_recbench.gate.comparison import Comparison
 from pytest_recbench.gate.policy import Policy, Rules, given_tolerances
-from pytest_recbench.gate.results import Ending, Evidence, build_result
+from pytest_recbench.gate.results import (
+    Ending,
+    Evidence,
+    RunFacts,
+    build_report,
+    build_result,
+    own_errors,
+)
 from pytest_recbench.records.baselines import BaselineFile, Entry
 from pytest_recbench.records.metrics import KINDS
 from pytest_recbench.records.platform import Platform

@@ -5,13 +5,11 @@ import sys
 
 from pytest_recbench.errors import RecbenchError
 from pytest_recbench.sandbox.sandboxes import describe_protection
-from pytest_recbench.stack import installers
-from pytest_recbench.stack.advice import describe
+from pytest_recbench.stack import repairs
 from pytest_recbench.stack.driver import Driver, find_driver, gpus_are_hidden, submits_jobs
-from pytest_recbench.stack.fitting import Diagnosis, diagnose
-from pytest_recbench.stack.packages import find_stack
-from pytest_recbench.stack.probe import Outcome, probe
-from pytest_recbench.stack.wheels import cuda_of_index, dotted
+from pytest_recbench.stack.fitting import Diagnosis, cuda_of_index, diagnose, dotted
+from pytest_recbench.stack.packages import Outcome, find_stack, probe
+from pytest_recbench.stack.repairs import describe
 from pytest_recbench.units import plural
 
 
@@ -26,7 +24,7 @@ def run(*, fix: bool, build: str | None = None) -> int:
         print(f"Nothing was changed: that takes --build {diagnosis.needs_build}.")
     elif fix and diagnosis.repair:
         try:
-            steps = installers.steps(diagnosis.repair)
+            steps = repairs.steps_of(diagnosis.repair)
         except RecbenchError:
             # The diagnosis has already said what the user must do first.
             print("Nothing was changed.")

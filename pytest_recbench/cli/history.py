@@ -5,9 +5,8 @@ from pathlib import Path
 
 from pytest_recbench.cli.sources import selector
 from pytest_recbench.errors import RecbenchError
-from pytest_recbench.gate.series import read_history
-from pytest_recbench.gate.stats.changepoints import FEWEST_RUNS
-from pytest_recbench.report.trends import LEAST_CHANGE, describe, findings
+from pytest_recbench.history.changes import FEWEST_RUNS, LEAST_CHANGE, describe, findings
+from pytest_recbench.history.runs import read_history
 from pytest_recbench.report.wording import printable
 from pytest_recbench.settings.vocabulary import validate
 from pytest_recbench.units import plural

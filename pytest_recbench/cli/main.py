@@ -33,7 +33,7 @@ from pytest_recbench.cli.sources import project_baselines
 from pytest_recbench.errors import RecbenchError
 from pytest_recbench.report.outputs import FORMS
 from pytest_recbench.report.wording import printable
-from pytest_recbench.settings.schema import config_schema
+from pytest_recbench.settings.configs import config_schema
 from pytest_recbench.version import __version__
 
 _SOURCE = "a report, a baseline file or a baseline folder"

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from pytest_recbench.cli.show import print_report
-from pytest_recbench.diagnosis.imported import profile_of_traces
+from pytest_recbench.diagnosis.profiles import profile_of_traces
 from pytest_recbench.errors import RecbenchError
-from pytest_recbench.gate.series import read_history
+from pytest_recbench.history.runs import read_history
 from pytest_recbench.records.files import read_file, write_text
 from pytest_recbench.records.results import Report
-from pytest_recbench.report import breakdown, culprits, outputs
+from pytest_recbench.report import failure, html, outputs
 from pytest_recbench.report.html import profile_page
 from pytest_recbench.report.wording import printable
 
@@ -32,14 +32,14 @@ def run(
         for form, path in wanted.items():
             outputs.write(form, path, report, past)
         if annotations:
-            sys.stdout.writelines(f"{line}\n" for line in culprits.annotations(report))
+            sys.stdout.writelines(f"{line}\n" for line in failure.annotations(report))
         elif not wanted:
             print_report(report)
     else:
         if history or annotations or wanted.keys() - {"html"}:
             raise RecbenchError("profiler traces have no verdicts or history; use --html alone")
         profile, numbers = profile_of_traces(sources)
-        print(printable("\n".join(breakdown.render(profile, numbers))))
+        print(printable("\n".join(html.render(profile, numbers))))
         for path in wanted.values():
             write_text(path, profile_page(", ".join(s.name for s in sources), profile, numbers))
     for path in wanted.values():

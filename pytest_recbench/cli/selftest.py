@@ -7,13 +7,12 @@ from pydantic import BaseModel
 
 from pytest_recbench import stack
 from pytest_recbench.child_pytest import scratch_folder
-from pytest_recbench.controller.groups.allocation import choose_devices
+from pytest_recbench.controller.groups.hosts import choose_devices
 from pytest_recbench.records.files import write_file
 from pytest_recbench.records.results import Report
 from pytest_recbench.report.outputs import check_replaceable
 from pytest_recbench.report.wording import printable
-from pytest_recbench.selftest.answers import Answer
-from pytest_recbench.selftest.resolution import Resolution
+from pytest_recbench.selftest.answers import Answer, Resolution
 from pytest_recbench.selftest.stages import STAGES, Project
 from pytest_recbench.units import plural, quantity
 

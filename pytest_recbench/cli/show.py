@@ -9,7 +9,7 @@ from pytest_recbench.records.baselines import BaselineFile
 from pytest_recbench.records.metrics import METRICS
 from pytest_recbench.records.results import BenchmarkResult, Report
 from pytest_recbench.report import rankings, table
-from pytest_recbench.report.account import account_lines, headline, run_problems
+from pytest_recbench.report.remarks import account_lines, headline, run_problems
 from pytest_recbench.report.wording import printable
 from pytest_recbench.units import quantity
 

@@ -5,11 +5,9 @@ import os
 import sys
 
 from pytest_recbench.errors import RecbenchError
-from pytest_recbench.launcher.agent import Agent
-from pytest_recbench.launcher.joining import Joiner
+from pytest_recbench.launcher.agent import Agent, Joiner
 from pytest_recbench.launcher.process import die_with_parent
-from pytest_recbench.protocol import handshake
-from pytest_recbench.protocol.channel import ChannelError
+from pytest_recbench.protocol.channel import ChannelError, parse_address, read_secret
 from pytest_recbench.protocol.environment import SUPERVISOR_VARIABLE
 
 
@@ -22,7 +20,7 @@ def run(controller: str, wait: float) -> int:
         _bind_to_torchrun()
     if SUPERVISOR_VARIABLE in os.environ:
         die_with_parent(int(os.environ[SUPERVISOR_VARIABLE]))
-    worker = Joiner(handshake.parse_address(controller), handshake.read_secret(os.environ))
+    worker = Joiner(parse_address(controller), read_secret(os.environ))
     returning = False
     while True:
         channel, admitted = worker.join(wait, returning=returning)

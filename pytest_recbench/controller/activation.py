@@ -9,7 +9,7 @@ import pytest
 
 from pytest_recbench.controller.collection import Collection
 from pytest_recbench.plugin import options
-from pytest_recbench.plugin.selection import is_distributed
+from pytest_recbench.plugin.fixtures import is_distributed
 
 if TYPE_CHECKING:
     from pytest_recbench.controller.session import Controller

@@ -14,9 +14,9 @@ from pytest_recbench.controller.groups.failures import (
     RunEndedError,
     without_asserted_values,
 )
-from pytest_recbench.controller.ledger import TestConclusion
 from pytest_recbench.controller.progress import Progress
 from pytest_recbench.controller.rank_manager import RankManager
+from pytest_recbench.controller.results import TestConclusion
 from pytest_recbench.controller.run_options import RunOptions
 from pytest_recbench.errors import RecbenchError
 from pytest_recbench.gate.allowances import allowing_all

@@ -1,39 +1,75 @@
-"""Stands in for a distributed test: each phase runs on ranks, and its outcome is raised here."""
+"""Stands in for a distributed test: each phase runs on ranks, and its outcome is raised here.
+
+Sharing fresh groups of ranks between benchmarks.
+
+Each run of a benchmark needs processes that have not run it before, but they may have run others.
+So a benchmark that needs another run first lets the benchmarks after it catch up, and one new
+group then serves them all. Those keep their outcomes until pytest gets to them.
+"""
 
 import contextlib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from inspect import getsource
+from itertools import groupby
 from pathlib import Path
+from typing import Protocol, TypeVar
 
 import pytest
 
-from pytest_recbench.controller import other_plugins, rounds
+from pytest_recbench.controller import other_plugins
 from pytest_recbench.controller.groups.failures import RanksError
 from pytest_recbench.controller.groups.starter import Test
-from pytest_recbench.controller.ledger import TestConclusion
 from pytest_recbench.controller.phases import Phases
 from pytest_recbench.controller.progress import Progress
 from pytest_recbench.controller.rank_manager import RankManager
-from pytest_recbench.controller.renames import renamed
+from pytest_recbench.controller.references import renamed
+from pytest_recbench.controller.results import TestConclusion
 from pytest_recbench.controller.run_options import RunOptions
-from pytest_recbench.controller.runner import BenchmarkRunner
-from pytest_recbench.controller.slips import check_gate, remarks_on_settings
+from pytest_recbench.controller.runner import BenchmarkRunner, check_gate, remarks_on_settings
 from pytest_recbench.controller.trials.launch import Launch
 from pytest_recbench.controller.trials.trial import RUNS, Trial
 from pytest_recbench.gate.launches import LaunchData
 from pytest_recbench.gate.results import Evidence, build_result
 from pytest_recbench.plugin.config_files import ConfigBenchmark
+from pytest_recbench.plugin.fixtures import our_fixtures
 from pytest_recbench.plugin.markers import configs_read, swept_settings
-from pytest_recbench.plugin.selection import our_fixtures
 from pytest_recbench.protocol.launching import SandboxSpec
-from pytest_recbench.records.device_types import DEVICE_TYPES, DeviceKind
 from pytest_recbench.records.metrics import KERNEL_LAUNCHES
+from pytest_recbench.records.platform import DEVICE_TYPES, DeviceKind
 from pytest_recbench.report.table import short_name
 from pytest_recbench.settings.vocabulary import NOT_WORKLOAD, Settings
 
 _MOST_FRESH_STARTS = 3
+
+
+class Benchmark(Protocol):
+    @property
+    def place_in_line(self) -> tuple[object, ...] | None:
+        """Sorts its next run among those of others. None if it needs no more runs."""
+
+
+_Benchmark = TypeVar("_Benchmark", bound=Benchmark)
+
+
+def stretches(
+    config: pytest.Config, items: Sequence[pytest.Item], proxies: Mapping[pytest.Item, _Benchmark]
+) -> Iterator[list[_Benchmark]]:
+    """Yield the benchmarks that follow each other. Another test may prepare for those after it."""
+    if any(config.getoption(name, None) for name in ("recbench_no_rounds", "usepdb", "trace")):
+        return
+    for is_benchmark, group in groupby(
+        items, lambda item: item in proxies and "recbench" in our_fixtures(item)
+    ):
+        if is_benchmark:
+            yield [proxies[item] for item in group]
+
+
+def waiting(benchmarks: Sequence[_Benchmark]) -> list[_Benchmark]:
+    """Return those that need another run, in the order in which they get it."""
+    places = [(one.place_in_line, index) for index, one in enumerate(benchmarks)]
+    return [benchmarks[index] for _, index in sorted(pair for pair in places if pair[0])]
 
 
 @dataclass(frozen=True)
@@ -157,7 +193,7 @@ class Proxy:
 
     def _call(self) -> None:
         while self.place_in_line:
-            first, *others = rounds.waiting(self.sharing)
+            first, *others = waiting(self.sharing)
             alike = others and others[0].place_in_line == first.place_in_line
             with contextlib.nullcontext() if first is self else other_plugins.paused(self._item):
                 first.take_run(others[0].id if alike else None)

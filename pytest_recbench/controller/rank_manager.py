@@ -1,6 +1,10 @@
-"""Where this run's ranks are started, and with what."""
+"""Where this run's ranks are started, and with what.
+
+Which files of the working tree are the benchmarks, for `--recbench-tests current`.
+"""
 
 import os
+import re
 import secrets
 import sys
 import time
@@ -14,29 +18,27 @@ import pytest
 
 from pytest_recbench._compat.names import DYNAMO_MODULE
 from pytest_recbench.controller import other_plugins
-from pytest_recbench.controller.current_tests import current_tests
 from pytest_recbench.controller.groups.cluster import Cluster
+from pytest_recbench.controller.groups.hosts import HostPool, LocalPool, Placement
 from pytest_recbench.controller.groups.monarch import MonarchPool
-from pytest_recbench.controller.groups.placement import Placement
-from pytest_recbench.controller.groups.pools import HostPool, LocalPool
 from pytest_recbench.controller.groups.side import Side
 from pytest_recbench.controller.groups.starter import GroupStarter, ImportLimits
-from pytest_recbench.controller.progress import Progress
+from pytest_recbench.controller.output import Terminal, Transcript
+from pytest_recbench.controller.progress import Progress, Timesheet
 from pytest_recbench.controller.run_options import RunOptions
-from pytest_recbench.controller.terminal import Terminal
-from pytest_recbench.controller.timesheet import Timesheet
-from pytest_recbench.controller.transcript import Transcript
-from pytest_recbench.controller.trials.reference import Changes
+from pytest_recbench.controller.trials.trial import Changes
 from pytest_recbench.diagnosis.hunks import Hunk
 from pytest_recbench.ids import file_of
-from pytest_recbench.protocol.handshake import read_secret
-from pytest_recbench.protocol.host_messages import Admitted
+from pytest_recbench.plugin.markers import configs_read
+from pytest_recbench.protocol.channel import read_secret
+from pytest_recbench.protocol.hosts import Admitted
 from pytest_recbench.protocol.launching import CurrentTests, Job, Revert, Runtime, Undo
-from pytest_recbench.protocol.paths import in_project
-from pytest_recbench.records.device_types import DEVICE_TYPES, DeviceKind
+from pytest_recbench.protocol.paths import in_project, module_files
+from pytest_recbench.records.platform import DEVICE_TYPES, DeviceKind
 from pytest_recbench.units import name_ranks
 
-TORCH = ["torch", "pytest_recbench.rank.leaked_state"]
+_FOR_BENCHMARKS = re.compile(r"(^|[_-])(bench(marks?|es)?|tests?|perf(ormance)?)($|[_-])")
+TORCH = ["torch", "pytest_recbench.rank.reuse"]
 COMMUNICATING = [*TORCH, "pytest_recbench.rank.benchmark"]
 # Optimizers import dynamo, which would otherwise cost every launch seconds, and count as memory.
 MEASURING = [*COMMUNICATING, DYNAMO_MODULE]
@@ -44,7 +46,7 @@ TORCHREC = [*MEASURING, "torchrec", "torchrec.distributed", "torch.distributed.o
 BUILT_IN = [
     *TORCHREC,
     "pytest_recbench.workloads.torchrec.training",
-    "pytest_recbench.workloads.torchrec.ring",
+    "pytest_recbench.workloads.torchrec.batches",
 ]
 _FORWARDED = (
     "PYTEST_ADDOPTS",
@@ -54,6 +56,35 @@ _FORWARDED = (
 )
 """They decide what is collected, so other hosts take ours. The rest of a host's is its own."""
 _LEAST_IMPORT_ALLOWANCE = 5.0
+
+
+def current_tests(
+    config: pytest.Config, test_files: Collection[str], project: Path
+) -> CurrentTests:
+    """The test files, their conftests and settings, and what they import from their own folder.
+
+    Taking too much would compare today's code with itself. So a module counts as a helper only in
+    a folder that is named for benchmarks or tests, and a script that a test runs is none.
+    """
+    tests = [Path(file).resolve() for file in test_files]
+    modules = [*sys.modules.values(), *config.pluginmanager.get_plugins()]
+    imported = {Path(name).resolve() for name in module_files(modules)}
+    folders = {
+        folder
+        for test in tests
+        for folder in test.parents
+        if project in folder.parents and _FOR_BENCHMARKS.search(folder.name.lower())
+    }
+    files = {
+        *tests,
+        *(path.resolve() for path in [*configs_read(config), config.inipath] if path),
+        *(path for path in imported if path.name == "conftest.py" or folders & set(path.parents)),
+    }
+
+    def within(paths: Collection[Path]) -> tuple[str, ...]:
+        return tuple(sorted(str(p.relative_to(project)) for p in paths if in_project(p, project)))
+
+    return CurrentTests(files=within(files), folders=within(folders))
 
 
 @pytest.hookimpl(trylast=True)

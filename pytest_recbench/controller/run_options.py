@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from pytest_recbench import git, stack
-from pytest_recbench.controller.groups.allocation import Devices, choose_devices
 from pytest_recbench.controller.groups.cluster import ClusterOptions
+from pytest_recbench.controller.groups.hosts import Devices, choose_devices
 from pytest_recbench.controller.trials.measured import MeasuredTrial
 from pytest_recbench.controller.trials.simulated import SimulatedDevices, SimulatedTrial
 from pytest_recbench.controller.trials.trial import Trial
@@ -18,9 +18,9 @@ from pytest_recbench.errors import RecbenchError
 from pytest_recbench.gate.allowances import OPTION, Allowance, parse_allowance, read_trailers
 from pytest_recbench.gate.policy import Policy
 from pytest_recbench.plugin.options import DEFAULT_JOIN_TIMEOUT, DEFAULT_LISTEN, refuse_conflicts
-from pytest_recbench.protocol.handshake import parse_address
-from pytest_recbench.records.device_types import CPU, CUDA, DEVICE_TYPES
+from pytest_recbench.protocol.channel import parse_address
 from pytest_recbench.records.metrics import KINDS
+from pytest_recbench.records.platform import CPU, CUDA, DEVICE_TYPES
 from pytest_recbench.records.results import ComparedWith
 from pytest_recbench.report.outputs import FORMS, check_replaceable
 from pytest_recbench.simulation.hardware import find_hardware

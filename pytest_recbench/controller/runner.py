@@ -1,9 +1,12 @@
-"""Measuring one benchmark in the way that this run asks for, and gating it."""
+"""Measuring one benchmark in the way that this run asks for, and gating it.
+
+Mistakes in a test's settings that show only once it has run.
+"""
 
 import math
 import os
 import shlex
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -14,12 +17,11 @@ from pytest_recbench.controller import other_plugins
 from pytest_recbench.controller.groups.starter import Test
 from pytest_recbench.controller.progress import Progress
 from pytest_recbench.controller.rank_manager import RankManager
-from pytest_recbench.controller.references import References
-from pytest_recbench.controller.renames import find_renames, renamed
+from pytest_recbench.controller.references import References, find_renames, renamed
 from pytest_recbench.controller.run_options import RunOptions
 from pytest_recbench.controller.trials.launch import Launch
 from pytest_recbench.controller.trials.trial import Trial, TrialOptions
-from pytest_recbench.errors import RecbenchError
+from pytest_recbench.errors import RecbenchError, unknown_name
 from pytest_recbench.gate.allowances import (
     Allowance,
     Allows,
@@ -27,11 +29,14 @@ from pytest_recbench.gate.allowances import (
     exact_pattern,
     parse_allowance,
 )
+from pytest_recbench.gate.launches import LaunchData
 from pytest_recbench.gate.policy import Rules
-from pytest_recbench.gate.updated_baselines import ChangedFile, updated_baselines
+from pytest_recbench.gate.results import Evidence
+from pytest_recbench.gate.unchecked import why_absent
+from pytest_recbench.gate.updates import ChangedFile, updated_baselines
 from pytest_recbench.records.baselines import BaselineFile
 from pytest_recbench.records.files import parse_old_baselines, read_file
-from pytest_recbench.records.metrics import KINDS
+from pytest_recbench.records.metrics import KINDS, METRICS, PHASE
 from pytest_recbench.records.results import BASELINES, BenchmarkResult
 from pytest_recbench.records.store import BaselineStore
 from pytest_recbench.redaction import redact
@@ -41,6 +46,7 @@ from pytest_recbench.settings.vocabulary import Settings
 ONE_AT_A_TIME = "the run has --recbench-pairing sequential"
 _XDIST = "xdist's workers compete for the machine; run benchmarks without -n"
 _REPEATED_OPTIONS = ("baselines", "gate", "hosts", "launcher", "listen", "shared-dir", "simulate")
+_SHORTEST_USEFUL_BUDGET = 1.0
 
 
 class BenchmarkRunner:
@@ -215,3 +221,34 @@ def as_argument(config: pytest.Config, path: Path, test_id: str) -> str:
     """Name a test, or its whole file, as pytest takes it from where it was started."""
     _, separator, name = test_id.partition("::")
     return os.path.relpath(path, config.invocation_params.dir) + separator + name
+
+
+def remarks_on_settings(settings: Settings, launch: LaunchData) -> Iterator[str]:
+    """Raises if the test is to be gated on a metric that does not exist."""
+    if launch.platform.simulated:
+        return
+    if launch.turns and settings.budget < _SHORTEST_USEFUL_BUDGET:
+        yield (
+            f"budget={settings.budget:g} is the seconds to spend measuring, and no limit on the "
+            'step; for that, write limits={"step_time": "50ms"}'
+        )
+    known = {*METRICS, *(name for rank in launch.recorded for name in rank)}
+    for setting in ("gate", "limits", "tolerance"):
+        for name in getattr(settings, setting) or ():
+            if name in known or name.startswith(PHASE):
+                continue
+            problem = f"{setting}: {unknown_name('metric', name, known)}"
+            # A tolerance may be meant for other tests, and one that is unused lets nothing pass.
+            if setting != "tolerance":
+                raise RecbenchError(problem)
+            yield problem
+
+
+def check_gate(evidence: Evidence) -> None:
+    """Raise if `gate` names a metric that the benchmark lacks, and so would check nothing."""
+    comparison, seen = evidence.comparison, evidence.observations
+    taken = {*comparison.metrics, *seen.unavailable}
+    for name in comparison.own_rules.gate or ():
+        is_due = "step_time" in comparison.metrics or (name in METRICS and METRICS[name].exact)
+        if is_due and name not in taken and not comparison.platform.simulated:
+            raise RecbenchError(f"gate: {name} was not taken: {why_absent(name, comparison, seen)}")

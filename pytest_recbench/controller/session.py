@@ -11,31 +11,30 @@ import pytest
 
 from pytest_recbench import redaction
 from pytest_recbench._compat.pytest_internals import filter_debug_log
-from pytest_recbench.controller import contests, other_plugins, rank_manager, roots, rounds
+from pytest_recbench.controller import completeness, other_plugins, rank_manager, variants
 from pytest_recbench.controller.collection import Collection
-from pytest_recbench.controller.expectations import RunPlan
-from pytest_recbench.controller.ledger import Outlook
+from pytest_recbench.controller.completeness import RunPlan, unmeasured_at_control
+from pytest_recbench.controller.output import keep_pdb_from
 from pytest_recbench.controller.progress import Progress
-from pytest_recbench.controller.proxy import Proxy, Services
-from pytest_recbench.controller.renames import renamed
+from pytest_recbench.controller.proxy import Proxy, Services, stretches
+from pytest_recbench.controller.references import renamed
+from pytest_recbench.controller.results import Outlook
 from pytest_recbench.controller.run_options import read_options
 from pytest_recbench.controller.runner import BenchmarkRunner, as_argument
 from pytest_recbench.controller.summary import Summary
-from pytest_recbench.controller.survey import unmeasured_at_control
-from pytest_recbench.controller.terminal import keep_pdb_from
 from pytest_recbench.controller.variants import variant_sets
 from pytest_recbench.errors import RecbenchError
 from pytest_recbench.ids import file_of
-from pytest_recbench.plugin.markers import explicit_settings, run_settings
-from pytest_recbench.plugin.selection import (
+from pytest_recbench.plugin.fixtures import (
     COMMUNICATION_FIXTURES,
     MODEL_FIXTURES,
     is_distributed,
     our_fixtures,
 )
+from pytest_recbench.plugin.markers import explicit_settings, run_settings
 from pytest_recbench.protocol import channel
 from pytest_recbench.protocol.launching import SandboxSpec
-from pytest_recbench.records.device_types import CPU, DeviceKind
+from pytest_recbench.records.platform import CPU, DeviceKind
 from pytest_recbench.settings.vocabulary import complete
 
 _NOT_REPEATED = ("keyword", "deselect", "lf", "stepwise")
@@ -165,7 +164,7 @@ class Controller:
             self._runner.follow_renames([item.nodeid for item in self._benchmarks])
             self.summary.ledger.outlook = outlook = self._outlook(items)
         rankings = outlook.variant_sets if self._times_variants else []
-        self._services.progress.expect(len(items) + sum(map(contests.length_in_tests, rankings)))
+        self._services.progress.expect(len(items) + sum(map(variants.length_in_tests, rankings)))
         if items:
             if files := self._ranks.current_tests.files:
                 self.summary.remarks.append(
@@ -174,7 +173,7 @@ class Controller:
                 )
             if self._will_run:
                 self._ranks.warm_up()
-                for stretch in rounds.stretches(self._config, session.items, self._proxies):
+                for stretch in stretches(self._config, session.items, self._proxies):
                     for index, proxy in enumerate(stretch):
                         proxy.sharing = stretch[index:]
 
@@ -199,10 +198,10 @@ class Controller:
         config, baselines = self._config, self._runner.baselines
         stored = {test_id for file in baselines for test_id in file.benchmarks}
         collected = set(map(file_of, self._collection.ids))
-        other_root = roots.other_root(config, self._options, stored, collected)
+        other_root = completeness.other_root(config, self._options, stored, collected)
         if other_root and self._options.prune:
             raise RecbenchError(f"--recbench-prune is refused: {other_root}")
-        notes = list(filter(None, [roots.moved_by_an_option(config), other_root]))
+        notes = list(filter(None, [completeness.moved_by_an_option(config), other_root]))
         expected = list(self._plan().expected_from(baselines))
         selected = {item: self._proxies[item].settings for item in items}
         sets, unranked = variant_sets(selected, self._benchmarks)
@@ -273,7 +272,7 @@ class Controller:
             given = self._config.option.recbench_set or []
             is_asked_for = any(one.partition("=")[0].strip() == "versus" for one in given)
             ledger = self.summary.ledger
-            contests.hold_contests(proxies, ledger, self._services, is_asked_for=is_asked_for)
+            variants.hold_contests(proxies, ledger, self._services, is_asked_for=is_asked_for)
 
     def _account_for_the_control(self) -> None:
         config, ledger = self._config, self.summary.ledger

@@ -1,27 +1,37 @@
-"""The end of a run: its baselines, its reports, its exit status, and the terminal's summary."""
+"""The end of a run: its baselines, its reports, its exit status, and the terminal's summary.
+
+What `--recbench-update` and `--recbench-prune` do to the baseline folder, and say of it.
+
+Rewriting a growing file after every test would take time that grows with the square.
+"""
 
 import contextlib
+import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import pytest
 
-from pytest_recbench.controller.baseline_changes import BaselineChanges
-from pytest_recbench.controller.ledger import Ledger, Outlook, TestConclusion
-from pytest_recbench.controller.pacing import Pacing
+from pytest_recbench.controller.completeness import Expected
+from pytest_recbench.controller.progress import Timesheet
+from pytest_recbench.controller.results import Ledger, Outlook, TestConclusion
 from pytest_recbench.controller.run_options import RunOptions
-from pytest_recbench.controller.timesheet import Timesheet
 from pytest_recbench.errors import RecbenchError
-from pytest_recbench.gate.series import History, append_run, read_history
+from pytest_recbench.gate.updates import Accepted, accept
+from pytest_recbench.history.runs import History, append_run, read_history
 from pytest_recbench.records.baselines import metric_of
 from pytest_recbench.records.files import is_stream, write_file
 from pytest_recbench.records.results import BenchmarkResult, Report
+from pytest_recbench.records.store import BaselineStore
 from pytest_recbench.report import outputs, rankings, table
-from pytest_recbench.report.account import account_lines, headline
+from pytest_recbench.report.remarks import account_lines, headline
 from pytest_recbench.report.wording import printable
 from pytest_recbench.units import plural
 
+_QUICK = 0.05
+_REST_PER_SECOND = 20
 _COLOURS = {
     "regressed": "red",
     "improved": "green",
@@ -29,6 +39,64 @@ _COLOURS = {
     "incomparable": "yellow",
 }
 _NOTHING_FAILED = (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED)
+
+
+class Pacing:
+    """Lets a quick write happen after every test, and spaces slow ones out."""
+
+    def __init__(self) -> None:
+        self._next = 0.0
+
+    @property
+    def is_due(self) -> bool:
+        return time.monotonic() >= self._next
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        start = time.monotonic()
+        try:
+            yield
+        finally:
+            self._next = start + _REST_PER_SECOND * (time.monotonic() - start - _QUICK)
+
+
+class BaselineChanges:
+    """Takes results as their tests end, so that an interrupted update keeps what it finished."""
+
+    def __init__(self, folder: Path) -> None:
+        self._store = BaselineStore(folder)
+        self._pacing = Pacing()
+        self._waiting: list[BenchmarkResult] = []
+        self._accepted: dict[str, Accepted] = {}
+        self._pruned: dict[str, list[Path]] = defaultdict(list)
+
+    def add(self, result: BenchmarkResult) -> None:
+        if result.complete:
+            self._waiting.append(result)
+        if self._pacing.is_due:
+            self.flush()
+
+    def flush(self) -> None:
+        with self._pacing.writing():
+            self._accepted |= accept(self._store, self._waiting)
+        self._waiting = []
+
+    def prune(self, unwanted: Sequence[Expected]) -> None:
+        keys = {(one.id, one.kind, one.platform) for one in unwanted}
+        for path, test_id in self._store.remove(lambda id_, f: (id_, f.kind, f.platform) in keys):
+            self._pruned[test_id].append(path.relative_to(self._store.folder))
+
+    def update_remarks(self, results: int, folder: str) -> Iterator[str]:
+        written = sum(one.written for one in self._accepted.values())
+        kept = results - written
+        yield f"wrote {plural(written, 'baseline')} to {folder}, and left {kept} as they were"
+        for test_id, one in self._accepted.items():
+            yield from (f"  {test_id}: {loss}" for loss in one.losses)
+
+    def prune_remarks(self) -> Iterator[str]:
+        yield f"pruned {plural(len(self._pruned), 'orphan')}{':' * bool(self._pruned)}"
+        for test_id, files in sorted(self._pruned.items()):
+            yield f"  {test_id}, from {' and '.join(map(str, files))}"
 
 
 class Summary:

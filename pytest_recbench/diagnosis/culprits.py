@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
-from pytest_recbench.diagnosis.suspects import Hunks, Suspects
+from pytest_recbench.diagnosis.hunks import Hunks, Suspects
 from pytest_recbench.records.baselines import metric_of
 from pytest_recbench.records.results import MetricResult, SearchEnd
 

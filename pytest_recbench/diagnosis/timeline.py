@@ -11,9 +11,8 @@ from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import NamedTuple
 
-from pytest_recbench.diagnosis import labels
-from pytest_recbench.diagnosis.contexts import Context, Contexts
-from pytest_recbench.diagnosis.events import Events, Span
+from pytest_recbench.diagnosis import traces
+from pytest_recbench.diagnosis.traces import Context, Contexts, Events, Span
 from pytest_recbench.records.profiles import ActivityKind
 
 _SECONDS = 1e-6
@@ -69,7 +68,7 @@ class Timeline:
         self._threads = {
             thread: Contexts(spans, own_phases, forwards)
             for thread, spans in sorted(events.threads.items(), key=lambda t: t[0] != self._main)
-            if thread == self._main or any(s.name.startswith(labels.AUTOGRAD) for s in spans)
+            if thread == self._main or any(s.name.startswith(traces.AUTOGRAD) for s in spans)
         }
         self.transfers = list(self._find_transfers())
         self._charge_time()
@@ -100,7 +99,7 @@ class Timeline:
     def _launched(self, kernel: Span) -> tuple[Key, str]:
         launch = self._events.launches.get(kernel.args.get("correlation", -2))
         context = self._context(launch.start) if launch else Context()
-        key = self._key(launch.start, context) if launch else Key("host", labels.OTHER, "", "")
+        key = self._key(launch.start, context) if launch else Key("host", traces.OTHER, "", "")
         if _is_collective(kernel):
             return key._replace(kind="communication", name=context.collective or "nccl"), ""
         name = "" if context.collective else context.layer
@@ -121,7 +120,7 @@ class Timeline:
         for span in self._events.transfers:
             # gloo carries some out as others, so the latest call stands in if none is alike.
             earlier = calls[max(0, (end := bisect.bisect(moments, span.start)) - 8) : end]
-            alike = [c for c in earlier if c[1].collective == labels.collective_of(span.name)]
+            alike = [c for c in earlier if c[1].collective == traces.collective_of(span.name)]
             same_step = [c for c in alike if self._step_at(c[0]) == self._step_at(span.start)]
             if earlier and (step := self._step_at(span.start)) is not None:
                 yield Transfer(span, self._key(*(same_step or earlier)[-1]), step)
@@ -204,7 +203,7 @@ def _windows(events: Events) -> list[tuple[float, float]]:
     every = [*spans, *events.kernels]
     starts = [step.start for step in events.steps] or [min(span.start for span in every)]
     main = events.threads[events.steps[0].thread] if events.steps else []
-    setups = [span.start for span in main if span.name == labels.SETUP]
+    setups = [span.start for span in main if span.name == traces.SETUP]
     ends = [*(setups or starts)[1:], max(span.end for span in every)]
     return list(zip(starts, ends, strict=False))
 

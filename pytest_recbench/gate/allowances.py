@@ -9,10 +9,9 @@ from typing import Protocol
 
 from pytest_recbench.errors import RecbenchError
 from pytest_recbench.ids import function_of
-from pytest_recbench.records.account import Permission
 from pytest_recbench.records.baselines import Criteria, metric_of
 from pytest_recbench.records.metrics import METRICS, PHASE, Metric
-from pytest_recbench.records.results import Gap, MetricResult
+from pytest_recbench.records.results import Gap, MetricResult, Permission
 from pytest_recbench.settings.values import metric_name
 
 OPTION = "--recbench-allow"

@@ -1,14 +1,42 @@
-"""Several launches of one side, as one set of readings."""
+"""Several launches of one side, as one set of readings.
 
+The figures that a test records itself, over its ranks and launches, as readings.
+"""
+
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from statistics import fmean, median
 
-from pytest_recbench.gate import recorded
+from pytest_recbench.gate.counters import counter_readings
 from pytest_recbench.gate.launches import LaunchData
-from pytest_recbench.gate.tallies import counter_readings
 from pytest_recbench.records.baselines import Entry, Reading, Stalls, metric_of
 from pytest_recbench.records.metrics import METRICS
 from pytest_recbench.units import rounded
+
+
+def by_launch(launches: Sequence[LaunchData]) -> dict[str, list[Reading]]:
+    """Each figure of each launch, from the rank on which it is worst."""
+    figures = defaultdict(list)
+    for launch in launches:
+        for name in dict.fromkeys(name for rank in launch.recorded for name in rank):
+            ranks = [rank[name] for rank in launch.recorded if name in rank]
+            metric = metric_of(name, ranks[0])
+            worst = min if metric.higher_is_better else max
+            # Where no timing is taken or trusted, neither is anything else that is measured.
+            if metric.exact or launch.turns:
+                figures[name].append(worst(ranks, key=lambda reading: reading.value))
+    return figures
+
+
+def over_launches(name: str, launches: Sequence[Reading]) -> Reading:
+    """Return the median. An exact figure that does not repeat is a sample, as a counter is."""
+    values = [reading.value for reading in launches]
+    update: dict[str, object] = {"value": median(values)}
+    if not metric_of(name, launches[0]).exact:
+        update["launches"] = values
+    elif len(set(values)) > 1:
+        update["by_pass"] = values
+    return launches[0].model_copy(update=update)
 
 
 def combine(
@@ -21,12 +49,10 @@ def combine(
     first = launches[0]
     counts = [launch.counts for launch in launches if launch.counts]
     readings = _measured(timed, named) | counter_readings(counts)
-    measured = recorded.by_launch(timed)
-    for name, figures in recorded.by_launch(launches).items():
+    measured = by_launch(timed)
+    for name, figures in by_launch(launches).items():
         is_exact = metric_of(name, figures[0]).exact
-        readings[name] = recorded.over_launches(
-            name, figures if is_exact else measured.get(name, figures)
-        )
+        readings[name] = over_launches(name, figures if is_exact else measured.get(name, figures))
     if first.plan and all(launch.plan == first.plan for launch in launches):
         readings["plan"] = Reading.of_plan(first.plan)
     return Entry(

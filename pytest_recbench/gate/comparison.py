@@ -4,12 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from pytest_recbench.gate import differences
-from pytest_recbench.gate.counted import judge_count
+from pytest_recbench.gate import identity
 from pytest_recbench.gate.identity import Identity
 from pytest_recbench.gate.policy import Rules
 from pytest_recbench.gate.timing import Timing, against_stored
-from pytest_recbench.gate.verdicts import NOTHING, Finding
+from pytest_recbench.gate.verdicts import NOTHING, Finding, judge_count
 from pytest_recbench.records.baselines import Baseline, Entry, Reading, metric_of, metrics_of
 from pytest_recbench.records.metrics import METRICS, PHASE, Kind, Metric
 from pytest_recbench.records.platform import Platform
@@ -106,7 +105,7 @@ class Comparison:
         if (baseline := self.baselines.get(metric.kind)) is None:
             return None
         old = baseline.entry
-        if metric.follows_libraries and (changes := differences.library_changes(old, new)):
+        if metric.follows_libraries and (changes := identity.library_changes(old, new)):
             return ", ".join(changes)
         pythons = [".".join(one.versions.get("python", "").split(".")[:2]) for one in (old, new)]
         if metric.follows_python and pythons[0] != pythons[1]:
@@ -146,7 +145,7 @@ class Comparison:
             if (baseline := self._comparable(kind)) is None:
                 continue
             names = (*LIBRARIES, "python")
-            if changes := differences.version_changes(baseline.entry, self.current, names):
+            if changes := identity.version_changes(baseline.entry, self.current, names):
                 notes.append(f"versions differ: {', '.join(changes)}")
             if baseline.platform.gpu != self.platform.gpu:
                 notes.append(f"counters were compared with those of {baseline.platform}")
@@ -172,7 +171,7 @@ class Comparison:
 
     @cached_property
     def _size(self) -> float:
-        return differences.size_ratio(self._reference or self.current, self.current)
+        return identity.size_ratio(self._reference or self.current, self.current)
 
     def _mismatch(self, kind: Kind) -> list[str]:
         """Say why a baseline cannot be compared with: its devices, machine or method differ."""
@@ -224,11 +223,11 @@ class Comparison:
             return Finding("incomparable", [f"unit of {metric.name} {old.unit!r} → {new.unit!r}"])
         if new.shardings:
             # Neither better nor worse, but a different plan is for someone to accept.
-            moved = differences.plan_differences(old, new)
+            moved = identity.plan_differences(old, new)
             return Finding("regressed" if moved else "unchanged", moved, old.value)
         if self.platform.repeats(metric):
             found = judge_count(metric, old, new, self.rules, self._size)
-            parts = differences.part_differences(metric.name, entry.metrics, self.current.metrics)
+            parts = identity.part_differences(metric.name, entry.metrics, self.current.metrics)
             return replace(found, detail=[*found.detail, *parts])
         sample = self.timing.sample or self.current
         if metric.name not in sample.metrics:

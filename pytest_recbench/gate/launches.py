@@ -6,10 +6,9 @@ from statistics import fmean
 
 import numpy as np
 
-from pytest_recbench.gate.stats.stalls import describe_stalls
-from pytest_recbench.gate.stats.turns import Turn, trimmed_mean
-from pytest_recbench.gate.tallies import RankCounts, counter_readings
-from pytest_recbench.records.baselines import Conditions, Reading
+from pytest_recbench.gate.counters import RankCounts, counter_readings
+from pytest_recbench.gate.stats.step_times import Turn, describe_stalls, trimmed_mean
+from pytest_recbench.records.baselines import Conditions, Plan, Reading
 from pytest_recbench.records.measurement import (
     Histogram,
     Measurement,
@@ -19,7 +18,6 @@ from pytest_recbench.records.measurement import (
     Transfer,
 )
 from pytest_recbench.records.metrics import METRICS, PHASE, Work
-from pytest_recbench.records.plans import Plan
 from pytest_recbench.records.platform import Platform
 from pytest_recbench.records.profiles import Profile
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from pytest_recbench.gate.allowances import Allows
-from pytest_recbench.records.account import Permission
 from pytest_recbench.records.baselines import Criteria, Reading, metric_of, metrics_of
 from pytest_recbench.records.metrics import PHASE, Metric
 from pytest_recbench.records.platform import Platform
@@ -14,6 +13,7 @@ from pytest_recbench.records.results import (
     ComparedWith,
     Gap,
     MetricResult,
+    Permission,
     Verdict,
 )
 

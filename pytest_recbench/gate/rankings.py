@@ -8,8 +8,7 @@ from dataclasses import dataclass, field
 
 from pydantic import BaseModel, ConfigDict
 
-from pytest_recbench.records.rankings import RankedBy, Ranking, Standing
-from pytest_recbench.records.results import BenchmarkResult
+from pytest_recbench.records.results import BenchmarkResult, RankedBy, Ranking, Standing
 
 _LEAST_DIFFERENCE = 0.2
 """Variants that are closer than this share of the tolerance are tied, however sure that is."""

@@ -1,21 +1,38 @@
-"""The one way to a result."""
+"""The one way to a result.
 
-from collections.abc import Mapping, Sequence
+The account of a run: every expected benchmark ends as checked, as allowed, or as missing.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
 
+from pytest_recbench.gate.allowances import Allowance, allowing_all
 from pytest_recbench.gate.comparison import Comparison
-from pytest_recbench.gate.gaps import find_gaps
-from pytest_recbench.gate.limits import check_limits, why_unchecked
+from pytest_recbench.gate.policy import Policy
+from pytest_recbench.gate.unchecked import check_limits, find_gaps, why_unchecked
 from pytest_recbench.gate.verdicts import worst
+from pytest_recbench.ids import function_of
 from pytest_recbench.records.results import (
     BASELINES,
+    GONE,
+    REPORT_FORMAT,
     BenchmarkResult,
     ComparedWith,
+    Missing,
     Observations,
+    Permission,
+    Ranking,
+    Report,
     TestOutcome,
     Unchecked,
     Verdict,
 )
+from pytest_recbench.units import plural
+
+_STRICT = "--recbench-strict: "
+_UNCHECKED = "not checked: "
 
 
 @dataclass(frozen=True)
@@ -101,3 +118,134 @@ def _verdict(comparison: Comparison, unchecked: Mapping[str, Unchecked]) -> Verd
         if not any(one.memory or not one.exact for one in gains):
             return "unchanged"
     return found
+
+
+@dataclass(frozen=True)
+class RunFacts:
+    """What a run knows besides its results."""
+
+    expected: Mapping[str, str] = field(default_factory=dict)
+    """The selected benchmarks that the baselines or the paired revision have. Each has the reason
+    to give if nothing more is heard of it."""
+    orphans: Sequence[str] = ()
+    optional: Collection[str] = ()
+    """Those of both that only a strict run answers for, such as for want of devices."""
+    deselected: Sequence[str] = ()
+    failed: Sequence[str] = ()
+    """Every test that failed, whether it is a benchmark or not."""
+    no_result: Mapping[str, str] = field(default_factory=dict)
+    allowances: Sequence[Allowance] = ()
+    errors: Sequence[str] = ()
+    notes: Sequence[str] = ()
+    rankings: Sequence[Ranking] = ()
+    compared_with: ComparedWith = BASELINES
+    time: datetime | None = None
+    finished: bool = True
+
+
+def build_report(
+    results: Sequence[BenchmarkResult], policy: Policy, facts: RunFacts | None = None
+) -> Report:
+    facts = facts or RunFacts()
+    missing = {}
+    for test_id, reason in _missing(results, policy, facts):
+        allowance = allowing_all(facts.allowances, test_id)
+        is_due = policy.strict or (policy.enforces and test_id not in facts.optional)
+        missing[test_id] = Missing(
+            reason=reason,
+            allowed_by=allowance.permission if allowance else None,
+            fails=is_due and not allowance,
+        )
+    ids = {result.id for result in results}
+    used = [one for result in results for one in result.allowed.values()]
+    used += [one.allowed_by for one in missing.values() if one.allowed_by]
+    errors = list(facts.errors)
+    failing = [one for one in missing.values() if one.fails]
+    if any(one.reason == GONE for one in failing):
+        errors.append(f"{_UNCHECKED}there are baselines whose test is gone")
+    if count := sum(one.reason != GONE for one in failing):
+        errors.append(f"{_UNCHECKED}{plural(count, 'benchmark')}")
+    if policy.strict:
+        errors += [_STRICT + one for one in _breaches(results, missing, policy, facts)]
+    return Report(
+        format=REPORT_FORMAT,
+        benchmarks=list(results),
+        versus=list(facts.rankings),
+        compared_with=facts.compared_with,
+        orphans=list(facts.orphans),
+        missing=missing,
+        failed_otherwise=[test_id for test_id in facts.failed if test_id not in ids],
+        no_result=dict(facts.no_result),
+        strict=policy.strict,
+        counters_only=policy.mode == "counters",
+        allowances=[one.permission for one in facts.allowances],
+        notes=[*facts.notes, *_unused(facts.allowances, used, [*ids, *facts.no_result, *missing])],
+        errors=errors,
+        time=facts.time,
+        finished=facts.finished,
+    )
+
+
+def own_errors(report: Report) -> list[str]:
+    """Those of the run itself, which no other comparison of its results would find again."""
+    return [error for error in report.errors if not error.startswith((_STRICT, _UNCHECKED))]
+
+
+def _missing(
+    results: Sequence[BenchmarkResult], policy: Policy, facts: RunFacts
+) -> Iterator[tuple[str, str]]:
+    # A test that failed needs no second mention.
+    settled = {*facts.failed, *(result.id for result in results)}
+    expected = {**facts.expected, **dict.fromkeys(facts.orphans, GONE)}
+    if policy.strict and not (results or expected):
+        # Such a run fails for gating nothing. Naming its skips lets them be allowed.
+        expected = dict(facts.no_result)
+    for test_id, reason in expected.items():
+        if test_id not in settled:
+            skip = facts.no_result.get(test_id)
+            yield test_id, reason if skip is None else f"it was skipped: {skip}"
+    for result in results:
+        # Besides a marker, a plugin that quarantines flaky tests can rewrite an outcome.
+        if (result.failing or result.overflow) and result.outcome != "failed":
+            yield result.id, f"it ended as {result.outcome}, which hid that the gate fails it"
+
+
+def _breaches(
+    results: Sequence[BenchmarkResult],
+    missing: Mapping[str, Missing],
+    policy: Policy,
+    facts: RunFacts,
+) -> Iterator[str]:
+    yield from _idle_sweeps(results, facts)
+    # A paired revision cannot be asked to hold a project's first benchmark.
+    accounted = any(r.was_checked or r.allowed or r.compared_with.paired for r in results)
+    if not facts.finished:
+        yield "the run did not finish"
+    elif not (accounted or missing or (policy.updating and results)):
+        yield "this run gated no benchmark"
+
+
+def _idle_sweeps(results: Sequence[BenchmarkResult], facts: RunFacts) -> Iterator[str]:
+    """Some variants may rightly ignore a setting, as a barrier does `size`. All of them may not."""
+    in_part = {function_of(test_id) for test_id in (*facts.deselected, *facts.no_result)}
+    variants = defaultdict(list)
+    for result in results:
+        function = function_of(result.id)
+        if function not in in_part and not allowing_all(facts.allowances, result.id):
+            variants[function].append(set(result.unread_sweeps))
+    for function, unread in variants.items():
+        for name in sorted(set.intersection(*unread) if len(unread) > 1 else ()):
+            yield (
+                f"{function} sweeps {name} and never reads it, so its variants are all the same. "
+                f"Read recbench.settings.{name}, or drop the sweep"
+            )
+
+
+def _unused(
+    allowances: Sequence[Allowance], used: Sequence[Permission], ids: Sequence[str]
+) -> Iterator[str]:
+    for allowance in allowances:
+        if allowance.permission not in used:
+            matched = any(map(allowance.matches, ids))
+            what = "let nothing through" if matched else "matches no benchmark of this run"
+            yield f"the allowance of {allowance.permission} {what}"

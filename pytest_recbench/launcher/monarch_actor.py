@@ -12,7 +12,7 @@ from monarch.actor import Actor, current_rank, endpoint
 
 from pytest_recbench.errors import RecbenchError
 from pytest_recbench.protocol.environment import SECRET_VARIABLE, SUPERVISOR_VARIABLE
-from pytest_recbench.protocol.keeping import Order
+from pytest_recbench.protocol.hosts import Order
 
 _QUICK = 5.0
 _QUICK_DEATHS = 3

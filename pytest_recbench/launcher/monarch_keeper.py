@@ -20,7 +20,7 @@ from monarch.job import ProcessJob, job_loads
 
 from pytest_recbench.errors import RecbenchError
 from pytest_recbench.launcher.monarch_actor import WorkerSupervisor
-from pytest_recbench.protocol.keeping import MESH, RELEASE, Order
+from pytest_recbench.protocol.hosts import MESH, RELEASE, Order
 
 _CHECK_INTERVAL = 1.0
 _SUBMIT_TIMEOUT = 30.0

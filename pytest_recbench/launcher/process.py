@@ -1,21 +1,26 @@
-"""One rank process, as its launcher sees it."""
+"""One rank process, as its launcher sees it.
+
+Importing libraries in the launcher, so that ranks are forked with them.
+"""
 
 import codecs
 import contextlib
 import ctypes
 import faulthandler
+import gc
+import importlib
 import os
 import signal
 import socket
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NoReturn
 
 import psutil
 
-from pytest_recbench._compat.interpreter import run_exit_handlers
+from pytest_recbench._compat.interpreter import disown_finalizers, run_exit_handlers
 from pytest_recbench.protocol.launching import ProcessStatus
 from pytest_recbench.protocol.output import BoundedText
 from pytest_recbench.redaction import redact
@@ -27,6 +32,9 @@ STACK_SIGNAL = signal.SIGRTMIN + 5
 _HANG_UP_SIGNAL = signal.SIGRTMIN + 6
 EXIT_GRACE = 10.0
 """The seconds that a thread gets to finish, and a process between SIGTERM and SIGKILL."""
+_NEVER = 10**9
+preload_errors: dict[str, str] = {}
+"""Ranks read this: importing a half-loaded extension a second time can crash, or mislead."""
 
 
 def _prctl(option: int, value: int) -> None:
@@ -173,3 +181,43 @@ def describe_exit(code: int | None) -> str:
     name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
     hint = " (often the kernel, when memory runs out)" if code == -signal.SIGKILL else ""
     return f"was killed by {name}{hint}"
+
+
+@contextlib.contextmanager
+def _collecting_young_objects() -> Iterator[None]:
+    """This costs next to nothing, and keeps the collector's list in the order of memory.
+
+    After imports with no collection at all, the first full one scrambles that order, and every
+    later one takes half as long again as it does in a real job.
+    """
+    thresholds = gc.get_threshold()
+    gc.set_threshold(thresholds[0], _NEVER)
+    gc.enable()
+    try:
+        yield
+    finally:
+        gc.disable()
+        gc.set_threshold(*thresholds)
+
+
+def import_libraries(modules: list[str]) -> None:
+    """A failure is kept for the first test that needs that library."""
+    for name in modules:
+        package = name.partition(".")[0]
+        if package not in preload_errors:
+            try:
+                importlib.import_module(name)
+            except Exception as error:
+                preload_errors[package] = f"{type(error).__name__}: {error}"
+
+
+def preload(modules: list[str]) -> None:
+    loaded = len(sys.modules)
+    with _collecting_young_objects():
+        import_libraries(modules)
+    # Otherwise every rank would end by unregistering each of torch's operators.
+    disown_finalizers()
+    if len(sys.modules) > loaded:
+        # The collector spaces its full runs by how many objects the last one found alive.
+        gc.unfreeze()
+        gc.collect()

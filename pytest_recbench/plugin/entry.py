@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from pytest_recbench.plugin import fixtures, hookspecs, options
-from pytest_recbench.plugin.selection import is_distributed
+from pytest_recbench.plugin.fixtures import is_distributed
 
 # The controller is a plugin that builds on this one. It is loaded by name, and never on a rank.
 _ACTIVATOR = "pytest_recbench.controller.activation:Activator"

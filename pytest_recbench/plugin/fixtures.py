@@ -3,11 +3,20 @@
 Their values exist on ranks only. Each asks for a private fixture that is registered there, by
 `rank.hooks` or `workloads.fixtures`. The built-in ones depend on private names alone, so a
 user's own `batches` cannot leak into `train_step`.
+
+Which tests run on ranks.
 """
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 import pytest
+
+from pytest_recbench._compat import pytest_internals
+
+if TYPE_CHECKING:
+    pass
 
 ON_RANK = pytest.StashKey[bool]()
 """Present in the config of a rank's pytest."""
@@ -82,3 +91,27 @@ def collective(request: pytest.FixtureRequest) -> Any:
 def replay(request: pytest.FixtureRequest) -> Any:
     """A step that repeats the communication in the file or folder that `trace` names."""
     return _from_rank(request)
+
+
+def our_fixtures(item: pytest.Item) -> set[str]:
+    """Those that the test really gets: a user's fixture of the same name is not ours."""
+    definitions = pytest_internals.fixture_definitions(item)
+    used = set()
+    for name in PUBLIC_FIXTURES.intersection(definitions):
+        for definition in reversed(definitions[name]):
+            if getattr(definition.func, "__module__", None) == __name__:
+                used.add(name)
+            if name not in definition.argnames:  # an override may build on the one it hides
+                break
+    return used
+
+
+def is_distributed(item: pytest.Item) -> bool:
+    return item.get_closest_marker("recbench") is not None or bool(our_fixtures(item))
+
+
+MODEL_FIXTURES = frozenset({"shard", "sharded_model", "batches", "train_step", "infer_step"})
+COMMUNICATION_FIXTURES = frozenset({"collective", "replay"})
+PUBLIC_FIXTURES = (
+    MODEL_FIXTURES | COMMUNICATION_FIXTURES | {"recbench", "process_group", "shared_tmp_path"}
+)

@@ -3,7 +3,7 @@
 import socket
 from collections.abc import Mapping
 
-from pytest_recbench.records.device_types import DEVICE_TYPES, DeviceKind
+from pytest_recbench.records.platform import DEVICE_TYPES, DeviceKind
 
 SECRET_VARIABLE = "RECBENCH_SECRET"
 SUPERVISOR_VARIABLE = "RECBENCH_SUPERVISOR"

@@ -3,7 +3,7 @@
 from pydantic import BaseModel, Field, JsonValue
 
 from pytest_recbench.protocol.messages import Message
-from pytest_recbench.records.device_types import DeviceKind
+from pytest_recbench.records.platform import DeviceKind
 
 
 class Redirect(BaseModel):

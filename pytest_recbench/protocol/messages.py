@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field, JsonValue
 
 from pytest_recbench.records.baselines import Reading
-from pytest_recbench.records.device_types import DeviceKind
+from pytest_recbench.records.platform import DeviceKind
 
 MESSAGE_TYPES: dict[bytes, type["Message"]] = {}
 

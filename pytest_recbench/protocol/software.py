@@ -8,7 +8,7 @@ from importlib import metadata
 from pathlib import Path
 
 from pytest_recbench import stack
-from pytest_recbench.protocol.host_messages import Software
+from pytest_recbench.protocol.hosts import Software
 from pytest_recbench.protocol.paths import MISSING, PACKAGE_FOLDER, digest
 
 _MOST_LISTED = 10

@@ -13,12 +13,12 @@ import torch
 
 from pytest_recbench.errors import RecbenchError
 from pytest_recbench.rank import imports
-from pytest_recbench.rank.instruments.steps import Step, StepWithSetup
+from pytest_recbench.rank.instruments.base import Step, StepWithSetup
 from pytest_recbench.rank.loops import programs
-from pytest_recbench.rank.loops.named import StepOn
+from pytest_recbench.rank.loops.boundaries import StepOn
+from pytest_recbench.rank.loops.handover import stopping_on_sigterm
+from pytest_recbench.rank.loops.programs import Script
 from pytest_recbench.rank.loops.running import iterate_batches, run_loop
-from pytest_recbench.rank.loops.scripts import Script
-from pytest_recbench.rank.loops.stopping import stopping_on_sigterm
 from pytest_recbench.rank.phase_clock import Phase, PhaseClock
 from pytest_recbench.rank.serving import NEVER_RUNS, Description, Server
 from pytest_recbench.rank.state import BuiltInStep, TestState

@@ -11,8 +11,8 @@ import torch
 from pytest_recbench._compat.distributed import wait_for_nccl_watchdogs
 from pytest_recbench._compat.torch_runtime import free_cublas_workspaces, occupy_cuda_stream
 from pytest_recbench.errors import RecbenchError
-from pytest_recbench.records.device_types import DEVICE_TYPES, DeviceKind, DeviceType
 from pytest_recbench.records.metrics import KERNEL_LAUNCHES
+from pytest_recbench.records.platform import DEVICE_TYPES, DeviceKind, DeviceType
 from pytest_recbench.stack import explain_import_failure
 
 _BACK_TO_BACK_STEPS = 32

@@ -17,7 +17,7 @@ import pytest
 from pytest_recbench import redaction, stack
 from pytest_recbench._compat import pytest_internals
 from pytest_recbench.errors import RecbenchError
-from pytest_recbench.launcher import preloading
+from pytest_recbench.launcher import process
 from pytest_recbench.plugin import entry
 from pytest_recbench.plugin.fixtures import ON_RANK
 from pytest_recbench.plugin.markers import configs_read, explicit_settings, own_criteria
@@ -27,14 +27,12 @@ from pytest_recbench.protocol.launching import Job
 from pytest_recbench.protocol.measuring import Abandon
 from pytest_recbench.protocol.output import bounded
 from pytest_recbench.protocol.paths import redirected
-from pytest_recbench.rank import debugger, host, imports, pytest_options, survey
-from pytest_recbench.rank.opened_files import OpenedFiles
-from pytest_recbench.rank.phases import PhaseRecorder
-from pytest_recbench.rank.sharing import Sharing
-from pytest_recbench.rank.tracebacks import Scrubber, take_out_values
+from pytest_recbench.rank import host, imports, pytest_options, survey
+from pytest_recbench.rank.host import Sharing
+from pytest_recbench.rank.imports import OpenedFiles
+from pytest_recbench.rank.reporting import PhaseRecorder, Scrubber, take_out_values
 from pytest_recbench.sandbox.base import Sandbox
-from pytest_recbench.settings.usage import SettingsUsage
-from pytest_recbench.settings.vocabulary import complete
+from pytest_recbench.settings.vocabulary import SettingsUsage, complete
 
 if TYPE_CHECKING:
     from pytest_recbench.rank.setup_cost import SetupCost
@@ -47,12 +45,12 @@ _WORKLOADS = "pytest_recbench.workloads.fixtures"
 
 
 def import_or_diagnose(name: str) -> None:
-    failure: object = preloading.preload_errors.get(name)
+    failure: object = process.preload_errors.get(name)
     if failure is None:
         try:
             importlib.import_module(name)
         except Exception as error:
-            failure = preloading.preload_errors[name] = f"{type(error).__name__}: {error}"
+            failure = process.preload_errors[name] = f"{type(error).__name__}: {error}"
     if failure is not None:
         raise RecbenchError(stack.explain_import_failure(failure))
 
@@ -68,9 +66,8 @@ class RankPlugin:
     def __init__(
         self, job: Job, channel: Channel, world: "World", sharing: Sharing, sandbox: Sandbox
     ) -> None:
-        from pytest_recbench.rank.import_memory import ImportMemory
-        from pytest_recbench.rank.leaked_state import LeakedState
-        from pytest_recbench.rank.leftovers import Leftovers
+        from pytest_recbench.rank.reuse import LeakedState, Leftovers
+        from pytest_recbench.rank.setup_cost import ImportMemory
 
         self.world = world
         self.collected = False
@@ -102,8 +99,11 @@ class RankPlugin:
         self._opened = OpenedFiles(job)
         if job.watches_files:
             self._opened.watch()
-        debugger.RankPdb.exchange = self.exchange
-        debugger.RankPdb.rank, debugger.RankPdb.no_terminal = world.rank, job.no_terminal
+        pytest_options.RankPdb.exchange = self.exchange
+        pytest_options.RankPdb.rank, pytest_options.RankPdb.no_terminal = (
+            world.rank,
+            job.no_terminal,
+        )
 
     # The values behind `plugin.fixtures`, and what the built-in workloads build on.
 
@@ -356,7 +356,7 @@ class RankPlugin:
             # The test may have tripped over the missing result. A real fault will come again.
             phase = messages.PhaseDone(outcome="passed")
         if self._debug_failures and phase.outcome == "failed" and error and error.__traceback__:
-            debugger.post_mortem(error.__traceback__, phase.text or phase.summary)
+            pytest_options.post_mortem(error.__traceback__, phase.text or phase.summary)
         del error  # its frames hold the test's model
         if report.when == "teardown":
             self._last_phase = phase  # sent once the test's warnings are in

@@ -1,17 +1,120 @@
-"""Making a rank import the project from another revision, and listing what it did import."""
+"""Making a rank import the project from another revision, and listing what it did import.
 
+`pip install .`, or a wheel of the project, leaves a copy that both sides of a pair import.
+
+The project's files that a rank's test has read, besides the modules that it imported.
+"""
+
+import contextlib
+import json
 import os
 import sys
-from collections.abc import Iterable, Sequence
+import traceback
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
+from importlib import metadata
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
+from typing import Any
+from urllib.parse import unquote, urlparse
 
-from pytest_recbench.protocol.launching import Redirect
+from pytest_recbench.launcher.process import has_children
+from pytest_recbench.protocol.launching import Job, Redirect
 from pytest_recbench.protocol.messages import Imports
-from pytest_recbench.protocol.paths import digest, in_project, is_library, module_files, redirected
-from pytest_recbench.rank.installed_copies import installed_copies
+from pytest_recbench.protocol.paths import (
+    PACKAGE_FOLDER,
+    digest,
+    in_project,
+    is_library,
+    module_files,
+    redirected,
+)
+
+_INSTALLED = "/site-packages/"
+_MOST_FILES = 2000
+_NEW_PROCESS = frozenset({"os.fork", "os.posix_spawn", "os.system", "subprocess.Popen"})
+
+
+def installed_copies(project: Path, revision: Path) -> list[str]:
+    """The project's packages that were imported from site-packages.
+
+    `revision` is the other side's tree. It holds the tracked files alone, so is quick to search.
+    """
+    imported = _imported_packages()
+    from_folder = set(_installed_from(project))
+    return [
+        f"{'.'.join(package.with_suffix('').parts)} came from an installed copy; "
+        "install the project with `pip install -e`"
+        for package, files in sorted(imported.items())
+        if package.name != PACKAGE_FOLDER.name
+        and (not from_folder.isdisjoint(files) or _is_in(revision, project, package, files))
+    ]
+
+
+def _imported_packages() -> dict[Path, dict[Path, Path]]:
+    """For each package, its imported files: their paths within site-packages, and on disk."""
+    packages: dict[Path, dict[Path, Path]] = defaultdict(dict)
+    for name in module_files(sys.modules.values()):
+        if _INSTALLED in name and name.endswith(".py"):
+            home, _, within = name.rpartition(_INSTALLED)
+            file = Path(within)
+            packages[_package_of(Path(home + _INSTALLED), file.parent) or file][file] = Path(name)
+    return packages
+
+
+@cache
+def _package_of(home: Path, folder: Path) -> Path | None:
+    """The outermost regular package, since several projects may share a namespace package."""
+    folders = [one for one in (*reversed(folder.parents), folder) if one.parts]
+    regular = (one for one in folders if (home / one / "__init__.py").exists())
+    return next(regular, folder if folders else None)
+
+
+def _installed_from(project: Path) -> Iterator[Path]:
+    for distribution in metadata.distributions():
+        origin = json.loads(distribution.read_text("direct_url.json") or "{}")
+        source = Path(unquote(urlparse(origin.get("url", "")).path))
+        copied = "dir_info" in origin and not origin["dir_info"].get("editable")
+        if copied and source.resolve().is_relative_to(project):
+            yield from map(Path, distribution.files or [])
+
+
+def _is_in(revision: Path, project: Path, package: Path, files: dict[Path, Path]) -> bool:
+    """Whether the package's source is in the project, under whichever folder."""
+    for place in _places(revision).get(package.name, []):
+        if place.parts[-len(package.parts) :] != package.parts:
+            continue
+        root = place.parents[len(package.parts) - 1]
+        if root.parts and (revision / root / "__init__.py").exists():
+            continue  # It is a part of another package, and only shares the name.
+        twins = {
+            copy: [tree / root / f for tree in (revision, project)] for f, copy in files.items()
+        }
+        if package.suffix == ".py":
+            # One file's name proves too little, so its text must be the same too.
+            ((copy, sources),) = twins.items()
+            if any(one.is_file() and one.read_bytes() == copy.read_bytes() for one in sources):
+                return True
+        # A build may add a file or two, such as one that holds the version.
+        elif 2 * sum(any(map(Path.exists, sources)) for sources in twins.values()) >= len(twins):
+            return True
+    return False
+
+
+@cache
+def _places(tree: Path) -> dict[str, list[Path]]:
+    """Where each name of a file or a folder occurs. Ignored folders are links, and not entered."""
+    places = defaultdict(list)
+    for folder, _, files in os.walk(tree):
+        here = Path(folder).relative_to(tree)
+        if here.parts:
+            places[here.name].append(here)
+        for name in files:
+            places[name].append(here / name)
+    return places
 
 
 class _Finder(MetaPathFinder):
@@ -81,3 +184,86 @@ def list_imports(project: Path, redirect: Redirect | None, also: Iterable[str] =
     if redirect:
         misplaced += installed_copies(project, tree)
     return Imports(files=files, misplaced=misplaced)
+
+
+class OpenedFiles:
+    """Sees what Python opens, through an audit hook, and not what C++ or a child process does."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._project = Path(job.project)
+        self._tree = Path(job.redirect.target) if job.redirect else self._project
+        self._paths: set[str] = set()
+        self._has_started_a_process = False
+        self.tests_have_begun = False
+        """Before that, pytest's plugins start processes, as to ask git for the commit."""
+
+    def watch(self) -> None:
+        sys.addaudithook(self._audit)
+
+    def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if event in _NEW_PROCESS and (self.tests_have_begun or self._is_in_project_code()):
+            self._has_started_a_process = True
+        if event != "open" or isinstance(arguments[0], int) or len(self._paths) >= _MOST_FILES:
+            return
+        path = os.fsdecode(arguments[0])
+        is_read = arguments[2] & os.O_ACCMODE != os.O_WRONLY
+        if is_read and not (is_library(path) or path.startswith("/proc/")):
+            with contextlib.suppress(FileNotFoundError):  # The working folder may be gone.
+                self._paths.add(os.path.normpath(Path(path).absolute()))
+
+    def _is_in_project_code(self) -> bool:
+        files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(None))
+        paths = (Path(file).resolve() for file in files if file.startswith("/"))
+        return any(in_project(path, self._tree) for path in paths)
+
+    def add_to(self, imports: Imports, test_file: Path) -> None:
+        """Make a list of the rank's imports one of all that this file's test has read."""
+        paths = {_source_of(Path(name)) for name in list(self._paths)}
+        # The reference's ignored files are links into the working tree, so they are not resolved.
+        paths = {path if path.is_relative_to(self._tree) else path.resolve() for path in paths}
+        opened = _within(paths, self._tree)
+        if self._tree != self._project:
+            imports.shared = [n for n in _within(paths, self._project) if not n.endswith(".py")]
+        others = self._other_tests({*imports.files, *opened}, test_file)
+        imports.files = {name: one for name, one in imports.files.items() if name not in others}
+        imports.opened = [name for name in opened if name not in others]
+        homes = (
+            name.partition("/site-packages/")[2] for name in module_files(sys.modules.values())
+        )
+        imports.installed = sorted(
+            {home.partition("/")[0].removesuffix(".py") for home in homes if home}
+        )
+        imports.incomplete = (
+            self._job.sandbox.script
+            or self._has_started_a_process
+            or len(self._paths) >= _MOST_FILES
+            or has_children()
+        )
+
+    def _other_tests(self, read: set[str], test_file: Path) -> set[str]:
+        """Return the test files that the rank has only collected. One that is named may be used."""
+        others = set(
+            _within({Path(path).resolve() for path in self._job.files.values()}, self._tree)
+        )
+        others -= set(_within({test_file.resolve()}, self._tree))
+        sources = [name for name in read - others if name.endswith(".py")]
+        for name in sources:
+            path = self._tree / name
+            text = path.read_bytes() if path.is_file() else b""
+            named = {other for other in others if os.fsencode(Path(other).stem) in text}
+            others -= named
+            sources += named
+        return others
+
+
+def _within(paths: set[Path], tree: Path) -> list[str]:
+    inside = (path for path in paths if in_project(path, tree) and path.is_file())
+    return sorted(str(path.relative_to(tree)) for path in inside)
+
+
+def _source_of(path: Path) -> Path:
+    """Python opens only the compiled form of a file that is loaded by its path."""
+    if path.parent.name != "__pycache__":
+        return path
+    return path.parents[1] / f"{path.name.partition('.')[0]}.py"

@@ -7,7 +7,7 @@ from typing import Any
 
 from pytest_recbench._compat.torchrec_internals import accumulated_steps
 from pytest_recbench.errors import RecbenchError
-from pytest_recbench.records.plans import Plan, TableSharding
+from pytest_recbench.records.baselines import Plan, TableSharding
 
 _MODELS = "torchrec.distributed.model_parallel"
 _PIPELINES = "torchrec.distributed.train_pipeline"

@@ -14,7 +14,7 @@ import pytest
 
 from pytest_recbench._compat.interpreter import join_threads
 from pytest_recbench.errors import RecbenchError
-from pytest_recbench.launcher import preloading
+from pytest_recbench.launcher import process
 from pytest_recbench.launcher.process import EXIT_GRACE
 from pytest_recbench.protocol import messages
 from pytest_recbench.protocol.channel import Channel, ChannelError
@@ -24,9 +24,8 @@ from pytest_recbench.protocol.output import bounded
 from pytest_recbench.protocol.paths import coverage_file
 from pytest_recbench.rank import imports, pytest_options
 from pytest_recbench.rank.hooks import RankPlugin, import_or_diagnose
-from pytest_recbench.rank.sharing import Sharing
-from pytest_recbench.sandbox.base import Sandbox
-from pytest_recbench.sandbox.bytecode import list_libraries
+from pytest_recbench.rank.host import Sharing
+from pytest_recbench.sandbox.base import Sandbox, list_libraries
 
 if TYPE_CHECKING:
     from pytest_recbench.rank.world import World
@@ -43,7 +42,7 @@ def main(spawn: Spawn, channel: Channel, group_folder: Path, sandbox: Sandbox) -
         sharing = Sharing(spawn, group_folder)
         world = _join_world(spawn, group_folder, listener)
         # Now that the rank has its device, and before a test's time or warning filters apply.
-        preloading.import_libraries(job.libraries)
+        process.import_libraries(job.libraries)
     except Exception as error:
         text = str(error) if isinstance(error, RecbenchError) else traceback.format_exc()
         channel.send(messages.StartFailed(text=bounded(text)))

@@ -5,8 +5,8 @@ from typing import Any
 
 import pytest
 
+from pytest_recbench.plugin.fixtures import our_fixtures
 from pytest_recbench.plugin.markers import explicit_settings
-from pytest_recbench.plugin.selection import our_fixtures
 from pytest_recbench.protocol.messages import Needs
 from pytest_recbench.settings.vocabulary import Settings
 

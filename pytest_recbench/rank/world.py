@@ -1,10 +1,13 @@
-"""This rank's device and process groups, which outlast its tests."""
+"""This rank's device and process groups, which outlast its tests.
+
+Refusing what cannot fit, before the kernel kills a rank for it.
+"""
 
 import gc
 import os
 import random
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from pathlib import Path
@@ -15,12 +18,15 @@ import torch
 import torch.distributed as dist
 
 from pytest_recbench._compat.distributed import FileStore, Store, TCPStore
+from pytest_recbench.errors import RecbenchError
+from pytest_recbench.memory import total_memory
 from pytest_recbench.protocol.launching import Spawn
 from pytest_recbench.protocol.messages import Message
 from pytest_recbench.rank import host
 from pytest_recbench.rank.devices import open_device
 from pytest_recbench.rank.phase_clock import PhaseClock
 from pytest_recbench.records.platform import Platform
+from pytest_recbench.units import quantity
 
 # The controller bounds every wait, by the test's own timeout. torch must not give up before it.
 TORCH_TIMEOUT = timedelta(days=1)
@@ -155,3 +161,28 @@ class World:
     def code_since_idle(self) -> int:
         """Libraries' code is read in as it is first used, and stays for every later test."""
         return max(0, host.code_memory() - self._idle_code) if self.device.uses_host_memory else 0
+
+
+def check_fits(needs: Mapping[str, float], world: World, fix: str, spillable: float = 0.0) -> None:
+    """Raise if `needs`, in bytes by purpose, exceed this rank's memory.
+
+    `spillable` is further bytes that may live in the host's memory in place of the device's. `fix`
+    is the advice that ends the message.
+    """
+    if not world.refuses_oversized_work:
+        return
+    in_host = total_memory() / int(os.environ["LOCAL_WORLD_SIZE"])
+    in_device = world.device.total_memory()
+    if in_device is not None and sum(needs.values()) <= in_device:
+        room, where = in_device + in_host, "its GPU and its share of the host's memory"
+    elif in_device is not None:
+        room, where, spillable = in_device, "its GPU", 0.0
+    else:
+        room, where = in_host, "its share of the host's memory"
+    needs = {**needs, "tables outside the GPU": spillable}
+    if (needed := sum(needs.values())) > room:
+        parts = ", ".join(f"{what} {quantity(size, 'B')}" for what, size in needs.items() if size)
+        raise RecbenchError(
+            f"the workload cannot fit: each rank needs at least {quantity(needed, 'B')} "
+            f"({parts}), and has {quantity(room, 'B')} in {where}. {fix}."
+        )

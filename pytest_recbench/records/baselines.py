@@ -1,4 +1,7 @@
-"""A benchmark's readings, the conditions that they were taken under, and a file of baselines."""
+"""A benchmark's readings, the conditions that they were taken under, and a file of baselines.
+
+A sharding plan: how each embedding table is divided, and where its parts are.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -23,16 +26,38 @@ from pytest_recbench.records.metrics import (
     phase_metric,
     recorded_metric,
 )
-from pytest_recbench.records.plans import Plan
 from pytest_recbench.records.platform import Platform
 from pytest_recbench.records.profiles import Profile
+from pytest_recbench.units import name_ranks
 
 BASELINE_FORMAT = 3
 METHOD = 1
 """Raised when a change to the measuring makes new figures incomparable with stored ones."""
-
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+
+class TableSharding(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    sharding: str
+    kernel: str
+    ranks: tuple[int, ...]
+    """Those that hold a part, each once and in order. Empty if the plan names none."""
+    shards: int
+    """More than there are ranks if some rank holds several."""
+
+    def __str__(self) -> str:
+        words = [self.sharding, self.kernel]
+        if self.shards > len(self.ranks):
+            words.append(f"{self.shards} shards")
+        if self.ranks:
+            words.append(name_ranks(self.ranks))
+        return ", ".join(words)
+
+
+Plan = dict[str, TableSharding]
+"""By the table's path within the model."""
 
 
 class Stored(BaseModel):

@@ -7,11 +7,10 @@ from statistics import median
 from typing import Any
 
 from pytest_recbench.ids import case_of
-from pytest_recbench.records.account import GONE
 from pytest_recbench.records.baselines import BASELINE_FORMAT, Stalls
 from pytest_recbench.records.counts import CONFIG_SUFFIXES
 from pytest_recbench.records.metrics import METRICS
-from pytest_recbench.records.results import BASELINES, REPORT_FORMAT
+from pytest_recbench.records.results import BASELINES, GONE, REPORT_FORMAT
 from pytest_recbench.redaction import MASK, learn_arguments
 
 _ACTIVITY_FIELDS = (

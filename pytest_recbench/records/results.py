@@ -1,22 +1,26 @@
-"""Results, and the report that holds them. They are frozen: `gate.results` alone makes them."""
+"""Results, and the report that holds them. They are frozen: `gate.results` alone makes them.
+
+What a run's account says beyond its results: what was allowed, and what went missing.
+
+How the variants of a test with `versus=` compare with each other.
+
+What a simulated result says beyond its metrics.
+"""
 
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Literal
+from typing import Literal, NamedTuple
 
-from pydantic import ConfigDict
+from pydantic import BaseModel, ConfigDict
 
-from pytest_recbench.records.account import Missing, Permission
 from pytest_recbench.records.baselines import Conditions, Entry, Reading, Stored
-from pytest_recbench.records.device_types import DeviceKind
 from pytest_recbench.records.measurement import Measurement, OverlapDetail, TimingDetail, Transfer
-from pytest_recbench.records.platform import Platform
+from pytest_recbench.records.platform import DeviceKind, Platform
 from pytest_recbench.records.profiles import Profile
-from pytest_recbench.records.rankings import Ranking
-from pytest_recbench.records.simulations import Simulation
 
+GONE = "its test is gone"
+RankedBy = Literal["throughput", "bus_bandwidth", "step_time"]
 REPORT_FORMAT = 2
-
 Verdict = Literal["regressed", "incomparable", "inconclusive", "new", "improved", "unchanged"]
 """From worst to best."""
 TestOutcome = Literal["passed", "failed", "skipped", "xfailed"]
@@ -26,6 +30,104 @@ Gap = Literal["new", "missing", "excused"]
 It has no reference; it has one, and was not compared with it; or it cannot fail for a stated
 reason, such as an upgraded library.
 """
+
+
+class Permission(Stored):
+    """An allowance, as reports show it."""
+
+    text: str
+    source: str
+    """Such as `--recbench-allow`, `commit 1a2b3c4d5e6f`, or the path of an updated baseline."""
+
+    def __str__(self) -> str:
+        return f"{self.source} ({self.text})"
+
+
+class Missing(Stored):
+    """A benchmark that the baselines or the paired revision have, and that was not checked."""
+
+    reason: str
+    allowed_by: Permission | None = None
+    fails: bool = False
+    """Whether it fails the run."""
+
+
+class Standing(Stored):
+    """One variant within a ranking."""
+
+    id: str
+    place: int
+    """Variants that cannot be told apart share one, as in 1, 1, 3."""
+    tied: bool
+    """Whether it shares the first place with another."""
+    change: float
+    """How much more time it takes than the best does, for the same work."""
+    interval: tuple[float, float]
+    step_time: float
+    value: float
+    """Of the metric that the ranking is by."""
+    efficiency: float | None = None
+    """Over `world_size`: what a rank gets done, relative to a rank of the smallest world."""
+
+
+class Ranking(Stored):
+    """The variants of one test that differ in `setting`, best first."""
+
+    setting: str
+    metric: RankedBy
+    ranking: list[Standing]
+    left_out: dict[str, str] = {}
+    """The variants that have no place, and why."""
+    previous_best: str | None = None
+    """The variant that was clearly better than today's best, in what the run is compared with."""
+    launches: int = 0
+    """Of each variant. Predictions have none."""
+    notes: list[str] = []
+
+
+class Stretch(NamedTuple):
+    """All of one kind of work on the critical path, per step."""
+
+    phase: str
+    name: str
+    communicates: bool
+    seconds: float
+
+    def __str__(self) -> str:
+        return (
+            self.name if self.phase in ("", "other", self.name) else f"{self.name} in {self.phase}"
+        )
+
+
+class DeviceForecast(BaseModel):
+    """Of the ranks that one captured rank stands for."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    ranks: str
+    rank: int
+    """The fullest of them, whose memory this is."""
+    busy: float
+    """Seconds of compute per step."""
+    at_peak: dict[str, int]
+    memory: list[tuple[float, int]]
+
+
+class Simulation(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    calibrated: bool
+    room: int
+    """A device's memory, without what is reserved."""
+    memory_range: tuple[int, int] | None = None
+    """What the fullest device needs: its live tensors, and the most that it may come to."""
+    critical_path: list[Stretch]
+    """The longest first."""
+    exposed_communication: float
+    imbalance: float
+    """How much longer the busiest rank computes than the average one."""
+    devices: list[DeviceForecast]
+    overflow: str | None = None
 
 
 @dataclass(frozen=True)

@@ -1,30 +1,44 @@
-"""One page that needs nothing else: its styles, script and charts are all inline."""
+"""One page that needs nothing else: its styles, script and charts are all inline.
+
+A profile as tables.
+"""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 
 import jinja2
 
-from pytest_recbench.gate.series import History, SeriesKey
+from pytest_recbench.diagnosis.traces import OTHER, PHASES
+from pytest_recbench.history.runs import History, SeriesKey
 from pytest_recbench.records.profiles import Profile
 from pytest_recbench.records.results import BenchmarkResult, Report
-from pytest_recbench.report import (
-    account,
-    breakdown,
-    charts,
-    columns,
-    culprits,
-    failure,
-    figures,
-    rankings,
-    remarks,
-    table,
-    wording,
-)
+from pytest_recbench.report import charts, failure, rankings, remarks, table, wording
 from pytest_recbench.report.remarks import worst_first
+from pytest_recbench.report.table import align
 from pytest_recbench.units import percent, plural, quantity
 from pytest_recbench.version import __version__
+
+
+def phase_names(profile: Profile) -> list[str]:
+    """In the order of a step, with the user's own after TorchRec's."""
+    present = dict.fromkeys(name for rank in profile.ranks for name in rank.phases)
+    own = [name for name in present if name not in (*PHASES, OTHER)]
+    return [name for name in (*PHASES, *own, OTHER) if name in present]
+
+
+def render(profile: Profile, numbers: Sequence[int]) -> Iterator[str]:
+    yield f"per step, over {plural(profile.steps, 'step')}"
+    phases = phase_names(profile)
+    for times in (
+        [{"step": sum(rank.spent.values()), **rank.spent} for rank in profile.ranks],
+        [{name: rank.phases.get(name, 0.0) for name in phases} for rank in profile.ranks],
+    ):
+        rows = [
+            {"rank": str(number), **{name: quantity(time, "s") for name, time in row.items()}}
+            for number, row in zip(numbers, times, strict=True)
+        ]
+        yield from ["", *align(rows)]
 
 
 @cache
@@ -38,13 +52,13 @@ def _templates() -> jinja2.Environment:
     )
     environment.filters |= {"quantity": quantity, "percent": percent, "plural": plural}
     modules = {
-        "account": account,
-        "culprits": culprits,
+        "account": remarks,
+        "culprits": failure,
         "failure": failure,
-        "breakdown": breakdown,
+        "phase_names": phase_names,
         "charts": charts,
-        "figures": figures,
-        "columns": columns,
+        "figures": charts,
+        "columns": table,
         "rankings": rankings,
         "remarks": remarks,
     }
@@ -55,7 +69,7 @@ def _templates() -> jinja2.Environment:
 def report_page(report: Report, history: History) -> str:
     def past(result: BenchmarkResult) -> object:
         key = SeriesKey.of(result, "step_time")
-        return figures.past(key, history.get(key, []))
+        return charts.past(key, history.get(key, []))
 
     results = worst_first(report.benchmarks)
     page = _templates().get_template("report.html")

@@ -4,17 +4,19 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from pytest_recbench.records.results import BenchmarkResult, Report
-from pytest_recbench.report import culprits, rankings, table
-from pytest_recbench.report.account import account_lines, headline, run_problems
-from pytest_recbench.report.columns import cells
+from pytest_recbench.report import failure, rankings, table
 from pytest_recbench.report.failure import way_out
 from pytest_recbench.report.remarks import (
+    account_lines,
+    headline,
     how_timed,
     needs_attention,
     own_figures,
     remarks,
+    run_problems,
     worst_first,
 )
+from pytest_recbench.report.table import cells
 from pytest_recbench.report.wording import printable
 from pytest_recbench.units import plural
 
@@ -88,7 +90,7 @@ def _ranking(shown: rankings.RankingTable) -> str:
 def _explanation(result: BenchmarkResult, name: str) -> str:
     text = "\n".join([*remarks(result), *result.diagnosis])[:4000]
     advice = way_out(result) if result.outcome == "failed" else []
-    hunks = [line.removeprefix("    ") for line in culprits.described(result, _HUNK_LINES)]
+    hunks = [line.removeprefix("    ") for line in failure.described(result, _HUNK_LINES)]
     return f"{_code(name)}\n{_block(hunks, 'diff') if hunks else ''}{_block([text, *advice])}"
 
 

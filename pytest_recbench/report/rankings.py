@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from itertools import takewhile
 
 from pytest_recbench.records.metrics import METRICS
-from pytest_recbench.records.rankings import Ranking, Standing
-from pytest_recbench.records.results import BenchmarkResult, Report
+from pytest_recbench.records.results import BenchmarkResult, Ranking, Report, Standing
 from pytest_recbench.report.table import align, short_names
 from pytest_recbench.report.wording import printable
 from pytest_recbench.units import percent, plural, quantity

@@ -1,12 +1,20 @@
-"""What needs saying about a result or a run, beyond its figures. Every form of report says it."""
+"""What needs saying about a result or a run, beyond its figures. Every form of report says it.
 
+The allowances that would let a failure through, as the user is to type them.
+
+The account of a run in words. Every form of report gives these same lines.
+"""
+
+import math
+import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import get_args
 
-from pytest_recbench.records.baselines import metrics_of
-from pytest_recbench.records.metrics import PHASE, Metric
-from pytest_recbench.records.results import BenchmarkResult, MetricResult, Verdict
+from pytest_recbench.gate.allowances import OPTION, TRAILER, as_word, exact_pattern, worsening
+from pytest_recbench.records.baselines import metric_of, metrics_of
+from pytest_recbench.records.metrics import METRICS, PHASE, Metric
+from pytest_recbench.records.results import BenchmarkResult, MetricResult, Report, Verdict
 from pytest_recbench.report.wording import (
     broken_limit,
     grouped_gaps,
@@ -16,6 +24,7 @@ from pytest_recbench.units import percent, plural, quantity
 
 _USUAL_CYCLE = 8
 """Slow steps this frequent are part of the typical time, and are no news."""
+_ROUND_TO = 5
 
 
 def worst_first(results: Sequence[BenchmarkResult]) -> list[BenchmarkResult]:
@@ -155,3 +164,87 @@ def _is_worth_a_line(definition: Metric, metric: MetricResult, *, simulated: boo
     ):
         return False
     return metric.gated or definition.exact or (simulated and definition.name == "step_time")
+
+
+def allowances_for(result: BenchmarkResult) -> list[str]:
+    """The narrowest that cover all for which the gate fails this test."""
+    pattern = exact_pattern(result.id)
+    if sum(name in result.unchecked for name in result.failing) > 1:
+        return [pattern]
+    bounds: dict[str, float] = {}
+    for name in result.failing:
+        leader = METRICS[name].tolerance_from if name in METRICS else None
+        if name in result.unchecked or name in result.broken_limits:
+            bounds[name] = math.inf
+        elif leader in result.failing and leader not in result.unchecked:
+            bounds[leader] = max(bounds.get(leader, 0), _bound(name, result.metrics[name]))
+        else:
+            bounds[name] = max(bounds.get(name, 0), _bound(name, result.metrics[name]))
+    return [
+        f"{pattern} {as_word(name)}" + (f" +{bound:.0f}%" if math.isfinite(bound) else "")
+        for name, bound in bounds.items()
+    ]
+
+
+def _bound(name: str, metric: MetricResult) -> float:
+    """In percent. It is the far end of the interval, so that the next run stays within it too."""
+    definition = metric_of(name, metric)
+    worst = max(map(definition.worsening, metric.interval or ()), default=math.inf)
+    worst = max(worst, worsening(name, metric))
+    if math.isinf(worst):
+        return worst
+    return _ROUND_TO * math.ceil(100 * (worst + definition.jitters * 0.01) / _ROUND_TO - 1e-9)
+
+
+def how_to_allow(allowances: Sequence[str], *, by_commit: bool) -> list[str]:
+    """Only a run that is paired with a revision reads commit messages."""
+    if by_commit:
+        lines = [f"    {TRAILER}: {text}" for text in allowances]
+        return ["If this is intended, put this in the message of a commit of the change:", *lines]
+    options = shlex.join(word for text in allowances for word in (OPTION, text))
+    return [f"To let it through once, add: {options.replace(f'{OPTION} ', f'{OPTION}=')}"]
+
+
+def headline(report: Report) -> str:
+    """The verdicts alone could all be green in a run that failed."""
+    parts = [tally(report.benchmarks) or "no benchmarks"]
+    if report.missing:
+        allowed = all(missing.allowed_by for missing in report.missing.values())
+        parts.append(f"{len(report.missing)} not checked{' (allowed)' * allowed}")
+    if report.errors or report.failed_otherwise:
+        parts.append("the run failed")
+    return "; ".join(parts)
+
+
+def run_problems(report: Report) -> Iterator[str]:
+    """So that a page of green verdicts cannot pass for a green run."""
+    if not report.finished:
+        yield "The run was interrupted, so benchmarks may be missing."
+    if failed := report.failed_otherwise:
+        more = " and more" if len(failed) > 5 else ""
+        names = ", ".join(failed[:5])
+        yield f"{plural(len(failed), 'test')} failed without a verdict: {names}{more}"
+    yield from report.errors
+
+
+def account_lines(report: Report) -> Iterator[str]:
+    """The benchmarks that have no verdict, and how to get past those that fail the run."""
+    for test_id, missing in report.missing.items():
+        allowed = f"; allowed by {missing.allowed_by}" if missing.allowed_by else ""
+        yield f"not checked: {test_id}: {_first_line(missing.reason)}{allowed}"
+    mentioned = {*report.missing, *report.failed_otherwise}
+    for test_id, reason in report.no_result.items():
+        if test_id not in mentioned:
+            yield f"skipped: {test_id}: {_first_line(reason)}"
+    yield from report.notes
+    if failing := [test_id for test_id, missing in report.missing.items() if missing.fails]:
+        by_commit = report.compared_with.kind == "revision"
+        yield from how_to_allow(list(map(exact_pattern, failing)), by_commit=by_commit)
+    if report.orphans:
+        yield "--recbench-prune, on these devices, removes the baselines whose test is gone."
+    if not report.compared_with.paired and set(failing) - set(report.orphans):
+        yield "To remove the baseline of a test that stays skipped, allow it and prune in one run."
+
+
+def _first_line(text: str) -> str:
+    return text.strip().partition("\n")[0]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from pytest_recbench.gate.stats.samples import CONFIDENCE
+from pytest_recbench.gate.stats.intervals import CONFIDENCE
 from pytest_recbench.records.results import BenchmarkResult, Gap, MetricResult
 from pytest_recbench.units import percent, quantity
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from pytest_recbench.errors import RecbenchError
 from pytest_recbench.protocol.launching import Job
-from pytest_recbench.sandbox import linux, refusals
+from pytest_recbench.sandbox import landlock, linux
 from pytest_recbench.sandbox.base import Sandbox
 from pytest_recbench.sandbox.landlock import LandlockSandbox
 from pytest_recbench.sandbox.rules import (
@@ -74,7 +74,7 @@ class OverlaySandbox(Sandbox):
 
     def advice(self, error: BaseException) -> str | None:
         confined = self.job.redirect or error is self._failure
-        return refusals.in_a_view(error) if confined else None
+        return landlock.in_a_view(error) if confined else None
 
     def let_go(self) -> None:
         self._view.let_go()

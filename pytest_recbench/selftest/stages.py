@@ -9,13 +9,19 @@ from functools import partial
 from pathlib import Path
 
 from pytest_recbench.child_pytest import run_pytest
-from pytest_recbench.controller.groups.allocation import Devices
+from pytest_recbench.controller.groups.hosts import Devices
 from pytest_recbench.errors import RecbenchError
 from pytest_recbench.records.files import read_file
 from pytest_recbench.records.results import Report
 from pytest_recbench.selftest import answers, known
-from pytest_recbench.selftest.answers import Answer, Judge, NoResultError, Results
-from pytest_recbench.selftest.resolution import Resolution, resolution_of
+from pytest_recbench.selftest.answers import (
+    Answer,
+    Judge,
+    NoResultError,
+    Resolution,
+    Results,
+    resolution_of,
+)
 from pytest_recbench.settings.communication import COLLECTIVES
 
 _FILE = "test_selftest.py"

@@ -1,4 +1,7 @@
-"""Config files: one more layer of settings, in our vocabulary or in TorchRec's layout."""
+"""Config files: one more layer of settings, in our vocabulary or in TorchRec's layout.
+
+A JSON Schema of config files, for editors.
+"""
 
 import difflib
 from collections.abc import Mapping
@@ -6,11 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from pydantic import TypeAdapter
+
 from pytest_recbench.errors import RecbenchError, unknown_name
-from pytest_recbench.settings import torchrec_layout
-from pytest_recbench.settings.documents import read_document
+from pytest_recbench.settings import communication, groups, torchrec_layout
+from pytest_recbench.settings.choices import BUILT_IN
+from pytest_recbench.settings.documents import is_misspelt, read_document
 from pytest_recbench.settings.layers import Layer, anchored, parse_layer
-from pytest_recbench.settings.sections import is_misspelt
 from pytest_recbench.settings.vocabulary import Settings
 
 _KEYS = [*Settings.model_fields, *torchrec_layout.SECTIONS]
@@ -68,3 +73,31 @@ def looks_like_config(document: Any) -> bool:
     """Other tools' files may be named bench_*.json too. A misspelt key still counts as ours."""
     keys = list(document)[: len(_KEYS)] if isinstance(document, Mapping) else []
     return any(difflib.get_close_matches(key, _KEYS, 1, cutoff=0.8) for key in keys)
+
+
+def config_schema() -> dict[str, Any]:
+    whole = TypeAdapter(Settings).json_schema()
+    definitions, settings = whole["$defs"], whole["properties"]
+    del settings["config"]
+    for name, full in definitions.items():
+        group = getattr(groups, name, None) or getattr(communication, name)
+        short = full["properties"][group.short_for] if group.short_for else {"type": "null"}
+        definitions[name] = {"anyOf": [short, full]}
+    settings["model"] = {"anyOf": [{"enum": list(BUILT_IN)}, {"type": "string"}]}
+    settings["compile"] = {"anyOf": [settings["compile"], {"type": "boolean"}]}
+    settings["metrics"] = {"anyOf": [settings["metrics"], settings["metrics"]["items"]]}
+    swept = {
+        name: {"anyOf": [one, {"type": "array", "items": one, "minItems": 1}]}
+        for name, one in settings.items()
+    }
+    swept |= {name: settings[name] for name in ("versus", "writes")}
+    swept["size"]["anyOf"].append(TypeAdapter(communication.SizeRange).json_schema())
+    sections = {name: {"type": ["object", "null"]} for name in torchrec_layout.SECTIONS}
+    return {
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        "title": "pytest-recbench config",
+        "type": "object",
+        "properties": {"$schema": {"type": "string"}, **swept, **sections},
+        "additionalProperties": False,
+        "$defs": definitions,
+    }

@@ -1,10 +1,13 @@
-"""Every setting, with its type and its default."""
+"""Every setting, with its type and its default.
+
+Which settings a test has read: only those join its benchmark's identity.
+"""
 
 import reprlib
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, cast
 
 from pydantic import (
     BaseModel,
@@ -18,9 +21,10 @@ from pydantic import (
 )
 
 from pytest_recbench.errors import RecbenchError, unknown_name
-from pytest_recbench.records.device_types import CPU, DEVICE_TYPES, DeviceKind
+from pytest_recbench.records.platform import CPU, DEVICE_TYPES, DeviceKind
 from pytest_recbench.redaction import ARGUMENT_SETTINGS
 from pytest_recbench.settings import choices, communication
+from pytest_recbench.settings.choices import model_name
 from pytest_recbench.settings.groups import (
     DenseOptimizer,
     Name,
@@ -30,14 +34,13 @@ from pytest_recbench.settings.groups import (
     Table,
     Zch,
 )
-from pytest_recbench.settings.limits import Limits
-from pytest_recbench.settings.registry import model_name
 from pytest_recbench.settings.values import (
     Arguments,
     Budget,
     CommandLine,
     Count,
     Gate,
+    Limits,
     Paths,
     Period,
     Positive,
@@ -198,3 +201,43 @@ def validate(name: str, value: Any, source: str, kind: TypeAdapter[Any] | None =
 @cache
 def adapter(name: str) -> TypeAdapter[Any]:
     return TypeAdapter(Settings.model_fields[name].rebuild_annotation())
+
+
+class SettingsUsage:
+    """One test's settings, and a record of which of them it has read.
+
+    Workloads and the test read through `view`. When the test calls `recbench(...)`, `used` gives
+    the settings read so far, and those become part of the benchmark's identity.
+    """
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        """Reading from this leaves no mark."""
+        self._read: set[str] = set()
+        self.digests: dict[str, str] = {}
+        self.view = cast(Settings, _View(settings, self._read))
+
+    def used(self) -> dict[str, Any]:
+        read = self._read - NOT_WORKLOAD
+        values = self.settings.model_dump(mode="json", include=read, exclude_none=True)
+        # A file is known by what was read from it, wherever it lies.
+        return {name: self.digests.get(name, value) for name, value in values.items()}
+
+
+class _View:
+    """Passes for `Settings`, and notes the name of each setting that is read."""
+
+    __slots__ = ("_read", "_settings")
+
+    def __init__(self, settings: Settings, read: set[str]) -> None:
+        self._settings = settings
+        self._read = read
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in Settings.model_fields:
+            raise AttributeError(f"there is no setting {name!r}")
+        self._read.add(name)
+        return getattr(self._settings, name)
+
+    def __repr__(self) -> str:
+        return repr(self._settings)

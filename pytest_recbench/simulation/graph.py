@@ -1,4 +1,7 @@
-"""A captured step: what each representative rank ran, in order, and on which tensors."""
+"""A captured step: what each representative rank ran, in order, and on which tensors.
+
+What a simulated trial and a simulated rank say to each other.
+"""
 
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -6,6 +9,8 @@ from typing import Literal, NamedTuple
 from pydantic import BaseModel, Field, ValidationError
 
 from pytest_recbench.errors import RecbenchError
+from pytest_recbench.protocol.launching import WorldSpec
+from pytest_recbench.protocol.messages import Message
 from pytest_recbench.records.baselines import Conditions, Stored
 from pytest_recbench.records.files import check_format, read_json
 from pytest_recbench.records.migrations import upgrade_graph
@@ -15,7 +20,6 @@ from pytest_recbench.simulation.hardware import Hardware, Math
 GRAPH_FORMAT = 1
 GRAPH_FILE = "graph.json"
 MAIN_STREAM = "compute"
-
 NodeKind = Literal["operator", "lookup", "collective", "host", "wait", "read", "synchronize"]
 """`host` launches nothing. `wait` holds a stream up; `read` and `synchronize` hold the host up."""
 Role = Literal["weights", "optimizer state", "activations", "buffers"]
@@ -128,3 +132,36 @@ def read_graph(path: Path) -> Graph:
     except ValidationError as error:
         where = ".".join(map(str, error.errors()[0]["loc"]))
         raise RecbenchError(f"{path} is no graph, or is damaged at {where}") from None
+
+
+class Capture(Message):
+    """Asks a simulated rank to run steps, and to record them as a graph."""
+
+    first: int
+    """Steps to run before those that are written down."""
+    steps: int
+
+
+class Captured(Message):
+    """The answer to `Capture`. Only rank 0 fills in `shards` and `broadcasts`."""
+
+    graph: RankGraph
+    shards: list[Shard]
+    broadcasts: dict[str, list[str]]
+    notes: list[str]
+    setup_times: dict[str, float]
+
+
+class SimulatedRank(BaseModel):
+    """The rank of a simulated world that a lone CPU process plays."""
+
+    hardware: Hardware
+    world_size: int
+    hosts: int
+    rank: int = 0
+    broadcasts: dict[str, list[str]] = {}
+    """What rank 0 sent, in base64, by process group."""
+
+    def as_world(self) -> WorldSpec:
+        name = "pytest_recbench.simulation.capture.simulated_world:SimulatedWorld"
+        return WorldSpec(name=name, arguments=self.model_dump(mode="json"))

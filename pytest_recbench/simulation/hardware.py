@@ -9,8 +9,8 @@ import yaml
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_validator
 
 from pytest_recbench.errors import RecbenchError, unknown_name
-from pytest_recbench.records.device_types import CUDA, DeviceKind
 from pytest_recbench.records.files import check_format, write_text
+from pytest_recbench.records.platform import CUDA, DeviceKind
 from pytest_recbench.records.traces import Op
 from pytest_recbench.settings.communication import Bytes, parse_bytes
 from pytest_recbench.settings.documents import read_document

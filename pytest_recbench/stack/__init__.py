@@ -4,9 +4,9 @@
 those what should be installed, and `installers` how. Nothing here imports torch.
 """
 
-from pytest_recbench.stack.advice import explain_import_failure, explain_problems
 from pytest_recbench.stack.driver import visible_gpus
 from pytest_recbench.stack.packages import LIBRARIES, installed, versions
+from pytest_recbench.stack.repairs import explain_import_failure, explain_problems
 
 __all__ = [
     "LIBRARIES",

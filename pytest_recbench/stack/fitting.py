@@ -1,24 +1,107 @@
-"""Decides what is wrong with a stack and what should be installed. It reads and runs nothing."""
+"""Decides what is wrong with a stack and what should be installed. It reads and runs nothing.
 
+Which published builds of torch and FBGEMM suit a driver and a GPU.
+
+PyPI has one CUDA build of each, for CUDA 13. The others are on PyTorch's indexes, such as `cu126`.
+"""
+
+import re
 from dataclasses import dataclass, field
 
-from pytest_recbench.stack import wheels
 from pytest_recbench.stack.driver import Driver
 from pytest_recbench.stack.packages import (
     FBGEMM_CPU,
     FBGEMM_CUDA,
     PARTNERS,
+    Outcome,
     Stack,
     series,
     torchrec_needs,
 )
-from pytest_recbench.stack.probe import Outcome
-from pytest_recbench.stack.wheels import NoWheelError, Wheel, dotted
 
+Cuda = tuple[int, int]
+PYPI_CUDA: Cuda = (13, 0)
+_LEGACY_CUDA: Cuda = (12, 6)
+OLDEST_DRIVER = {12: 525, 13: 580}
+"""For each major version of CUDA."""
+_AMPERE, _BLACKWELL = 8, 10
+_EXACT_CAPABILITIES, _BLACKWELL_RTX = ((9, 0), (10, 0)), (12, 0)
+"""Kernels for these are built as 9.0a and so on, which no later GPU runs."""
 DEFAULT_TORCH = "2.13.0"
 _ON_A_LOGIN_NODE = (
     "If this is a login node, run the doctor on a node with GPUs, or pass --build cuda here."
 )
+
+
+class NoWheelError(Exception):
+    """Nothing that is published can run here. The message says what to do instead."""
+
+
+@dataclass(frozen=True)
+class Wheel:
+    """A package as it should be installed."""
+
+    name: str
+    version: str
+    index: str | None = None
+    """One of PyTorch's, or None for the installer's usual index."""
+    change: bool = False
+    """Whether to install it even if a build of that version is there."""
+
+    @property
+    def requirement(self) -> str:
+        return f"{self.name}=={self.version}"
+
+    @property
+    def index_url(self) -> str:
+        return f"https://download.pytorch.org/whl/{self.index}"
+
+
+def index_name(cuda: Cuda) -> str:
+    return f"cu{cuda[0]}{cuda[1]}"
+
+
+def cuda_of_index(name: str) -> Cuda | None:
+    match = re.fullmatch(r"cu(\d\d)(\d)", name)
+    return (int(match[1]), int(match[2])) if match else None
+
+
+def cuda_for(driver: Driver) -> Cuda:
+    """The build of torch to install. A driver that does not tell its version gets PyPI's."""
+    if driver.cuda is None or driver.cuda >= PYPI_CUDA:
+        return PYPI_CUDA
+    too_new_a_gpu = driver.capability is not None and driver.capability[0] >= _BLACKWELL
+    if driver.cuda[0] < _LEGACY_CUDA[0] or too_new_a_gpu:
+        raise NoWheelError(
+            f"the driver is for CUDA {dotted(driver.cuda)}, which is too old for the builds that "
+            f"suit this GPU. Upgrade it to {OLDEST_DRIVER[PYPI_CUDA[0]]} or later"
+        )
+    return _LEGACY_CUDA
+
+
+def has_kernels_for(capability: tuple[int, int], *, from_pypi: bool) -> bool:
+    """Tell whether FBGEMM's wheel runs there. It holds no PTX, and PyPI's is cut down in size."""
+    exactly = _EXACT_CAPABILITIES if from_pypi else (*_EXACT_CAPABILITIES, _BLACKWELL_RTX)
+    return capability[0] == _AMPERE or capability in exactly
+
+
+def fbgemm_index(torch_cuda: Cuda, driver: Driver) -> str | None:
+    """Where the FBGEMM for that torch and this GPU is."""
+    if driver.capability and not has_kernels_for(driver.capability, from_pypi=False):
+        raise NoWheelError(
+            "FBGEMM's wheels need compute capability 8.x, 9.0, 10.0 or 12.0, and this GPU has "
+            f"{dotted(driver.capability)}. Build FBGEMM from source for it"
+        )
+    if torch_cuda[0] != PYPI_CUDA[0]:
+        return index_name(torch_cuda)
+    # FBGEMM has one build for all of CUDA 13, and none for 13.2.
+    if driver.capability and not has_kernels_for(driver.capability, from_pypi=True):
+        return index_name(PYPI_CUDA)
+    return None
+
+
+def dotted(version: tuple[int, int]) -> str:
+    return f"{version[0]}.{version[1]}"
 
 
 @dataclass(frozen=True)
@@ -99,7 +182,7 @@ class _Fitting:
         self.for_cuda = wants_cuda(stack, driver, build)
         # CPU ranks ask nothing of the driver's version or of the GPU.
         self._driver = Driver(driver.present) if build == "cpu" else driver
-        self._asked = wheels.cuda_of_index(build or "")
+        self._asked = cuda_of_index(build or "")
         self._torch = self._packages.get("torch")
         self._partner = PARTNERS.get(series(self._torch or DEFAULT_TORCH))
 
@@ -135,7 +218,7 @@ class _Fitting:
             return f"torch is built for CUDA {dotted(cuda)}, not {dotted(self._asked)}"
         # The driver of a login node need not be that of the nodes which run the stack.
         if driver.gpus and driver.cuda and driver.cuda[0] < cuda[0]:
-            oldest = wheels.OLDEST_DRIVER.get(cuda[0])
+            oldest = OLDEST_DRIVER.get(cuda[0])
             needed = f"driver {oldest} or later" if oldest else "a newer driver"
             return (
                 f"torch is built for CUDA {dotted(cuda)}, which needs {needed}, "
@@ -167,7 +250,7 @@ class _Fitting:
 
     def _lacks_kernels(self, capability: tuple[int, int]) -> bool:
         from_pypi = "+" not in self._packages[FBGEMM_CUDA]
-        return not wheels.has_kernels_for(capability, from_pypi=from_pypi)
+        return not has_kernels_for(capability, from_pypi=from_pypi)
 
     def repair(self, *, unexplained: bool = False) -> Repair:
         """`unexplained` asks for FBGEMM and TorchRec anew, though their versions look right."""
@@ -180,7 +263,7 @@ class _Fitting:
         name = FBGEMM_CUDA if cuda else FBGEMM_CPU
         change = bool(unexplained or self._fbgemm_problem() or self._mismatches(name))
         change = change or bool(cuda and self._stack.fbgemm_cuda not in (None, cuda[0]))
-        index = wheels.fbgemm_index(cuda, self._driver) if cuda and change else None
+        index = fbgemm_index(cuda, self._driver) if cuda and change else None
         remove = [other for other in self._stack.fbgemm_builds if other != name]
         if torch.change and self._torch and torch.index is None:
             # To an installer, 2.13.0+cpu is as good as PyPI's 2.13.0.
@@ -193,17 +276,17 @@ class _Fitting:
             torchrec_needs(self._partner),
         )
 
-    def _torch_wheel(self) -> tuple[Wheel, wheels.Cuda | None]:
+    def _torch_wheel(self) -> tuple[Wheel, Cuda | None]:
         """The user's version of torch, and the CUDA that FBGEMM is to be built for, if any."""
         version = (self._torch or DEFAULT_TORCH).partition("+")[0]
         if not self.for_cuda:
             return Wheel("torch", version), None
         if not self._torch_problem():
             return Wheel("torch", version), self._stack.torch_cuda
-        cuda = self._asked or wheels.cuda_for(self._driver)
-        if cuda == wheels.PYPI_CUDA and self._stack.torch_cuda is None:
+        cuda = self._asked or cuda_for(self._driver)
+        if cuda == PYPI_CUDA and self._stack.torch_cuda is None:
             return Wheel("torch", version, change=True), cuda
-        index = wheels.index_name(cuda)
+        index = index_name(cuda)
         return Wheel("torch", f"{version}+{index}", index, change=True), cuda
 
     def endangers_cuda(self, repair: Repair) -> bool:

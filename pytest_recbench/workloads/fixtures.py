@@ -39,7 +39,7 @@ def _recbench_sharded_model(_recbench_state: TestState, _recbench_torchrec: None
 
 @pytest.fixture
 def _recbench_batches(_recbench_state: TestState, _recbench_torchrec: None) -> list[Any]:
-    from pytest_recbench.workloads.torchrec.ring import make_ring
+    from pytest_recbench.workloads.torchrec.batches import make_ring
 
     return [batch.to(_recbench_state.world.device.torch) for batch in make_ring(_recbench_state)]
 
@@ -48,7 +48,7 @@ def _recbench_batches(_recbench_state: TestState, _recbench_torchrec: None) -> l
 def _recbench_train_step(
     _recbench_sharded_model: Any, _recbench_state: TestState, request: pytest.FixtureRequest
 ) -> Iterator[Callable[[], Any]]:
-    from pytest_recbench.workloads.torchrec.ring import make_ring
+    from pytest_recbench.workloads.torchrec.batches import make_ring
     from pytest_recbench.workloads.torchrec.training import TrainStep
 
     state = _recbench_state

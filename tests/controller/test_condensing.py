@@ -1,4 +1,4 @@
-from pytest_recbench.controller.condensing import condensed
+from pytest_recbench.controller.output import condensed
 
 
 def test_a_scripts_routine_output_gives_way_to_what_matters():

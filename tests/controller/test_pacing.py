@@ -3,15 +3,15 @@
 import pytest
 from support.records import entry, result
 
-from pytest_recbench.controller import pacing
+from pytest_recbench.controller import summary
 from pytest_recbench.gate.updates import accept
 from pytest_recbench.records import store
 
 
 @pytest.mark.parametrize("tests", [1000, 10_000])
 def test_writing_takes_a_bounded_share_of_a_run(monkeypatch, tests):
-    now, pace = 0.0, pacing.Pacing()
-    monkeypatch.setattr(pacing, "time", type("Clock", (), {"monotonic": lambda: now}))
+    now, pace = 0.0, summary.Pacing()
+    monkeypatch.setattr(summary, "time", type("Clock", (), {"monotonic": lambda: now}))
     for done in range(tests):
         now += 1
         if pace.is_due:

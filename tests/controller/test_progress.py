@@ -2,15 +2,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from pytest_recbench.controller.progress import Progress
-from pytest_recbench.controller.timesheet import Timesheet
+from pytest_recbench.controller.progress import Progress, Timesheet
 
 
 @pytest.fixture
 def clock(monkeypatch):
     clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
-    for module in ("progress", "timesheet"):
-        monkeypatch.setattr(f"pytest_recbench.controller.{module}.time", clock)
+    monkeypatch.setattr("pytest_recbench.controller.progress.time", clock)
     return clock
 
 

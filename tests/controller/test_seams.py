@@ -8,7 +8,7 @@ def test_a_conftest_can_supply_the_hosts(project):
         "conftest.py",
         """
         def pytest_recbench_make_hosts():
-            from pytest_recbench.controller.groups.pools import LocalPool
+            from pytest_recbench.controller.groups.hosts import LocalPool
 
             class Noting(LocalPool):
                 def hosts(self, count, waiting):

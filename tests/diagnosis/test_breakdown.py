@@ -5,7 +5,7 @@ import pytest
 from support.profiles import event, label, profile_of
 
 from pytest_recbench.cli.main import main
-from pytest_recbench.diagnosis.imported import profile_of_traces
+from pytest_recbench.diagnosis.profiles import profile_of_traces
 
 
 def microseconds(times):

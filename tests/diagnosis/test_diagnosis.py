@@ -3,8 +3,7 @@ import random
 import pytest
 from support.records import compare, entry
 
-from pytest_recbench.diagnosis.causes import diagnose
-from pytest_recbench.diagnosis.stated import Clues
+from pytest_recbench.diagnosis.symptoms import Clues, diagnose
 from pytest_recbench.records.baselines import Reading
 from pytest_recbench.records.counts import Line, Site
 from pytest_recbench.records.profiles import Activity, Profile

@@ -8,8 +8,8 @@ import pytest
 
 from pytest_recbench import git
 from pytest_recbench.controller.rank_manager import as_revert
-from pytest_recbench.controller.trials.reference import Changes
-from pytest_recbench.launcher import reverting
+from pytest_recbench.controller.trials.trial import Changes
+from pytest_recbench.launcher import checkouts
 
 LINES = [b"a = 1\n", b"\n", b"b\r\n", b"caf\xe9\n", b"diff --git a/x b/x\n", b"-- x\n", b"@@\n"]
 LINES += [b"\\ x\n", b"+ x\n", b"page\x0cbreak\n", b"old\rmac\n"]
@@ -24,9 +24,9 @@ def hunks_of(project):
 
 def undone(project, hunks, folder):
     for name in [*git.tracked(project.path), *git.untracked(project.path)]:
-        reverting.copy(project.path, name, folder / "copy")
+        checkouts.copy(project.path, name, folder / "copy")
     git.export(project.path, "HEAD", folder / "original")
-    reverting.revert(folder / "copy", folder / "original", list(map(as_revert, hunks)))
+    checkouts.revert(folder / "copy", folder / "original", list(map(as_revert, hunks)))
     return folder / "copy"
 
 

@@ -5,8 +5,7 @@ import random
 import pytest
 
 from pytest_recbench.diagnosis.culprits import OutOfBudgetError, Search
-from pytest_recbench.diagnosis.hunks import read_hunks
-from pytest_recbench.diagnosis.suspects import Suspects
+from pytest_recbench.diagnosis.hunks import Suspects, read_hunks
 from pytest_recbench.git import FileChange
 from pytest_recbench.records.counts import Line
 from pytest_recbench.records.results import MetricResult

@@ -12,11 +12,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.records import PLATFORM, VERSIONS, entry, result
 
-from pytest_recbench.gate.account import RunFacts, build_report
 from pytest_recbench.gate.allowances import parse_allowance
 from pytest_recbench.gate.comparison import Comparison
 from pytest_recbench.gate.policy import Policy, Rules
-from pytest_recbench.gate.results import Ending, Evidence, build_result
+from pytest_recbench.gate.results import Ending, Evidence, RunFacts, build_report, build_result
 from pytest_recbench.gate.updates import accept
 from pytest_recbench.records.baselines import Reading
 from pytest_recbench.records.metrics import KINDS

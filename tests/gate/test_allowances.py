@@ -7,12 +7,12 @@ from support.records import PLATFORM, compare, entry, result
 
 from pytest_recbench.controller.trials import stopping
 from pytest_recbench.errors import RecbenchError
-from pytest_recbench.gate.account import RunFacts, build_report
 from pytest_recbench.gate.allowances import exact_pattern, parse_allowance, read_trailers
 from pytest_recbench.gate.policy import Policy
-from pytest_recbench.gate.updated_baselines import ChangedFile, updated_baselines
+from pytest_recbench.gate.results import RunFacts, build_report
+from pytest_recbench.gate.updates import ChangedFile, updated_baselines
 from pytest_recbench.records.baselines import BASELINE_FORMAT, BaselineFile, Reading
-from pytest_recbench.report.allowing import allowances_for
+from pytest_recbench.report.remarks import allowances_for
 
 STRICT = Policy(strict=True)
 

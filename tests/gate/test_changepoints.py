@@ -3,7 +3,7 @@ import csv
 import numpy as np
 import pytest
 
-from pytest_recbench.gate.stats.changepoints import find_changes
+from pytest_recbench.history.changes import find_changes
 
 SEEDS = range(200)
 

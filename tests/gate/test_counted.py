@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from support.records import VERSIONS, compare, entry, plan, result
 
 from pytest_recbench.controller.trials.stopping import needs_more_steps, needs_recount
+from pytest_recbench.gate.counters import counter_readings
 from pytest_recbench.gate.policy import Policy
-from pytest_recbench.gate.tallies import counter_readings
 from pytest_recbench.records.baselines import Reading
 from pytest_recbench.records.counts import RankCount
 from pytest_recbench.report.wording import movement

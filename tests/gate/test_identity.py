@@ -3,7 +3,7 @@
 import pytest
 from support.records import PLATFORM, entry, result
 
-from pytest_recbench.gate.series import SeriesKey
+from pytest_recbench.history.runs import SeriesKey
 
 H100 = PLATFORM.model_copy(update={"device": "cuda", "gpu": "H100"})
 

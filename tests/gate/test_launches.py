@@ -2,7 +2,7 @@ import pytest
 from support.records import PLATFORM
 
 from pytest_recbench.gate.launches import LaunchData
-from pytest_recbench.gate.stats.turns import RankTurn, Turn
+from pytest_recbench.gate.stats.step_times import RankTurn, Turn
 from pytest_recbench.records.baselines import METHOD, Conditions
 
 

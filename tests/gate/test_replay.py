@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 from support.records import PLATFORM
 
-from pytest_recbench.gate.estimates import Pair, interleaved
 from pytest_recbench.gate.launches import LaunchData
 from pytest_recbench.gate.stats.intervals import CHECKS
+from pytest_recbench.gate.timing import Pair, interleaved
 from pytest_recbench.gate.verdicts import verdict
 from pytest_recbench.records.baselines import METHOD, Conditions
 from pytest_recbench.records.metrics import METRICS

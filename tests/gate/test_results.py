@@ -4,9 +4,8 @@ import pydantic
 import pytest
 from support.records import VERSIONS, entry, result
 
-from pytest_recbench.gate.account import build_report
 from pytest_recbench.gate.policy import Policy
-from pytest_recbench.gate.results import Ending
+from pytest_recbench.gate.results import Ending, build_report
 from pytest_recbench.records.results import ComparedWith
 
 MAIN = ComparedWith("revision", "main")

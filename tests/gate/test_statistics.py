@@ -19,9 +19,14 @@ from scipy import stats
 from support.records import compare, entry
 
 from pytest_recbench.gate.stats.intervals import CHECKS, Ratio, across_runs
-from pytest_recbench.gate.stats.stalls import describe_stalls, stall_share
-from pytest_recbench.gate.stats.stragglers import find_straggler
-from pytest_recbench.gate.stats.turns import RankTurn, Turn, trimmed_mean
+from pytest_recbench.gate.stats.step_times import (
+    RankTurn,
+    Turn,
+    describe_stalls,
+    find_straggler,
+    stall_share,
+    trimmed_mean,
+)
 from pytest_recbench.records.baselines import Reading
 from pytest_recbench.records.metrics import METRICS
 

@@ -11,7 +11,7 @@ import pytest
 from support.project import wait_for
 from support.ranks import is_gone
 
-from pytest_recbench.cli.trying import as_yaml
+from pytest_recbench.cli.init import as_yaml
 from pytest_recbench.errors import RecbenchError
 from pytest_recbench.settings.layers import parse_assignments
 

@@ -8,10 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pytest_recbench.errors import RecbenchError
-from pytest_recbench.protocol import handshake
-from pytest_recbench.protocol.channel import Channel
-from pytest_recbench.protocol.handshake import Address, WrongSecretError, parse_address
-from pytest_recbench.protocol.host_messages import (
+from pytest_recbench.protocol import channel
+from pytest_recbench.protocol.channel import Address, Channel, WrongSecretError, parse_address
+from pytest_recbench.protocol.hosts import (
     Challenge,
 )
 
@@ -29,7 +28,7 @@ def test_a_worker_obeys_no_controller_that_lacks_the_secret():
         impostor = Channel(left)
         threading.Thread(target=reflect).start()
         with pytest.raises(WrongSecretError):
-            handshake.answer_controller(Channel(right), SECRET)
+            channel.answer_controller(Channel(right), SECRET)
 
 
 @given(st.from_regex(r"[a-z0-9.-]{1,20}|[0-9a-f]{1,4}::1", fullmatch=True), st.integers(1, 65535))

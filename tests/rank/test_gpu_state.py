@@ -5,7 +5,7 @@ import sys
 import pynvml
 import pytest
 
-from pytest_recbench.rank.instruments.gpu_state import GpuMonitor
+from pytest_recbench.rank.instruments.device_state import GpuMonitor
 
 
 def refuse(*_):

@@ -5,7 +5,7 @@ import types
 
 import pytest
 
-from pytest_recbench.rank.installed_copies import installed_copies
+from pytest_recbench.rank.imports import installed_copies
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from pytest_recbench.rank.instruments.lines import LineTracer
-from pytest_recbench.rank.instruments.places import Places
+from pytest_recbench.rank.instruments.call_sites import Places
+from pytest_recbench.rank.instruments.python import LineTracer
 
 
 @pytest.mark.parametrize("rounds", [300, 50_000])

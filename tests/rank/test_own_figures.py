@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from pytest_recbench.errors import RecbenchError
-from pytest_recbench.rank.own_figures import OwnFigures
+from pytest_recbench.rank.state import OwnFigures
 
 
 def test_a_figure_that_is_recorded_often_is_its_mean():

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pytest_recbench.errors import RecbenchError
+from pytest_recbench.records.baselines import TableSharding
 from pytest_recbench.records.files import parse_file, read_file, write_file
-from pytest_recbench.records.plans import TableSharding
 
 RELEASED = Path(__file__).parents[1] / "released"
 FILES = [

@@ -8,7 +8,7 @@ from support.profiles import event, profile_of
 from support.records import entry, plan, result
 
 from pytest_recbench.cli.main import main
-from pytest_recbench.gate.series import append_run, read_history
+from pytest_recbench.history.runs import append_run, read_history
 from pytest_recbench.records.files import write_file
 from pytest_recbench.records.results import REPORT_FORMAT, Report
 

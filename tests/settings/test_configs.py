@@ -9,9 +9,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from pytest_recbench.errors import RecbenchError
-from pytest_recbench.settings.configs import read_config
+from pytest_recbench.settings.configs import config_schema, read_config
 from pytest_recbench.settings.layers import combinations, parse_layer
-from pytest_recbench.settings.schema import config_schema
 from pytest_recbench.settings.tables import table_specs
 from pytest_recbench.settings.torchrec_layout import SECTIONS
 from pytest_recbench.settings.vocabulary import Settings, complete

@@ -12,8 +12,7 @@ from pytest_recbench.settings.layers import (
     parse_assignments,
     parse_layer,
 )
-from pytest_recbench.settings.usage import SettingsUsage
-from pytest_recbench.settings.vocabulary import Settings, complete
+from pytest_recbench.settings.vocabulary import Settings, SettingsUsage, complete
 
 
 def layer(**values):

@@ -3,8 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import TypeAdapter, ValidationError
 
-from pytest_recbench.settings.limits import Limits
-from pytest_recbench.settings.values import Budget
+from pytest_recbench.settings.values import Budget, Limits
 
 read = TypeAdapter(Limits).validate_python
 

@@ -14,11 +14,10 @@ from pytest_recbench.records.platform import Platform
 from pytest_recbench.records.results import BASELINES, BenchmarkResult, MetricResult, Report
 from pytest_recbench.simulation.graph import Graph, Lifetime, Node, RankGraph, Shard, TensorUse
 from pytest_recbench.simulation.hardware import Hardware, find_hardware, read_hardware
-from pytest_recbench.simulation.predict import exports, representatives
+from pytest_recbench.simulation.predict import prediction
 from pytest_recbench.simulation.predict.calibration import Example, calibrate
-from pytest_recbench.simulation.predict.costs import Costs
 from pytest_recbench.simulation.predict.prediction import predict
-from pytest_recbench.simulation.predict.schedule import Timeline
+from pytest_recbench.simulation.predict.schedule import Costs, Timeline
 
 ROUND = Hardware(
     name="round",
@@ -249,7 +248,7 @@ def test_every_rank_has_one_representative_and_the_widest_is_captured(seed):
     generator = random.Random(seed)
     widths = [generator.randint(0, seed) for _ in range(64)]
     shards = [shard("t", n, 1).model_copy(update={"width": w}) for n, w in enumerate(widths)]
-    chosen = representatives.choose(RankGraph(rank=0), shards, 64)
+    chosen = prediction.choose(RankGraph(rank=0), shards, 64)
     assert sorted(rank for ranks in chosen.values() for rank in ranks) == list(range(64))
     assert next(iter(chosen)) == 0
     assert len(chosen) <= min(7, len(set(widths)))
@@ -264,7 +263,7 @@ def test_calibrating_recovers_the_factors_that_made_the_timings(tmp_path, capsys
         test = f"test_it.py::test_{number}"
         storages = [Lifetime(bytes=100), Lifetime(bytes=10 * number, born=3, freed=5)]
         captured = rank(0, *nodes, storages=storages)
-        exports.save(graph(captured, test=test), tmp_path / "graphs" / str(number))
+        prediction.save(graph(captured, test=test), tmp_path / "graphs" / str(number))
         time = Timeline(graph(rank(0, *nodes), factors=truth)).step_time * generator.gauss(1, 0.01)
         step = MetricResult(value=time, unit="s", verdict="new", gated=True, tolerance=0.05)
         peak = step.model_copy(update={"value": 100 + 15 * number, "unit": "B"})

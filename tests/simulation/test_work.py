@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from pytest_recbench.rank.instruments.watching import tensors_in
-from pytest_recbench.simulation.capture.work import describe
+from pytest_recbench.simulation.capture.journal import describe
 
 aten = torch.ops.aten
 

@@ -6,11 +6,10 @@ import pytest
 
 from pytest_recbench.cli import doctor
 from pytest_recbench.cli.main import main
-from pytest_recbench.stack import installers
+from pytest_recbench.stack import repairs
 from pytest_recbench.stack.driver import Driver
-from pytest_recbench.stack.packages import Stack, find_stack
-from pytest_recbench.stack.probe import Outcome, probe
-from pytest_recbench.stack.steps import Command
+from pytest_recbench.stack.packages import Outcome, Stack, find_stack, probe
+from pytest_recbench.stack.repairs import Command
 
 NO_DRIVER = Driver(present=False)
 CPU = {"torch": "2.13.0", "fbgemm-gpu-cpu": "1.8.0", "torchrec": "1.8.0"}
@@ -37,7 +36,7 @@ def machine(monkeypatch, tmp_path):
     def set_up(packages, driver=NO_DRIVER):
         installer = ["sh", "-c", f'echo "$@" >> {log}', "installer"]
         monkeypatch.setenv("UV_NO_SYNC", "1")
-        monkeypatch.setattr(installers, "_pip", lambda *words: Command([*installer, *words]))
+        monkeypatch.setattr(repairs, "_pip", lambda *words: Command([*installer, *words]))
         monkeypatch.setattr(doctor, "find_driver", lambda: driver)
         monkeypatch.setattr(doctor, "submits_jobs", lambda: False)
         monkeypatch.setattr(

@@ -146,6 +146,6 @@ def test_a_broken_driver_does_not_hide_a_failed_import(install):
 
 def test_the_doctor_fails_on_a_broken_driver(install, monkeypatch, capsys):
     install(803)
-    monkeypatch.setattr("pytest_recbench.stack.probe._SCRIPT", "")
+    monkeypatch.setattr("pytest_recbench.stack.packages._SCRIPT", "")
     assert main(["doctor"]) == 1
     assert "problem: NVIDIA's driver is installed but does not work" in capsys.readouterr().out

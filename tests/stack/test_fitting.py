@@ -4,12 +4,11 @@ from dataclasses import replace
 
 import pytest
 
-from pytest_recbench.stack import installers
-from pytest_recbench.stack.advice import describe
+from pytest_recbench.stack import repairs
 from pytest_recbench.stack.driver import Driver
 from pytest_recbench.stack.fitting import diagnose
-from pytest_recbench.stack.packages import Stack
-from pytest_recbench.stack.probe import Outcome
+from pytest_recbench.stack.packages import Outcome, Stack
+from pytest_recbench.stack.repairs import describe
 
 NO_DRIVER = Driver(present=False)
 LOGIN_NODE = Driver(present=True, cuda=(12, 4))
@@ -34,7 +33,7 @@ def changed(stack, packages, **fields):
 
 
 def commands(diagnosis):
-    return [" ".join(step.words[3:]) for step in installers.steps(diagnosis.repair)]
+    return [" ".join(step.words[3:]) for step in repairs.steps_of(diagnosis.repair)]
 
 
 def installing(name, diagnosis):

@@ -5,11 +5,11 @@ import sys
 import pytest
 
 from pytest_recbench.errors import RecbenchError
-from pytest_recbench.stack import installers, uv_project
+from pytest_recbench.stack import repairs
 from pytest_recbench.stack.driver import Driver
 from pytest_recbench.stack.fitting import diagnose
 from pytest_recbench.stack.packages import Stack
-from pytest_recbench.stack.steps import Command, Edit
+from pytest_recbench.stack.repairs import Command, Edit
 
 PROJECT = '# Ours.\n[project]\nname = "shop"\ndependencies = ["torchrec"]\n'
 OVERRIDE = "\"fbgemm-gpu; sys_platform == 'never'\""
@@ -30,7 +30,7 @@ def pyproject(tmp_path, monkeypatch):
 
 
 def commands(repair):
-    return [str(step) for step in installers.steps(repair) if isinstance(step, Command)]
+    return [str(step) for step in repairs.steps_of(repair) if isinstance(step, Command)]
 
 
 @pytest.mark.parametrize(
@@ -48,7 +48,7 @@ def commands(repair):
 )
 def test_the_cuda_build_is_overridden_once_and_the_rest_is_kept(pyproject, before, after):
     pyproject.write_text(PROJECT + before)
-    for step in installers.steps(TO_CPU):
+    for step in repairs.steps_of(TO_CPU):
         if isinstance(step, Edit):
             step.run()
     assert pyproject.read_text() == PROJECT + after
@@ -70,42 +70,42 @@ def test_a_workspace_without_a_project_gets_the_stack_in_a_group(pyproject):
 def test_a_layout_that_cannot_be_edited_safely_is_left_to_the_user(pyproject):
     pyproject.write_text(f"{PROJECT}[tool]\nuv = {{ package = false }}\n")
     with pytest.raises(RecbenchError, match=r"Add .* to tool\.uv\.override-dependencies"):
-        installers.steps(TO_CPU)
+        repairs.steps_of(TO_CPU)
 
 
 def test_a_gpu_machine_is_told_of_the_override(pyproject):
     pyproject.write_text(f"{PROJECT}[tool.uv]\n{LINE}")
     with pytest.raises(RecbenchError, match="keeps FBGEMM's CUDA build out"):
-        installers.steps(TO_CU126)
+        repairs.steps_of(TO_CU126)
 
 
 def test_a_gpu_machine_is_told_of_a_source_that_keeps_torch_on_the_cpu(pyproject):
     pyproject.write_text(f'{PROJECT}[tool.uv.sources]\ntorch = {{ index = "pytorch-cpu" }}\n')
     repair = diagnose(Stack({"torch": "2.13.0+cpu"}), Driver(present=True, gpus=1)).repair
     with pytest.raises(RecbenchError, match="Take torch off"):
-        installers.steps(repair)
+        repairs.steps_of(repair)
 
 
 def test_the_lines_that_name_pytorchs_index_are_all_that_is_missing(pyproject):
     with pytest.raises(RecbenchError, match="whl/cu126") as raised:
-        installers.steps(TO_CU126)
+        repairs.steps_of(TO_CU126)
     pyproject.write_text(PROJECT + str(raised.value).partition("\n")[2])
     assert "'fbgemm-gpu==1.8.*'" in commands(TO_CU126)[0]
 
 
 def test_an_environment_that_uv_does_not_sync_is_mended_alone(monkeypatch):
     monkeypatch.setenv("UV_NO_SYNC", "1")
-    assert uv_project.find_root() is None
+    assert repairs.find_root() is None
 
 
 def test_another_environment_does_not_edit_the_project_around_it(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "prefix", str(tmp_path / "other"))
-    assert uv_project.find_root() is None
+    assert repairs.find_root() is None
 
 
 def test_an_environment_elsewhere_is_the_projects_if_uv_is_told_so(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "prefix", "/opt/env")
     monkeypatch.setenv("UV_PROJECT_ENVIRONMENT", "/opt/env")
-    assert uv_project.find_root() == tmp_path
+    assert repairs.find_root() == tmp_path

@@ -1,8 +1,8 @@
 """Profiler traces with known contents. Times are in microseconds."""
 
-from pytest_recbench.diagnosis.aggregation import join_ranks, summarise
-from pytest_recbench.diagnosis.events import read_events
+from pytest_recbench.diagnosis.profiles import join_ranks, summarise
 from pytest_recbench.diagnosis.timeline import Timeline
+from pytest_recbench.diagnosis.traces import read_events
 
 
 def event(name, start, duration, cat="cpu_op", tid=1, **args):

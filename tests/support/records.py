@@ -3,9 +3,8 @@
 from pytest_recbench.gate.comparison import Comparison
 from pytest_recbench.gate.policy import Rules
 from pytest_recbench.gate.results import Evidence, build_result
-from pytest_recbench.records.baselines import METHOD, Baseline, Entry, Reading
+from pytest_recbench.records.baselines import METHOD, Baseline, Entry, Reading, TableSharding
 from pytest_recbench.records.metrics import KINDS, METRICS
-from pytest_recbench.records.plans import TableSharding
 from pytest_recbench.records.platform import Platform
 from pytest_recbench.records.results import BASELINES, Observations
 from pytest_recbench.records.store import key_platform

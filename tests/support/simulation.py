@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 from pytest_recbench.controller.groups.failures import RanksError
 from pytest_recbench.controller.groups.starter import Test
-from pytest_recbench.controller.timesheet import Timesheet
+from pytest_recbench.controller.progress import Timesheet
 from pytest_recbench.controller.trials.launch import Launch
 from pytest_recbench.controller.trials.trial import TrialOptions
 from pytest_recbench.gate.policy import Rules
@@ -28,7 +28,7 @@ class Machine:
         self.step_noise = step_noise
         self.launch_noise = launch_noise
         clock = SimpleNamespace(monotonic=lambda: self.now)
-        for module in ("trials.contest", "timesheet"):
+        for module in ("trials.ranking", "progress"):
             monkeypatch.setattr(f"pytest_recbench.controller.{module}.time", clock)
         monkeypatch.setattr("pytest_recbench.controller.trials.interleaving._order", self.random)
 

@@ -5,7 +5,7 @@ from pathlib import Path, PurePath
 
 from pytest_recbench.cli.sources import as_baseline_files
 from pytest_recbench.controller.trials.measured import MeasuredTrial
-from pytest_recbench.controller.trials.reference import Changes, Reference
+from pytest_recbench.controller.trials.trial import Changes, Reference
 from pytest_recbench.gate.policy import Policy
 from pytest_recbench.gate.results import build_result
 from pytest_recbench.records.results import REPORT_FORMAT, ComparedWith, Report

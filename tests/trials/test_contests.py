@@ -7,7 +7,7 @@ from support.simulation import Machine, SimulatedSide, trial_options
 from support.trials import measure
 
 from pytest_recbench.controller.groups.failures import RanksError
-from pytest_recbench.controller.trials.contest import Variant, hold_contest
+from pytest_recbench.controller.trials.ranking import Variant, hold_contest
 from pytest_recbench.gate.rankings import VariantSet, build_rankings
 from pytest_recbench.gate.results import build_result
 

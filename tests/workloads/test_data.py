@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from pytest_recbench.errors import RecbenchError
-from pytest_recbench.workloads.torchrec.criteo import Sample, read_samples
+from pytest_recbench.workloads.torchrec.batches import Sample, read_samples
 from pytest_recbench.workloads.torchrec.data import zipf_ranks
 
 HEADER = ["label", *(f"I{n}" for n in range(13)), *(f"C{n}" for n in range(26))]

@@ -9,7 +9,7 @@ from torchrec.distributed.planner import Topology, storage_reservations
 
 from pytest_recbench.settings.groups import Planner
 from pytest_recbench.settings.vocabulary import Settings
-from pytest_recbench.workloads.torchrec import planning, rec_metrics
+from pytest_recbench.workloads.torchrec import planning, training
 
 GIB = 2**30
 
@@ -27,8 +27,8 @@ def test_bytes_are_reserved_without_the_class_that_came_later(monkeypatch, devic
 
 def test_metrics_may_come_as_a_plain_dictionary(monkeypatch):
     module = mock.Mock(**{"compute.return_value": {"ne": 0.5}})
-    monkeypatch.setattr(rec_metrics, "generate_metric_module", lambda **_: module)
+    monkeypatch.setattr(training, "generate_metric_module", lambda **_: module)
     world = SimpleNamespace(size=1, rank=0, group=None, device=SimpleNamespace(torch="cpu"))
-    metrics = rec_metrics.LoopMetrics(Settings(metrics=["ne"]), world)
+    metrics = training.LoopMetrics(Settings(metrics=["ne"]), world)
     metrics.update(torch.zeros(1), torch.zeros(1))
     assert metrics.latest == {"ne": 0.5}

@@ -1,23 +1,188 @@
-"""The hosts that have joined this run: who is admitted, and how long the others are awaited."""
+"""The hosts that have joined this run: who is admitted, and how long the others are awaited.
 
+The controller's port. Only connections that have proved the secret get past this module.
+
+The controller's handle on another host's worker.
+"""
+
+import contextlib
 import ipaddress
+import queue
+import secrets
+import socket
 import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
-from pytest_recbench.controller.groups.allocation import Devices
-from pytest_recbench.controller.groups.listener import Listener
-from pytest_recbench.controller.groups.pools import HostPool
-from pytest_recbench.controller.groups.remote import RemoteHost
-from pytest_recbench.launcher.handle import LauncherError
-from pytest_recbench.protocol.channel import Channel
-from pytest_recbench.protocol.handshake import Address
-from pytest_recbench.protocol.host_messages import Admitted, Attach, Join, Refused
-from pytest_recbench.protocol.launching import Runtime
+from pytest_recbench.controller.groups.hosts import Devices, HostPool
+from pytest_recbench.errors import RecbenchError
+from pytest_recbench.launcher.local import (
+    KILL_TIMEOUT,
+    REPLY_TIMEOUT,
+    START_TIMEOUT,
+    LauncherError,
+)
+from pytest_recbench.protocol.channel import (
+    HANDSHAKE_LIMIT,
+    HANDSHAKE_TIMEOUT,
+    SILENCE,
+    Address,
+    Channel,
+    ChannelError,
+    WrongSecretError,
+    challenge_worker,
+    open_channel,
+)
+from pytest_recbench.protocol.environment import listen
+from pytest_recbench.protocol.hosts import (
+    Admitted,
+    Attach,
+    Done,
+    Failed,
+    Goodbye,
+    Join,
+    Prepare,
+    Refused,
+    Start,
+)
+from pytest_recbench.protocol.launching import Kill, Pause, Poll, Runtime, Spawn, Status
 from pytest_recbench.protocol.messages import Message
 from pytest_recbench.protocol.software import own_software, software_differences
 from pytest_recbench.units import plural
+
+_HANDSHAKES_AT_ONCE = 128
+Welcome = Callable[[Channel, Message, str], None]
+"""Takes over a connection, with its first message and the address of ours that it reached."""
+_Reply = TypeVar("_Reply", bound=Message)
+
+
+class Listener:
+    """Accepts connections in threads of its own, from when it is made until it is closed."""
+
+    def __init__(self, address: Address, secret: bytes, welcome: Welcome) -> None:
+        self.wrong_secret: str | None = None
+        """About the last worker that had one."""
+        self._secret = secret
+        self._welcome = welcome
+        self._room = threading.BoundedSemaphore(_HANDSHAKES_AT_ONCE)
+        self._closed = False
+        try:
+            self._socket = listen(address.host, address.port)
+        except OSError as error:
+            raise RecbenchError(
+                f"cannot listen on {address}: {error.strerror}. Give --recbench-listen an address "
+                "of this machine, and a free port."
+            ) from None
+        threading.Thread(target=self._accept, name="recbench-listener", daemon=True).start()
+
+    def close(self) -> None:
+        self._closed = True
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)  # wakes the thread
+        self._socket.close()
+
+    def _accept(self) -> None:
+        while not self._closed:
+            try:
+                sock, peer = self._socket.accept()
+            except OSError:
+                time.sleep(0.1)  # closed, or out of descriptors
+                continue
+            if self._room.acquire(blocking=False):
+                threading.Thread(target=self._greet, args=(sock, peer[0]), daemon=True).start()
+            else:
+                sock.close()  # a worker tries again
+
+    def _greet(self, sock: socket.socket, peer: str) -> None:
+        try:
+            channel = open_channel(sock)
+            challenge_worker(channel, self._secret)
+            first = channel.receive(HANDSHAKE_TIMEOUT, HANDSHAKE_LIMIT)
+            self._welcome(channel, first, sock.getsockname()[0])
+        except WrongSecretError as error:
+            self.wrong_secret = f"a worker at {peer} was refused: {error}"
+            sock.close()
+        except (ChannelError, OSError):
+            sock.close()
+        finally:
+            self._room.release()
+
+
+class RemoteHost:
+    """A `Host` behind a connection to its agent. A lost one is replaced when it joins again."""
+
+    def __init__(self, channel: Channel, join: Join, controller_address: str) -> None:
+        self.join = join
+        self.name = f"host {join.name} ({join.address})"
+        self.address = join.address
+        self.controller_address = controller_address
+        """The controller's, as this host reaches it."""
+        self._channel = channel
+        channel.peer = self.name
+        self._ticket = ""
+        self._attached: queue.SimpleQueue[Channel] = queue.SimpleQueue()
+
+    @property
+    def connected(self) -> bool:
+        return not self._channel.hung_up()
+
+    def attach(self, ticket: str, channel: Channel) -> bool:
+        """From the listener's threads. Returns whether this host was waiting for it."""
+        if ours := bool(ticket) and ticket == self._ticket:
+            self._attached.put(channel)
+        return ours
+
+    def prepare(self, runtime: Runtime) -> None:
+        with contextlib.suppress(ChannelError):  # `spawn` reports the loss
+            self._channel.send(Prepare(runtime=runtime))
+
+    def spawn(self, runtime: Runtime, spawn: Spawn) -> Channel:
+        self._ticket, self._attached = secrets.token_hex(16), queue.SimpleQueue()
+        start = Start(runtime=runtime, spawn=spawn, address=self.address, ticket=self._ticket)
+        self._ask(start, Done, START_TIMEOUT + REPLY_TIMEOUT)
+        try:
+            return self._attached.get(timeout=HANDSHAKE_TIMEOUT)
+        except queue.Empty:
+            raise self._lost(f"rank {spawn.rank} did not connect") from None
+
+    def poll(self, group: int, stacks: Sequence[int] = ()) -> Status:
+        return self._ask(Poll(group=group, stacks=list(stacks)), Status, SILENCE)
+
+    def pause(self, group: int, paused: bool) -> Status:
+        return self._ask(Pause(group=group, paused=paused), Status, SILENCE)
+
+    def kill(self, group: int, ranks: list[int] | None = None) -> Status:
+        return self._ask(Kill(group=group, ranks=ranks), Status, KILL_TIMEOUT + SILENCE)
+
+    def dismiss(self) -> None:
+        with contextlib.suppress(ChannelError):
+            self._channel.send(Goodbye(), timeout=1)
+        self._channel.close()
+
+    def _ask(self, request: Message, expected: type[_Reply], timeout: float) -> _Reply:
+        try:
+            self._channel.send(request, timeout=SILENCE)
+            reply = self._channel.receive(timeout)
+        except ChannelError as error:
+            raise self._lost(str(error)) from None
+        except BaseException:
+            # Interrupted: the late reply would pass for the next one. The worker joins again.
+            self._channel.close()
+            raise
+        if isinstance(reply, Failed):
+            raise LauncherError(f"{self.name}: {reply.text}")
+        if not isinstance(reply, expected):
+            raise self._lost(f"it answered with {type(reply).__name__}")
+        return reply
+
+    def _lost(self, how: str) -> LauncherError:
+        self._channel.close()
+        return LauncherError(
+            f"{self.name} was lost: {how}. See the output of torchrun or of the job there. Later "
+            "tests use the host again if its worker comes back."
+        )
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from typing import TypeVar
 from pytest_recbench.controller.groups.failures import RanksError
 from pytest_recbench.controller.groups.group import RankGroup
 from pytest_recbench.controller.groups.starter import GroupStarter, Test, check_collected
-from pytest_recbench.controller.timesheet import Activity, Timesheet
-from pytest_recbench.launcher.handle import LauncherError
+from pytest_recbench.controller.progress import Activity, Timesheet
+from pytest_recbench.launcher.local import LauncherError
 from pytest_recbench.launcher.process import EXIT_GRACE, describe_exit
 from pytest_recbench.protocol.channel import decode, encode
 from pytest_recbench.protocol.measuring import (
@@ -40,8 +40,8 @@ from pytest_recbench.protocol.messages import (
 )
 from pytest_recbench.protocol.software import code_differences
 from pytest_recbench.records.baselines import Reading
-from pytest_recbench.records.device_types import DEVICE_TYPES
 from pytest_recbench.records.measurement import Measurement
+from pytest_recbench.records.platform import DEVICE_TYPES
 
 _Reply = TypeVar("_Reply", bound=Message)
 _SETTLE_TIMEOUT = 10.0

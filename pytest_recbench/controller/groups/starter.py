@@ -5,14 +5,13 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from pytest_recbench.controller.groups.failures import RanksError
-from pytest_recbench.controller.groups.gathering import Observer
-from pytest_recbench.controller.groups.group import RankGroup
-from pytest_recbench.controller.groups.placement import Placement
+from pytest_recbench.controller.groups.group import Observer, RankGroup
+from pytest_recbench.controller.groups.hosts import Placement
 from pytest_recbench.ids import file_of, function_of
-from pytest_recbench.launcher.handle import START_TIMEOUT
+from pytest_recbench.launcher.local import START_TIMEOUT
 from pytest_recbench.protocol.launching import Job, SandboxSpec, WorldSpec
 from pytest_recbench.protocol.messages import Collected, Joined
-from pytest_recbench.records.device_types import DeviceKind
+from pytest_recbench.records.platform import DeviceKind
 from pytest_recbench.units import name_ranks
 
 _SUPERVISOR = "pytest_recbench.rank.loops.commands.worlds:SupervisorWorld"

@@ -8,12 +8,12 @@ from pathlib import Path
 
 from pytest_recbench.controller.trials.launch import Launch
 from pytest_recbench.controller.trials.trial import TrialOptions
-from pytest_recbench.diagnosis.aggregation import join_ranks, memory_in_use
-from pytest_recbench.diagnosis.events import read_events
-from pytest_recbench.diagnosis.viewers import MERGED, as_part_of_merged, folded_stacks
+from pytest_recbench.diagnosis.profiles import join_ranks, memory_in_use
+from pytest_recbench.diagnosis.traces import MERGED, as_part_of_merged, folded_stacks, read_events
 from pytest_recbench.errors import RecbenchError
 from pytest_recbench.gate.launches import LaunchData
 from pytest_recbench.protocol.measuring import (
+    BLOCK_STEPS,
     FindSlowLine,
     Profiled,
     Record,
@@ -22,8 +22,8 @@ from pytest_recbench.protocol.measuring import (
     TakeProfile,
     TakeTrace,
     TraceTaken,
+    round_up,
 )
-from pytest_recbench.protocol.schedule import BLOCK_STEPS, round_up
 from pytest_recbench.records.files import file_stem, replacing, write_file, write_text
 from pytest_recbench.records.traces import assemble
 from pytest_recbench.units import name_ranks

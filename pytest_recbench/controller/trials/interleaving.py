@@ -1,16 +1,34 @@
-"""The measuring loop, for one side or for several."""
+"""The measuring loop, for one side or for several.
+
+One run: launching its sides, together or one at a time, and letting them end.
+
+How much of the shorter of two activities is hidden behind the other.
+"""
 
 import contextlib
 import math
 import random
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from statistics import fmean
 
+from pytest_recbench.controller.groups.failures import (
+    RanksError,
+    RunEndedError,
+    without_asserted_values,
+)
+from pytest_recbench.controller.groups.side import Side
+from pytest_recbench.controller.groups.starter import MissingTestError, Test
 from pytest_recbench.controller.trials.launch import Launch
-from pytest_recbench.gate.estimates import Pair
+from pytest_recbench.gate.launches import LaunchData
 from pytest_recbench.gate.stats.intervals import Ratio
-from pytest_recbench.protocol.schedule import BLOCK_STEPS, round_up
+from pytest_recbench.gate.stats.step_times import trimmed_mean
+from pytest_recbench.gate.timing import Pair
+from pytest_recbench.memory import free_memory
+from pytest_recbench.protocol.measuring import BLOCK_STEPS, round_up
+from pytest_recbench.records.measurement import OverlapDetail
 from pytest_recbench.records.metrics import METRICS
+from pytest_recbench.units import quantity
 
 SAMPLE_BLOCKS = 6
 RUN_BLOCKS = 8
@@ -26,8 +44,10 @@ _DRAIN_BLOCKS = 8
 _TIME_BETWEEN_CLOCK_READS = 2e-4
 _PRECISION = 0.1
 """A change that is known to this part of itself needs no more blocks."""
-
 _order = random.SystemRandom()  # a test or a plugin may have seeded the shared generator
+Measure = Callable[[Sequence[Launch]], None]
+_ROUNDS = 5
+_FEWEST_ROUNDS = 2
 
 
 def in_random_order(count: int) -> list[int]:
@@ -129,3 +149,110 @@ def _taking_turns(
             stack.enter_context(pauses[launch])
             pause(launch)
         yield turn_of
+
+
+@dataclass(frozen=True)
+class Entrant:
+    """A side, the test to launch on it, and an earlier launch that has that test's counters."""
+
+    side: Side
+    test: Test
+    counted: LaunchData
+
+
+@dataclass
+class Lineup:
+    """Runs entrants together, or one at a time once it is known that they do not fit."""
+
+    why_apart: str | None = None
+    candidate: Side | None = None
+    """A side that is launched first, and whose failures are its own unless memory ran out."""
+
+    def run(self, entrants: Sequence[Entrant], measure: Measure) -> list[Launch]:
+        """Launch each in processes that have not run its test, measure it, and let it end.
+
+        The caller tears the tests down.
+        """
+        if not self.why_apart:
+            try:
+                return _together(entrants, measure)
+            except (RunEndedError, MissingTestError):
+                raise
+            except RanksError as error:
+                is_own = self.candidate is not None and error.side is self.candidate
+                if error.loop_steps or (is_own and "out of memory" not in error.text.lower()):
+                    raise
+                summary = without_asserted_values(error.summary).partition(". ")[0]
+                self.why_apart = f"when alive together, {summary}"
+                for entrant in entrants:
+                    with contextlib.suppress(RanksError):
+                        entrant.side.rest()
+        return _one_at_a_time(entrants, measure)
+
+
+def _together(entrants: Sequence[Entrant], measure: Measure) -> list[Launch]:
+    # What earlier tests have left in the processes cancels only if those were the same tests.
+    if len({entrant.side.tests_before(entrant.test) for entrant in entrants}) > 1:
+        for entrant in entrants:
+            entrant.side.dismiss()
+    alive = [launch(entrant.side, entrant.test) for entrant in entrants]
+    measure(alive)
+    if len(alive) > 1 and any(one.ran_short for one in alive):
+        # Each retry synchronizes, and slows only the side that has it.
+        raise RanksError("failed", "the GPU ran short of memory, and a side had to free its cache")
+    for entrant, one in zip(entrants, alive, strict=True):
+        one.finish(entrant.counted)
+    return alive
+
+
+def _one_at_a_time(entrants: Sequence[Entrant], measure: Measure) -> list[Launch]:
+    for entrant in entrants:
+        entrant.side.stop()
+    launches = {}
+    for index in in_random_order(len(entrants)):
+        try:
+            (launches[index],) = _together([entrants[index]], measure)
+        finally:
+            entrants[index].side.rest()
+    return [launches[index] for index in range(len(entrants))]
+
+
+def launch(side: Side, test: Test) -> Launch:
+    """Run the test up to `recbench(step)`, and take its first steps."""
+    if not (ready := side.launch(test)):
+        error = MissingTestError("failed", "run again, the test did not call recbench(...)")
+        error.side = side
+        raise error
+    launched = Launch(side, ready)
+    launched.begin()
+    return launched
+
+
+def why_too_large(launches: Sequence[LaunchData]) -> str | None:
+    """Say if these would overfill the host together. The kernel could then kill any process."""
+    needed = sum(
+        rank.peaks["host_memory"] + launch.child_memory - launch.shared_memory
+        for launch in launches
+        for rank in launch.turns[-1].ranks
+    )
+    if needed <= (free := free_memory()):
+        return None
+    return f"together they need {quantity(needed, 'B')}, and {quantity(free, 'B')} is free"
+
+
+def measure_overlap(launch: Launch, limit: float) -> OverlapDetail:
+    """Time each part alone and both together, in turns, so that all three meet the same machine."""
+    parts, cycle = launch.ready.parts, launch.ready.cycle
+    block = launch.data.timed_steps // len(launch.data.blocks)
+    times: dict[str | None, list[float]] = {part: [] for part in (None, *parts)}
+    spent = 0.0
+    for done in range(_ROUNDS):
+        if done >= _FEWEST_ROUNDS and spent > limit:
+            break
+        for part, series in times.items():
+            turn = launch.run(block // cycle * cycle, cycle, part=part)
+            series.append(turn.seconds / turn.steps)
+            spent += turn.seconds
+    alone, together = {part: trimmed_mean(times[part]) for part in parts}, trimmed_mean(times[None])
+    share = (sum(alone.values()) - together) / min(alone.values())
+    return OverlapDetail(alone=alone, together=together, share=min(1.0, max(0.0, share)))

@@ -6,9 +6,9 @@ from statistics import fmean, median
 
 from pytest_recbench.controller.groups.side import Side
 from pytest_recbench.gate.launches import LaunchData
-from pytest_recbench.gate.stats.stragglers import Straggler, find_straggler
-from pytest_recbench.gate.stats.turns import RankTurn, Turn, largest
+from pytest_recbench.gate.stats.step_times import RankTurn, Straggler, Turn, find_straggler, largest
 from pytest_recbench.protocol.measuring import (
+    STRAGGLER_STEPS,
     Arrivals,
     Calibrate,
     Calibrated,
@@ -20,9 +20,6 @@ from pytest_recbench.protocol.measuring import (
     Survey,
     Surveyed,
     TimeArrivals,
-)
-from pytest_recbench.protocol.schedule import (
-    STRAGGLER_STEPS,
     counting,
     counting_further,
     round_up,

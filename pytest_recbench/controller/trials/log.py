@@ -9,20 +9,17 @@ from pytest_recbench.controller.groups.starter import MissingTestError
 from pytest_recbench.controller.trials import stopping
 from pytest_recbench.controller.trials.interleaving import LONG_BLOCKS, RUN_BLOCKS
 from pytest_recbench.controller.trials.launch import Launch
-from pytest_recbench.controller.trials.reference import NoReference, Reference
-from pytest_recbench.controller.trials.trial import TrialOptions
-from pytest_recbench.diagnosis.causes import diagnose
+from pytest_recbench.controller.trials.trial import NoReference, Reference, TrialOptions
 from pytest_recbench.diagnosis.sites import Symptom
-from pytest_recbench.diagnosis.stated import Clues
+from pytest_recbench.diagnosis.symptoms import Clues, diagnose
 from pytest_recbench.gate.combining import add_sample, combine
 from pytest_recbench.gate.comparison import Comparison
-from pytest_recbench.gate.differences import library_changes
-from pytest_recbench.gate.estimates import Pair
+from pytest_recbench.gate.counters import unstable_counters
+from pytest_recbench.gate.identity import library_changes
 from pytest_recbench.gate.launches import LaunchData
 from pytest_recbench.gate.results import Evidence
 from pytest_recbench.gate.stats.intervals import CHECKS
-from pytest_recbench.gate.tallies import unstable_counters
-from pytest_recbench.gate.timing import Timing
+from pytest_recbench.gate.timing import Pair, Timing
 from pytest_recbench.protocol.measuring import SlowLine
 from pytest_recbench.protocol.messages import Imports
 from pytest_recbench.records.baselines import Baseline

@@ -2,25 +2,31 @@
 
 from dataclasses import replace
 
-from pytest_recbench.controller.trials import captures, runs, stopping
+from pytest_recbench.controller.trials import captures, interleaving, stopping
+from pytest_recbench.controller.trials.culprits import failing_metrics, find_culprits
 from pytest_recbench.controller.trials.interleaving import (
     LONG_BLOCKS,
     SAMPLE_BLOCKS,
     interleave,
+    measure_overlap,
 )
 from pytest_recbench.controller.trials.launch import Launch
 from pytest_recbench.controller.trials.log import TrialLog
-from pytest_recbench.controller.trials.overlap import measure_overlap
 from pytest_recbench.controller.trials.paired import PairedRuns
-from pytest_recbench.controller.trials.reference import NoReference, Reference, inputs_of
-from pytest_recbench.controller.trials.trial import Run, Trial, TrialOptions
-from pytest_recbench.controller.trials.undoing import failing_metrics, find_culprits
+from pytest_recbench.controller.trials.trial import (
+    NoReference,
+    Reference,
+    Run,
+    Trial,
+    TrialOptions,
+    inputs_of,
+)
 from pytest_recbench.errors import RecbenchError
 from pytest_recbench.gate.comparison import Comparison
 from pytest_recbench.gate.launches import LaunchData
 from pytest_recbench.gate.results import Evidence
 from pytest_recbench.gate.stats.intervals import CHECKS
-from pytest_recbench.gate.stats.stalls import stall_share
+from pytest_recbench.gate.stats.step_times import stall_share
 
 _MOST_SAMPLES = 3
 _WATCHING_TIME = 4.0
@@ -56,9 +62,9 @@ class MeasuredTrial(Trial):
         self.options.progress(run)
         timed = replace(test, timed=True)
         if run == "count":
-            self._count(runs.launch(self.side, test))
+            self._count(interleaving.launch(self.side, test))
         elif run in ("sample", "sample again"):
-            launch = runs.launch(self.side, replace(timed, fresh=run != "sample"))
+            launch = interleaving.launch(self.side, replace(timed, fresh=run != "sample"))
             self._sample(launch)
             self._finish(launch)
             self.log.launches.append(launch)

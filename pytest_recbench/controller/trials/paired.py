@@ -6,14 +6,12 @@ from dataclasses import replace
 
 from pytest_recbench.controller.groups.failures import RanksError, RunEndedError
 from pytest_recbench.controller.groups.starter import MissingTestError, Test
-from pytest_recbench.controller.trials import captures, runs, stopping
-from pytest_recbench.controller.trials.interleaving import interleave
+from pytest_recbench.controller.trials import captures, interleaving, stopping
+from pytest_recbench.controller.trials.interleaving import Entrant, Lineup, Measure, interleave
 from pytest_recbench.controller.trials.launch import Launch
 from pytest_recbench.controller.trials.log import TrialLog
-from pytest_recbench.controller.trials.reference import Reference, inputs_of
-from pytest_recbench.controller.trials.runs import Entrant, Lineup, Measure
-from pytest_recbench.controller.trials.trial import TrialOptions
-from pytest_recbench.gate.estimates import Pair
+from pytest_recbench.controller.trials.trial import Reference, TrialOptions, inputs_of
+from pytest_recbench.gate.timing import Pair
 
 
 class PairedRuns:
@@ -64,7 +62,7 @@ class PairedRuns:
     def launch_reference(self, test: Test) -> Launch:
         if self._lineup.why_apart:
             self._side.stop()
-        return runs.launch(self.reference.side(), self._as_theirs(test))
+        return interleaving.launch(self.reference.side(), self._as_theirs(test))
 
     def _as_theirs(self, test: Test) -> Test:
         return replace(test, id=self.reference.test_id or test.id)
@@ -121,5 +119,5 @@ class PairedRuns:
             Entrant(self.reference.side(), self._as_theirs(test), counted),
         ]
         if self._on_this_host and not (lineup.why_apart or log.pairs):
-            lineup.why_apart = runs.why_too_large([log.samples[0].data] * 2)
+            lineup.why_apart = interleaving.why_too_large([log.samples[0].data] * 2)
         return lineup.run(entrants, measure)

@@ -4,25 +4,24 @@ import re
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
-from pytest_recbench.controller.groups.allocation import Devices
 from pytest_recbench.controller.groups.failures import RanksError
+from pytest_recbench.controller.groups.hosts import Devices
 from pytest_recbench.controller.groups.starter import Test
 from pytest_recbench.controller.trials.launch import Launch
 from pytest_recbench.controller.trials.trial import Trial, TrialOptions
 from pytest_recbench.gate.comparison import Comparison
 from pytest_recbench.gate.results import Evidence
-from pytest_recbench.protocol.schedule import round_up
+from pytest_recbench.protocol.measuring import round_up
 from pytest_recbench.records.baselines import Entry, Reading
-from pytest_recbench.records.device_types import CPU, DeviceKind
 from pytest_recbench.records.files import file_stem
 from pytest_recbench.records.measurement import Measurement
+from pytest_recbench.records.platform import CPU, DeviceKind
 from pytest_recbench.records.results import Observations
 from pytest_recbench.settings.vocabulary import Settings
-from pytest_recbench.simulation.graph import GRAPH_FORMAT, Graph
+from pytest_recbench.simulation.graph import GRAPH_FORMAT, Capture, Captured, Graph, SimulatedRank
 from pytest_recbench.simulation.hardware import Hardware
-from pytest_recbench.simulation.predict import exports, representatives
+from pytest_recbench.simulation.predict import prediction
 from pytest_recbench.simulation.predict.prediction import counters, predict
-from pytest_recbench.simulation.protocol import Capture, Captured, SimulatedRank
 from pytest_recbench.units import plural
 
 
@@ -101,7 +100,7 @@ class SimulatedTrial(Trial):
         graph, ready, options = self._graph(), self._ready, self.options
         readings, simulation = predict(graph)
         if options.profile_folder:
-            exports.save(graph, options.profile_folder / file_stem(graph.id))
+            prediction.save(graph, options.profile_folder / file_stem(graph.id))
         if ready.plan:
             readings["plan"] = Reading.of_plan(ready.plan)
         conditions = {**graph.conditions.conditions(), "commit": options.commit}
@@ -119,7 +118,7 @@ class SimulatedTrial(Trial):
     def _graph(self) -> Graph:
         first, hardware = self._capture(), self._first.hardware
         self._setup_times = first.setup_times
-        chosen = representatives.choose(first.graph, first.shards, self._first.world_size)
+        chosen = prediction.choose(first.graph, first.shards, self._first.world_size)
         ranks = [first.graph]
         for rank in list(chosen)[1:]:
             self.options.progress(f"simulating rank {rank}")

@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 
 from pytest_recbench.gate.comparison import Comparison
-from pytest_recbench.gate.estimates import Pair
-from pytest_recbench.gate.limits import check_limits
-from pytest_recbench.gate.stats.intervals import CHECKS
-from pytest_recbench.gate.stats.samples import margin_of_mean
+from pytest_recbench.gate.stats.intervals import CHECKS, margin_of_mean
+from pytest_recbench.gate.timing import Pair
+from pytest_recbench.gate.unchecked import check_limits
 from pytest_recbench.records.results import MetricResult
 
 

@@ -2,22 +2,27 @@
 
 Every subclass in a module of this package is used for every benchmark, so a new one needs no
 registration. Readings go by the metric's name in `records.metrics`.
+
+What instruments need to know of a step, beyond calling it.
 """
 
 import importlib
 import pkgutil
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache
+from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
+from typing import ClassVar
 
 from pytest_recbench.protocol.measuring import Count
 from pytest_recbench.rank.world import World
 
 Totals = dict[str, Counter[str]]
 """By metric, and within that by part, such as the operator."""
+Step = Callable[[], object]
 
 
 class Meter:
@@ -70,3 +75,38 @@ def step_counters(world: World, count: Count) -> list[StepCounter]:
 def _import_instruments() -> None:
     for module in pkgutil.iter_modules([str(Path(__file__).parent)]):
         importlib.import_module(f"{__package__}.{module.name}")
+
+
+@dataclass(frozen=True)
+class StepWithSetup:
+    """A step with work before each call, which is neither timed nor counted."""
+
+    setup: Step
+    step: Callable[..., object]
+    in_setup: ClassVar[bool] = False
+    """For the instruments that stay on from one step to the next."""
+
+    def prepare(self) -> Step:
+        __tracebackhide__ = True
+        StepWithSetup.in_setup = True
+        try:
+            made = self.setup()
+        finally:
+            StepWithSetup.in_setup = False
+        return self.step if made is None else partial(self.step, made)
+
+    def __call__(self) -> object:
+        __tracebackhide__ = True
+        return self.prepare()()
+
+
+def prepared(step: Step) -> Step:
+    """Do the step's set-up, if it has one. Returns the rest of it, to be called once."""
+    __tracebackhide__ = True
+    return step.prepare() if isinstance(step, StepWithSetup) else step
+
+
+def without_waiting(step: Step) -> Step | None:
+    """Of a built-in step that waits for the device, its twin that does not."""
+    ours = type(step).__module__.startswith("pytest_recbench.")
+    return getattr(step, "enqueue", None) if ours else None

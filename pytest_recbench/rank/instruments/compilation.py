@@ -2,22 +2,22 @@
 
 import re
 
-from pytest_recbench._compat import dynamo
-from pytest_recbench.rank.instruments.places import Places, SiteTally
+from pytest_recbench._compat import torch_runtime
+from pytest_recbench.rank.instruments.call_sites import Places, SiteTally
 from pytest_recbench.records.counts import RankCount
 
 
 def has_compiled() -> bool:
-    return dynamo.graphs_compiled() > 0
+    return torch_runtime.graphs_compiled() > 0
 
 
 def compile_time() -> float:
-    return dynamo.seconds_compiling()
+    return torch_runtime.seconds_compiling()
 
 
 def recompiles(places: Places) -> RankCount:
     """Compilations of a function that had been compiled before, by the guard that failed."""
-    found, sites = dynamo.recompilations(), SiteTally()
+    found, sites = torch_runtime.recompilations(), SiteTally()
     for reason, file, first_line in found:
         # A reason reads "0/1: the guard  # a comment", and may go on with a stack.
         guard = re.sub(r"^\S*: ", "", reason).partition("\n")[0].partition("  #")[0].strip()

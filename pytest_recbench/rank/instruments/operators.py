@@ -1,8 +1,12 @@
-"""Counting a step's operators, collectives and host reads, and noting where each happens."""
+"""Counting a step's operators, collectives and host reads, and noting where each happens.
+
+The shapes of a step's tensors, each noted where an operator first takes it.
+"""
 
 import contextlib
 import time
 from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,10 +16,8 @@ from pytest_recbench._compat import dispatch
 from pytest_recbench._compat.names import READ_SCALAR, TO_COPY, UNSAFE_VIEW
 from pytest_recbench.rank.devices import Device
 from pytest_recbench.rank.instruments.base import Totals
-from pytest_recbench.rank.instruments.leaks import LeakSuspects
-from pytest_recbench.rank.instruments.places import Place, Places, SiteTally
-from pytest_recbench.rank.instruments.shapes import FirstShapes
-from pytest_recbench.rank.instruments.tensors import EARLIER, LiveTensors, storages_of
+from pytest_recbench.rank.instruments.call_sites import Place, Places, SiteTally
+from pytest_recbench.rank.instruments.memory import EARLIER, LeakSuspects, LiveTensors, storages_of
 from pytest_recbench.rank.instruments.watching import (
     StepWatcher,
     as_collective,
@@ -24,12 +26,13 @@ from pytest_recbench.rank.instruments.watching import (
     watching_host_reads,
     watching_synchronizations,
 )
+from pytest_recbench.records.counts import Site
 from pytest_recbench.records.metrics import PEAK
 from pytest_recbench.records.traces import POINT_TO_POINT
 
+_MOST_SHAPES = 200
 COLLECTIVE_COUNTERS = ("collective_calls", "collective_bytes")
 OPERATOR_COUNTERS = ("ops", "flops", "allocated_bytes", "host_reads", PEAK)
-
 # Each hands the host a value, or a size, that depends on the tensor's contents.
 _VALUE_READS = {
     READ_SCALAR: "item",
@@ -43,6 +46,29 @@ _COPIES = ("aten::copy_", TO_COPY)
 _MASKS = (torch.bool, torch.uint8)
 _TO_HOST = "cpu"
 """The method of a tensor that does nothing on a CPU rank, and that makes a GPU's host wait."""
+
+
+class FirstShapes:
+    """A changed shape spreads through the step, and its first appearance is nearest the cause."""
+
+    def __init__(self) -> None:
+        self._seen: set[torch.Size] = set()
+        self._by_line: dict[Place, dict[str, str]] = defaultdict(dict)
+
+    def note(self, line: Place, operator: str, arguments: Mapping[str, object]) -> None:
+        for name, value in arguments.items():
+            is_array = isinstance(value, torch.Tensor) and not value.is_nested and value.dim()
+            if is_array and len(self._seen) < _MOST_SHAPES:
+                assert isinstance(value, torch.Tensor)
+                if value.shape not in self._seen:
+                    self._seen.add(value.shape)
+                    label = f"{'input' if name == 'self' else name} of {operator}"
+                    self._by_line[line].setdefault(label, " × ".join(map(str, value.shape)))
+
+    def add_to(self, sites: Sequence[Site], places: Places) -> None:
+        by_line = {places.line(place): shapes for place, shapes in self._by_line.items()}
+        for site in sites:
+            site.shapes = by_line.get(site.line, {})
 
 
 class ArrivalWatcher(StepWatcher):

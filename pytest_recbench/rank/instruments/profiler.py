@@ -15,17 +15,17 @@ import torch
 import torch.distributed as dist
 from torch.autograd.profiler import profile, record_function
 
-from pytest_recbench.diagnosis import labels
-from pytest_recbench.diagnosis.aggregation import LINE_SEPARATOR, memory_in_use, summarise
-from pytest_recbench.diagnosis.events import read_events
+from pytest_recbench.diagnosis import traces
+from pytest_recbench.diagnosis.profiles import LINE_SEPARATOR, memory_in_use, summarise
 from pytest_recbench.diagnosis.timeline import Timeline
+from pytest_recbench.diagnosis.traces import read_events
 from pytest_recbench.protocol.measuring import Profiled, TakeProfile, TakeTrace, TraceTaken
 from pytest_recbench.rank import host, own_profilers
+from pytest_recbench.rank.instruments.base import Step, StepWithSetup
+from pytest_recbench.rank.instruments.call_sites import Places
 from pytest_recbench.rank.instruments.compilation import has_compiled
 from pytest_recbench.rank.instruments.device_state import watching_state
-from pytest_recbench.rank.instruments.lines import LineTracer
-from pytest_recbench.rank.instruments.places import Places
-from pytest_recbench.rank.instruments.steps import Step, StepWithSetup
+from pytest_recbench.rank.instruments.python import LineTracer
 from pytest_recbench.rank.world import World
 from pytest_recbench.records.counts import Line
 
@@ -89,11 +89,11 @@ def _trace(
             work = step
             if isinstance(step, StepWithSetup):
                 device.synchronize()
-                with record_function(labels.SETUP):
+                with record_function(traces.SETUP):
                     work = step.prepare()
                     device.synchronize()
                     world.barrier()
-            with record_function(labels.STEP):
+            with record_function(traces.STEP):
                 run(work)
         device.synchronize()
     with tempfile.TemporaryDirectory() as folder:
@@ -105,9 +105,9 @@ def _trace(
 def _labelling() -> Iterator[None]:
     """Labels what the profiler would not show: waits, the backward pass, and layers."""
     with contextlib.ExitStack() as stack:
-        stack.enter_context(_labelled(dist.Work, "wait", labels.WAIT))
+        stack.enter_context(_labelled(dist.Work, "wait", traces.WAIT))
         if not has_compiled():  # a new hook or function would make it compile again
-            stack.enter_context(_labelled(torch.autograd, "backward", labels.BACKWARD))
+            stack.enter_context(_labelled(torch.autograd, "backward", traces.BACKWARD))
             layers, hooks = _Layers(), torch.nn.modules.module
             stack.enter_context(hooks.register_module_forward_pre_hook(layers.enter))
             stack.enter_context(hooks.register_module_forward_hook(layers.leave, always_call=True))
@@ -132,7 +132,7 @@ class _Layers:
     def enter(self, module: torch.nn.Module, _: object) -> None:
         if id(module) not in self._names:
             self._name(module, type(module).__name__, root=True)
-        self._open.append((module, record_function(labels.LAYER + self._names[id(module)])))
+        self._open.append((module, record_function(traces.LAYER + self._names[id(module)])))
         self._open[-1][1].__enter__()
 
     def leave(self, module: torch.nn.Module, *_: object) -> None:

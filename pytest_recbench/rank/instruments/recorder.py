@@ -14,15 +14,21 @@ from pytest_recbench._compat.names import WAIT_TENSOR
 from pytest_recbench.errors import RecbenchError
 from pytest_recbench.protocol.measuring import Recorded
 from pytest_recbench.rank.devices import Device
-from pytest_recbench.rank.instruments.steps import Step, prepared
+from pytest_recbench.rank.instruments.base import Step, prepared
 from pytest_recbench.rank.instruments.watching import (
     StepWatcher,
     by_name,
     tensors_in,
     watching_waits,
 )
-from pytest_recbench.records.collective_operators import TensorFacts, describe, kind_of
-from pytest_recbench.records.traces import MAX_GAP, Membership, RankCalls
+from pytest_recbench.records.traces import (
+    MAX_GAP,
+    Membership,
+    RankCalls,
+    TensorFacts,
+    describe,
+    kind_of,
+)
 
 
 class _Recorder(StepWatcher):

@@ -12,8 +12,13 @@ from numpy.typing import NDArray
 
 from pytest_recbench.protocol.measuring import Calibrated, Ran, Run
 from pytest_recbench.rank import host
-from pytest_recbench.rank.instruments.base import Meter, meters
-from pytest_recbench.rank.instruments.steps import Step, StepWithSetup, without_waiting
+from pytest_recbench.rank.instruments.base import (
+    Meter,
+    Step,
+    StepWithSetup,
+    meters,
+    without_waiting,
+)
 from pytest_recbench.rank.world import World
 
 _CALIBRATIONS = 5

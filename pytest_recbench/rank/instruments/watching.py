@@ -12,8 +12,8 @@ import torch.distributed as dist
 
 from pytest_recbench._compat import dispatch
 from pytest_recbench._compat.torch_runtime import cuda_waits
-from pytest_recbench.rank.instruments.steps import StepWithSetup
-from pytest_recbench.records.collective_operators import kind_of
+from pytest_recbench.rank.instruments.base import StepWithSetup
+from pytest_recbench.records.traces import kind_of
 
 
 class StepWatcher(dispatch.DispatchMode):

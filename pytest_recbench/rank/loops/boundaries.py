@@ -1,30 +1,41 @@
-"""Finding where the steps of a loop end."""
+"""Finding where the steps of a loop end.
+
+Keeping the counters' dispatch mode at work when a step ends within a block that resets it.
+
+A compiled function and `torch.inference_mode` save the thread's dispatch keys, and put them back
+when they end. If the mode was entered or left in between, that would undo it.
+
+The function that `step_on=` gives or names.
+"""
 
 import contextlib
+import gc
 import inspect
 import os
 import sys
 import threading
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
 from functools import partial
-from types import FunctionType
+from pathlib import Path
+from types import CodeType, FrameType, FunctionType
 from typing import Any
+from unittest import mock
 from weakref import WeakKeyDictionary, ref
 
 import torch
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from pytest_recbench import ticking
-from pytest_recbench._compat import dispatch, dynamo
+from pytest_recbench._compat import dispatch, torch_runtime
 from pytest_recbench._compat.torchrec_internals import pipeline_is_training
 from pytest_recbench.errors import RecbenchError
 from pytest_recbench.rank.inspection import live_pipelines, pipeline_classes
-from pytest_recbench.rank.instruments.places import frames_of_step
-from pytest_recbench.rank.loops.dispatch_keys import keeping_modes_in_effect
+from pytest_recbench.rank.instruments.call_sites import frames_of_step
 from pytest_recbench.rank.loops.intercepting import intercepting
-from pytest_recbench.rank.loops.named import StepOn, Target, looking_for, target_of
 
+StepOn = str | Callable[..., object]
 TICK = "pytest_recbench.tick"
 NAME_THE_STEP = (
     'Name the function whose return ends a step, as in step_on="train_step", or call '
@@ -33,6 +44,100 @@ NAME_THE_STEP = (
 _MOST_UPDATES_IN_A_STEP = 200
 _OPTIMIZER_STEP = Optimizer.profile_hook_step(lambda: None).__code__
 """What torch wraps around every optimizer's `step`, and calls the hooks from."""
+
+
+@contextlib.contextmanager
+def keeping_modes_in_effect() -> Iterator[None]:
+    with contextlib.ExitStack() as patches:
+        for guard in dispatch.KEY_GUARDS:
+            patches.enter_context(mock.patch.object(guard, "__exit__", _mending(guard.__exit__)))
+        yield
+
+
+def _mending(plain: Callable[..., object]) -> Callable[..., None]:
+    def leave(*args: object) -> None:
+        plain(*args)
+        for key in dispatch.MODE_KEYS:
+            dispatch.set_key_included(key, dispatch.active_modes() > 0)
+
+    torch_runtime.never_compile(leave.__code__)
+    return leave
+
+
+@dataclass(frozen=True)
+class Target:
+    """A function whose return ends a step."""
+
+    function: FunctionType
+    owner: object = None
+    """If it is one object's method that does, that object."""
+
+    def __post_init__(self) -> None:
+        deferring = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+        if self.function.__code__.co_flags & deferring:
+            raise RecbenchError(
+                f"step_on: {self.function.__qualname__} returns before its body has run. Name a "
+                "plain function, or call pytest_recbench.tick() in it"
+            )
+
+
+def target_of(given: object) -> Target:
+    if isinstance(given, torch.nn.Module):
+        return target_of(given.forward)
+    if isinstance(given, partial):
+        return target_of(given.func)
+    if inspect.ismethod(given):
+        return Target(target_of(given.__func__).function, given.__self__)
+    if isinstance(given, FunctionType):
+        return Target(given)
+    raise RecbenchError(
+        f"step_on takes a function or method written in Python, or its name, and not {given!r}"
+    )
+
+
+@contextlib.contextmanager
+def looking_for(name: str, found: Callable[[Target], None]) -> Iterator[None]:
+    """Watch calls until that function has its first. A script's own do not exist before it runs."""
+    parts = name.replace(":", ".").removesuffix("()").split(".")
+    previous = sys.getprofile()
+
+    def on_event(frame: FrameType, event: str, _: object) -> None:
+        __tracebackhide__ = True
+        if event == "call" and frame.f_code.co_name == parts[-1] and _is_named(frame, parts):
+            sys.setprofile(previous)
+            for function in _functions_with(frame.f_code):
+                found(Target(function))
+
+    sys.setprofile(on_event)
+    try:
+        yield
+    finally:
+        if sys.getprofile() is on_event:
+            sys.setprofile(previous)
+
+
+def _is_named(frame: FrameType, parts: list[str]) -> bool:
+    """Parts may be left out: `torch.optim.SGD.step` is `torch.optim.sgd.SGD.step`."""
+    code = frame.f_code
+    module = frame.f_globals.get("__name__", "").split(".")
+    if module == ["__main__"]:
+        module += Path(code.co_filename).with_suffix("").parts
+    paths = [module]
+    if code.co_argcount:
+        first = frame.f_locals.get(code.co_varnames[0])
+        for owner in (first if isinstance(first, type) else type(first)).__mro__:
+            if hasattr(owner, code.co_name):
+                home = module if owner.__module__ == "__main__" else owner.__module__.split(".")
+                paths.append([*home, *owner.__qualname__.split(".")])
+    # Only from Python 3.11 does code know the class or function that it lies within.
+    paths.append([*module, *getattr(code, "co_qualname", "").split(".")[:-1]])
+    # `in` uses up an iterator as it goes, so the parts must be found in their order.
+    return any(all(part in rest for part in parts[:-1]) for rest in map(iter, paths))
+
+
+def _functions_with(code: CodeType) -> list[FunctionType]:
+    gc.unfreeze()  # What the launcher imported beforehand is otherwise hidden from the search.
+    return [found for found in gc.get_referrers(code) if isinstance(found, FunctionType)]
 
 
 class Boundaries:
@@ -65,10 +170,10 @@ class Boundaries:
     def __enter__(self) -> "Boundaries":
         step_on = self._step_on
         # Within a compiled function, dynamo would otherwise compile the whole measurement.
-        self._happened = dynamo.disabled(self._note)
+        self._happened = torch_runtime.disabled(self._note)
         self._hooks.enter_context(keeping_modes_in_effect())
         if step_on is None:
-            self._stepped = dynamo.disabled(self._after_optimizer)
+            self._stepped = torch_runtime.disabled(self._after_optimizer)
             self._hooks.enter_context(register_optimizer_step_post_hook(self._stepped))
             self._watch_scaler()
             self.watch_pipelines()

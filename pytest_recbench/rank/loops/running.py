@@ -8,14 +8,12 @@ from functools import partial
 from typing import TypeVar
 
 from pytest_recbench.errors import LoopEndedError, RecbenchError
-from pytest_recbench.protocol.schedule import FEWEST_LOOP_STEPS
+from pytest_recbench.protocol.measuring import FEWEST_LOOP_STEPS
 from pytest_recbench.rank.inspection import accumulation_period, live_plan
-from pytest_recbench.rank.instruments.steps import Step
+from pytest_recbench.rank.instruments.base import Step
 from pytest_recbench.rank.loops import surroundings
-from pytest_recbench.rank.loops.boundaries import NAME_THE_STEP, Boundaries
-from pytest_recbench.rank.loops.handover import Handover
-from pytest_recbench.rank.loops.named import StepOn
-from pytest_recbench.rank.loops.stopping import EnoughSteps, Stopper, follows_the_stop
+from pytest_recbench.rank.loops.boundaries import NAME_THE_STEP, Boundaries, StepOn
+from pytest_recbench.rank.loops.handover import EnoughSteps, Handover, Stopper, follows_the_stop
 from pytest_recbench.rank.serving import Server
 from pytest_recbench.rank.state import TestState
 from pytest_recbench.records.measurement import Measurement

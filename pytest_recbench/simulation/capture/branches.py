@@ -1,12 +1,19 @@
 """What a simulated step does with values that were not computed, once it reads them on the host.
 
 They read as 0. That is harmless in a log, but a branch on one could skip the backward pass.
+
+Telling from a program's source whether a comparison can change the work of its step.
 """
 
+import ast
 import contextlib
+import dis
 import inspect
+import linecache
 import math
+import re
 from collections.abc import Callable, Iterator
+from functools import cache
 from types import FrameType
 from typing import Any
 from unittest import mock
@@ -15,13 +22,76 @@ import torch
 
 from pytest_recbench._compat import dispatch
 from pytest_recbench.errors import RecbenchError
-from pytest_recbench.rank.instruments.places import Places
-from pytest_recbench.simulation.capture import conditions
+from pytest_recbench.rank.instruments.call_sites import Places
 from pytest_recbench.simulation.capture.placeholders import is_placeholder
 
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _BINARY = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
 _ARITHMETIC = (*_BINARY, *(f"r{name}" for name in _BINARY), "neg", "pos", "abs", "round")
+
+
+def is_comparing(frame: FrameType) -> bool:
+    """Whether the frame itself compares, and not a function such as `max` or a dict's lookup."""
+    return _operation(frame) in ("COMPARE_OP", "CONTAINS_OP")
+
+
+def picks_a_value(frame: FrameType) -> bool:
+    """Whether it is `min` or `max` that asks for the truth of a tensor."""
+    line = linecache.getline(frame.f_code.co_filename, frame.f_lineno)
+    return "CALL" in _operation(frame) and bool(re.search(r"(?<![.\w])(min|max)\(", line))
+
+
+def _operation(frame: FrameType) -> str:
+    return dis.opname[frame.f_code.co_code[frame.f_lasti]]
+
+
+@cache
+def harmless(file: str) -> dict[int, bool | None]:
+    """The lines of conditions that only raise, or only keep the better of two values.
+
+    Each comes with the answer that a healthy run gives, if that is known.
+    """
+    answers: dict[int, bool | None] = {}
+    for node in ast.walk(ast.parse("".join(linecache.getlines(file)))):
+        if isinstance(node, ast.Assert):
+            answer = _answer(node.test, wanted=True)
+        elif isinstance(node, ast.If) and isinstance(node.body[-1], ast.Raise):
+            answer = _answer(node.test, wanted=False)
+        elif isinstance(node, ast.If) and _keeps_an_operand(node):
+            answer = None
+        else:
+            continue
+        last = node.test.end_lineno or node.test.lineno
+        answers |= dict.fromkeys(range(node.test.lineno, last + 1), answer)
+    return answers
+
+
+def _answer(condition: ast.expr, *, wanted: bool) -> bool | None:
+    """What each comparison in it must give. None if they differ, as in `not a < b or c < d`."""
+    if isinstance(condition, ast.UnaryOp) and isinstance(condition.op, ast.Not):
+        return _answer(condition.operand, wanted=not wanted)
+    if isinstance(condition, ast.BoolOp):
+        # A part such as `math.isfinite(loss)` answers for itself.
+        comparing = [part for part in condition.values if _has_comparison(part)]
+        answers = {_answer(part, wanted=wanted) for part in comparing or condition.values}
+        return answers.pop() if len(answers) == 1 else None
+    return wanted
+
+
+def _has_comparison(node: ast.expr) -> bool:
+    return any(isinstance(inner, ast.Compare) for inner in ast.walk(node))
+
+
+def _keeps_an_operand(branch: ast.If) -> bool:
+    """As in `if loss < best: best = loss`."""
+    if branch.orelse or not isinstance(branch.test, ast.Compare):
+        return False
+    operands = {ast.unparse(one) for one in (branch.test.left, *branch.test.comparators)}
+    return all(
+        isinstance(line, ast.Assign)
+        and {ast.unparse(one) for one in (*line.targets, line.value)} <= operands
+        for line in branch.body
+    )
 
 
 class BranchGuard:
@@ -64,7 +134,7 @@ class BranchGuard:
             # No mode is active during the simulation's own reads.
             if not (dispatch.active_modes() and _is_unknown(tensor)):
                 return value
-            if not isinstance(value, bool) or conditions.picks_a_value(_caller()):
+            if not isinstance(value, bool) or picks_a_value(_caller()):
                 return self._as_unknown(value)
             taken = self._branch(_caller(), value)
             # The result of `item` may yet be compared, so only a condition's own answer is known.
@@ -86,7 +156,7 @@ class BranchGuard:
             def compare(number: float, other: Any) -> Any:
                 __tracebackhide__ = True
                 value, frame = plain(number, other), _caller()
-                if value is NotImplemented or not conditions.is_comparing(frame):
+                if value is NotImplemented or not is_comparing(frame):
                     return value
                 # Any finite number answers `x != x` and `x < inf` as 0 does.
                 if other is number or not math.isfinite(other):
@@ -111,7 +181,7 @@ class BranchGuard:
         file, number = frame.f_code.co_filename, frame.f_lineno
         if not self._unknown_types:
             return value
-        if number in (answers := conditions.harmless(file)):
+        if number in (answers := harmless(file)):
             return value if answers[number] is None else answers[number]
         line = self._places.line((file, number))
         if not self._places.is_users(file):

@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 
 from pytest_recbench._compat import dispatch, names
-from pytest_recbench.diagnosis.labels import OTHER, phase_of
-from pytest_recbench.rank.instruments.steps import StepWithSetup
+from pytest_recbench.diagnosis.traces import OTHER, phase_of
+from pytest_recbench.rank.instruments.base import StepWithSetup
 from pytest_recbench.rank.instruments.watching import (
     StepWatcher,
     as_collective,
@@ -21,10 +21,10 @@ from pytest_recbench.rank.instruments.watching import (
     watching_waits,
 )
 from pytest_recbench.rank.state import TestState
-from pytest_recbench.records.collective_operators import kind_of
-from pytest_recbench.simulation.capture import placeholders, work
+from pytest_recbench.records.traces import kind_of
+from pytest_recbench.simulation.capture import placeholders
 from pytest_recbench.simulation.capture.branches import BranchGuard
-from pytest_recbench.simulation.capture.journal import Journal
+from pytest_recbench.simulation.capture.journal import Journal, describe
 from pytest_recbench.simulation.capture.peers import Exchange, Peers, finished
 from pytest_recbench.simulation.graph import MAIN_STREAM, Node, RankGraph
 
@@ -141,7 +141,7 @@ class Interceptor(StepWatcher):
         result = placeholders.run(func, args, kwargs)
         if self._journal:
             written = tensors_in(result) or placeholders.written_by(func, args, kwargs)
-            node = work.describe(func, args, kwargs, result, written)
+            node = describe(func, args, kwargs, result, written)
             if node.kind == "read" and self._branches:
                 self._branches.saw_read(inputs[0])
             self.note(node, inputs, written)

@@ -1,4 +1,7 @@
-"""Simulated FBGEMM lookups: placeholder results, at the cost that TorchRec's planner estimates."""
+"""Simulated FBGEMM lookups: placeholder results, at the cost that TorchRec's planner estimates.
+
+Managed collisions (ZCH) on a simulated rank.
+"""
 
 import functools
 from dataclasses import dataclass
@@ -22,6 +25,7 @@ from torchrec.distributed.batched_embedding_kernel import (
 )
 from torchrec.distributed.embedding import EmbeddingCollectionSharder
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
+from torchrec.distributed.mc_modules import ShardedManagedCollisionCollection
 from torchrec.distributed.planner import ParameterConstraints, Topology
 from torchrec.distributed.planner.enumerators import EmbeddingEnumerator
 from torchrec.distributed.types import CacheParams
@@ -30,7 +34,7 @@ from pytest_recbench._compat import dispatch
 from pytest_recbench.errors import RecbenchError
 from pytest_recbench.simulation.capture.interceptor import Interceptor
 from pytest_recbench.simulation.capture.placeholders import placeholder
-from pytest_recbench.simulation.capture.shards import cache_share
+from pytest_recbench.simulation.capture.planning import cache_share
 from pytest_recbench.simulation.graph import Node
 from pytest_recbench.simulation.hardware import Hardware
 
@@ -180,3 +184,17 @@ def _estimate(
         sum(perf.fwd_compute for perf in perfs) / _MILLISECONDS,
         sum(perf.bwd_compute for perf in perfs) / _MILLISECONDS,
     )
+
+
+def install_zch(interceptor: Interceptor) -> None:
+    """For the rest of the process."""
+    construct = ShardedManagedCollisionCollection.__init__
+
+    @functools.wraps(construct)
+    def reading_ids(*args: Any, **kwargs: Any) -> None:
+        interceptor.needs_ids = True
+        construct(*args, **kwargs)
+
+    ShardedManagedCollisionCollection.__init__ = reading_ids
+    # It clears the optimizer state of evicted rows, with a kernel that only CUDA has.
+    SplitTableBatchedEmbeddingBagsCodegen.reset_embedding_weight_momentum = lambda *_, **__: None

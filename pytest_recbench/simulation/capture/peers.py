@@ -12,7 +12,7 @@ import torch.distributed as dist
 from pytest_recbench._compat import dispatch
 from pytest_recbench._compat.fake_distributed import completed_work
 from pytest_recbench.rank.instruments.watching import by_name, tensors_in
-from pytest_recbench.records.collective_operators import kind_of
+from pytest_recbench.records.traces import kind_of
 from pytest_recbench.simulation.capture.placeholders import (
     LARGE,
     is_placeholder,

@@ -13,16 +13,15 @@ from pytest_recbench.protocol.environment import rank_environment
 from pytest_recbench.protocol.launching import Spawn
 from pytest_recbench.protocol.messages import Message
 from pytest_recbench.rank.devices import Device
-from pytest_recbench.rank.instruments.steps import Step
+from pytest_recbench.rank.instruments.base import Step
 from pytest_recbench.rank.state import TestState
 from pytest_recbench.rank.world import Meeting, TestFacts, World
 from pytest_recbench.records.platform import Platform
-from pytest_recbench.simulation.capture import cuda_devices, placeholders
-from pytest_recbench.simulation.capture.cuda_module import SimulatedCuda
+from pytest_recbench.simulation.capture import cuda, placeholders
+from pytest_recbench.simulation.capture.cuda import SimulatedCuda
 from pytest_recbench.simulation.capture.interceptor import Interceptor
 from pytest_recbench.simulation.capture.peers import Peers
-from pytest_recbench.simulation.graph import Node, Shard
-from pytest_recbench.simulation.protocol import Capture, Captured, SimulatedRank
+from pytest_recbench.simulation.graph import Capture, Captured, Node, Shard, SimulatedRank
 
 # Under the name `fake`, TorchRec leaves out part of its set-up, and with it some parameters.
 _BACKEND = "simulated"
@@ -88,7 +87,7 @@ class SimulatedWorld(World):
         )
         if self.device.description.accelerator:
             self._cuda.install()
-            cuda_devices.install(self._interceptor.remark)
+            cuda.install(self._interceptor.remark)
         placeholders.allow_emptying(self._interceptor.storage_emptied)
         self._interceptor.__enter__()  # type: ignore[no-untyped-call]
 
@@ -101,12 +100,12 @@ class SimulatedWorld(World):
 
     def before_test(self) -> None:
         if "torchrec" in sys.modules and self._find_shards is None:
-            from pytest_recbench.simulation.capture import lookups, planning, shards, zch
+            from pytest_recbench.simulation.capture import lookups, planning
 
             lookups.install(self._interceptor, self._simulated.hardware)
-            zch.install(self._interceptor)
+            lookups.install_zch(self._interceptor)
             planning.install(self.device.kind, self._interceptor.remark)
-            self._find_shards = shards.find_shards
+            self._find_shards = planning.find_shards
 
     def running_loop(self, test: TestFacts) -> AbstractContextManager[None]:
         assert isinstance(test, TestState)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import least_squares, nnls
 
-from pytest_recbench.records.device_types import DEVICE_TYPES
+from pytest_recbench.records.platform import DEVICE_TYPES
 from pytest_recbench.simulation.graph import Graph, Node
 from pytest_recbench.simulation.hardware import FACTORS, Hardware
 from pytest_recbench.simulation.predict import memory

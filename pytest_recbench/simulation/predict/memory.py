@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import get_args
 
-from pytest_recbench.records.device_types import DEVICE_TYPES
+from pytest_recbench.records.platform import DEVICE_TYPES
 from pytest_recbench.simulation.graph import Graph, Lifetime, RankGraph, Role, Shard
 from pytest_recbench.units import name_ranks, plural, quantity
 

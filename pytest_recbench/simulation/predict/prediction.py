@@ -1,21 +1,36 @@
-"""From a graph to the figures that are reported and gated."""
+"""From a graph to the figures that are reported and gated.
 
+Which ranks to capture, and which of the others each one stands for.
+
+A timed graph as JSON, and as a trace that Perfetto opens.
+"""
+
+import gzip
+import json
+import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from statistics import fmean
+from typing import Any
 
-from pytest_recbench.gate.tallies import counter_readings
+from pytest_recbench.gate.counters import counter_readings
 from pytest_recbench.records.baselines import Reading
 from pytest_recbench.records.counts import RankCount
+from pytest_recbench.records.files import replacing, write_text
 from pytest_recbench.records.profiles import thin_memory_curve
-from pytest_recbench.records.simulations import DeviceForecast, Simulation, Stretch
-from pytest_recbench.simulation.graph import Graph, Node, RankGraph
+from pytest_recbench.records.results import DeviceForecast, Simulation, Stretch
+from pytest_recbench.simulation.graph import GRAPH_FILE, Graph, Node, RankGraph, Shard
 from pytest_recbench.simulation.predict import memory
 from pytest_recbench.simulation.predict.schedule import Timeline
 from pytest_recbench.units import name_ranks
 
 _CURVE_POINTS = 120
 _STRETCHES = 12
+_MOST_KINDS = 6
+_ALIKE = 0.05
+Load = tuple[float, ...]
+TRACE_FILE = "simulated.trace.json.gz"
 
 
 def predict(graph: Graph) -> tuple[dict[str, Reading], Simulation]:
@@ -107,3 +122,97 @@ def _memory_curve(series: list[tuple[float, int]], origin: float) -> list[tuple[
 def _rounded(value: float) -> float:
     """Round to six digits, since the last bits of a sum can differ between Pythons."""
     return float(f"{value:.6g}")
+
+
+def choose(first: RankGraph, shards: Sequence[Shard], world_size: int) -> dict[int, list[int]]:
+    """Map each rank to capture to the ranks that it represents.
+
+    Ranks with nearly equal loads share one representative, and rank 0 is always one. For example,
+    if ranks 0 to 3 hold two tables each and ranks 4 to 7 hold one, ranks 0 and 4 are captured.
+    Where that would take more than `_MOST_KINDS` captures, the choice is rank 0, the highest rank
+    by each measure of load, and the least loaded rank. Every other rank goes to the representative
+    whose load is nearest.
+    """
+    loads = _loads(first, shards, world_size)
+    kinds = [0]
+    for rank in sorted(range(world_size), key=lambda rank: loads[rank], reverse=True):
+        if len(kinds) <= _MOST_KINDS and not any(_covers(loads[k], loads[rank]) for k in kinds):
+            kinds.append(rank)
+    if len(kinds) > _MOST_KINDS:
+        extremes = [values.index(max(values)) for values in zip(*loads, strict=True)]
+        kinds = [0, *extremes, loads.index(min(loads))]
+    chosen: dict[int, list[int]] = {rank: [] for rank in sorted(kinds)}
+    for rank, load in enumerate(loads):
+        nearest = min(chosen, key=lambda other: (other != rank, math.dist(loads[other], load)))
+        chosen[nearest].append(rank)
+    return chosen
+
+
+def _covers(chosen: Load, other: Load) -> bool:
+    """Whether one load can represent another. Widths must be equal, as they set gated bytes."""
+    return chosen[0] == other[0] and math.dist(chosen, other) <= _ALIKE
+
+
+def _loads(first: RankGraph, shards: Sequence[Shard], world_size: int) -> list[Load]:
+    """Five measures of each rank's load, each as a share of its highest value on any rank.
+
+    They are the width of its tables, the bytes that rank 0 sends to it and receives from it, the
+    width times the bytes sent, and the width of its tables that are in the host's memory.
+    """
+    width, spilled, sent, received = (defaultdict[int, int](int) for _ in range(4))
+    for shard in shards:
+        width[shard.rank] += shard.width
+        if shard.in_host:
+            spilled[shard.rank] += shard.width
+    for node in first.nodes:
+        if node.name == "all_to_all" and len(node.sends) == world_size and node.phase != "backward":
+            for rank, sizes in enumerate(zip(node.sends, node.receives, strict=True)):
+                sent[rank] += sizes[0]
+                received[rank] += sizes[1]
+    work = {rank: width[rank] * sent[rank] for rank in range(world_size)}
+    columns = [(of, max([1, *of.values()])) for of in (width, sent, received, work, spilled)]
+    return [tuple(of[rank] / most for of, most in columns) for rank in range(world_size)]
+
+
+def save(graph: Graph, folder: Path) -> None:
+    write_text(folder / GRAPH_FILE, graph.model_dump_json(exclude_defaults=True))
+    events = [event for rank in graph.ranks for event in _events(graph, rank)]
+    with replacing(folder / TRACE_FILE) as file:
+        trace = {"simulated": graph.hardware.name, "displayTimeUnit": "ms", "traceEvents": events}
+        file.write(gzip.compress(json.dumps(trace).encode(), mtime=0))
+
+
+def _events(graph: Graph, rank: RankGraph) -> Iterator[dict[str, Any]]:
+    process = rank.rank + 1  # Perfetto keeps 0 for the kernel
+    title = f"rank {rank.rank} of simulated {graph.hardware.name}, as {name_ranks(rank.stands_for)}"
+    yield {"ph": "M", "name": "process_name", "pid": process, "args": {"name": title}}
+    tracks: dict[str, int] = {}
+    for node in rank.nodes:
+        if node.kind in ("host", "wait") or node.start is None or node.end is None:
+            continue
+        if (track := _track(node, rank)) not in tracks:
+            tracks[track] = 1000 * process + len(tracks)
+            where = {"pid": process, "tid": tracks[track]}
+            yield {"ph": "M", "name": "thread_name", **where, "args": {"name": track}}
+        # In whole nanoseconds, or rounding would make neighbours overlap.
+        start, end = round(node.start * 1e9), round(node.end * 1e9)
+        yield {
+            **{
+                "ph": "X",
+                "name": node.name,
+                "cat": node.kind,
+                "pid": process,
+                "tid": tracks[track],
+            },
+            **{"ts": start / 1000, "dur": max(0, end - start - 1) / 1000},
+            "args": {
+                "signature": node.signature,
+                **node.model_dump(include={"step", "phase", "flops", "bytes"}),
+            },
+        }
+
+
+def _track(node: Node, rank: RankGraph) -> str:
+    if node.group is not None:
+        return f"group {node.group}: {name_ranks(rank.groups[node.group])}"
+    return "host, waiting" if node.kind in ("read", "synchronize") else node.stream

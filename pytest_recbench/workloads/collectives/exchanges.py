@@ -1,7 +1,12 @@
-"""Each collective: its tensors on one rank, its call, and what must arrive."""
+"""Each collective: its tensors on one rank, its call, and what must arrive.
 
+Values that differ by rank and position, so that data in the wrong place shows.
+"""
+
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
@@ -10,12 +15,49 @@ import torch.distributed as dist
 from pytest_recbench.errors import RecbenchError, UnsupportedError
 from pytest_recbench.settings.communication import CollectiveChoice
 from pytest_recbench.units import quantity
-from pytest_recbench.workloads.collectives import patterns
 from pytest_recbench.workloads.collectives.subgroups import Team
 
+_PERIOD = 8191
+"""A prime: no chunk of a usual size is a multiple of it."""
+_LARGEST = 127
+"""Every dtype holds whole numbers up to this exactly. Sums stay within it."""
+_MOST_ADDENDS = 31
 Works = Sequence[dist.Work | None]
 # nccl-tests' factors, which make figures comparable with the hardware's at any number of ranks.
 _RING_PASSES = {"all_reduce": 2, "all_gather": 1, "reduce_scatter": 1, "gather": 1, "scatter": 1}
+
+
+@cache
+def _noise() -> torch.Tensor:
+    return torch.randint(2**30, (_PERIOD,), generator=torch.Generator("cpu").manual_seed(0))
+
+
+def signature(rank: int) -> torch.Tensor:
+    """One period of what a rank sends. No value is zero, which is what outputs start as."""
+    return 1 + (_noise() + rank) % _LARGEST
+
+
+def addend(rank: int, members: Sequence[int]) -> torch.Tensor:
+    """One period of what a rank contributes to a sum.
+
+    In a large group the ranks take turns to add to each position, so that the sum stays exact.
+    """
+    turns = math.ceil(len(members) / _MOST_ADDENDS)
+    limit = _LARGEST // min(len(members), _MOST_ADDENDS)
+    own_turn = (torch.arange(_PERIOD) + members.index(rank)) % turns == 0
+    return (1 + (_noise().roll(rank) + rank) % limit) * own_turn
+
+
+def total(members: Sequence[int]) -> torch.Tensor:
+    return torch.stack([addend(rank, members) for rank in members]).sum(0)
+
+
+def stretch(period: torch.Tensor, start: int, like: torch.Tensor) -> torch.Tensor:
+    """The values from position `start` on, as many as `like` has and of its kind."""
+    one = period.roll(-(start % _PERIOD)).to(like.device, like.dtype)
+    return one.repeat(math.ceil(like.numel() / _PERIOD))[: like.numel()]
+
+
 _RING_PASSES |= {"all_to_all": 1, "all_to_all_uneven": 1}
 
 
@@ -73,18 +115,14 @@ class Exchange:
             piece.tensor.zero_()
         if self._input.numel():
             rank, members = self._team.rank, self._team.members
-            period = patterns.addend(rank, members) if self._reducing else patterns.signature(rank)
-            self._input.copy_(patterns.stretch(period, 0, self._input))
+            period = addend(rank, members) if self._reducing else signature(rank)
+            self._input.copy_(stretch(period, 0, self._input))
 
     def verify(self) -> None:
         for piece in self._arriving:
             summed = piece.source is None
-            period = (
-                patterns.total(self._team.members)
-                if piece.source is None
-                else patterns.signature(piece.source)
-            )
-            expected = patterns.stretch(period, piece.start, piece.tensor)
+            period = total(self._team.members) if piece.source is None else signature(piece.source)
+            expected = stretch(period, piece.start, piece.tensor)
             if not torch.equal(piece.tensor, expected):
                 wrong = (piece.tensor != expected).nonzero().flatten()
                 at = int(wrong[0])

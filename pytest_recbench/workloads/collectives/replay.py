@@ -9,9 +9,8 @@ import torch.distributed as dist
 from pydantic import BaseModel
 
 from pytest_recbench.errors import RecbenchError, UnsupportedError
-from pytest_recbench.rank.capacity import check_fits
 from pytest_recbench.rank.state import BuiltInStep, TestState
-from pytest_recbench.rank.world import World
+from pytest_recbench.rank.world import World, check_fits
 from pytest_recbench.records.traces import ITEM_SIZES, POINT_TO_POINT, Call, Trace, schedule
 from pytest_recbench.workloads.collectives.exchanges import Works, newest, wait_for
 from pytest_recbench.workloads.collectives.formats.reading import read_trace

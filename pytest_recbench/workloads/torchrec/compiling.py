@@ -1,14 +1,31 @@
-"""TorchScript or torch.compile for a model's dense parts."""
+"""TorchScript or torch.compile for a model's dense parts.
 
+torch.export with a dynamic batch, through a file and back.
+"""
+
+import contextlib
 import inspect
+import tempfile
 import time
 from collections.abc import Iterator
+from functools import cache, partial
+from operator import attrgetter
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
+from torch.export import Dim, ExportedProgram
+from torch.export.passes import move_to_device_pass
+from torchrec import KeyedJaggedTensor
+from torchrec.pt2.utils import register_fake_classes
 
 from pytest_recbench.errors import UnsupportedError
 from pytest_recbench.rank.state import TestState
+from pytest_recbench.records.platform import DEVICE_TYPES
+from pytest_recbench.workloads.torchrec.data import Batch
+
+_RETRIES = 2
 
 
 def compile_dense_parts(model: nn.Module, state: TestState) -> None:
@@ -41,3 +58,110 @@ def _dense_parts(parent: nn.Module) -> Iterator[tuple[nn.Module, str, nn.Module]
 
 def _is_sparse(module: nn.Module) -> bool:
     return "Keyed" in str(inspect.signature(module.forward))
+
+
+def as_tensors(batch: Batch) -> tuple[torch.Tensor, ...]:
+    """Dense features; ids, and lengths by feature; then any weighted ids, lengths and weights."""
+    tensors = [batch.dense_features]
+    for features in (batch.sparse_features, batch.weighted_features):
+        if features is not None:
+            tensors += [features.values(), features.lengths().view(len(features.keys()), -1)]
+            if features.weights_or_none() is not None:
+                tensors.append(features.weights())
+    return tuple(tensors)
+
+
+class _FromTensors(nn.Module):
+    """Wraps a model so that it takes `as_tensors(batch)`, since export needs plain tensors."""
+
+    def __init__(self, model: nn.Module, example: Batch) -> None:
+        super().__init__()
+        self.model = model
+        self._keys = example.sparse_features.keys()
+        weighted = example.weighted_features
+        self._weighted_keys = [] if weighted is None else weighted.keys()
+
+    def forward(self, *tensors: torch.Tensor) -> Any:
+        dense, ids, lengths, *weighted = tensors
+
+        def features(keys: list[str], ids: Any, lengths: Any, weights: Any = None) -> Any:
+            return KeyedJaggedTensor(keys, ids, weights, lengths.reshape(-1), stride=dense.size(0))
+
+        weighted_features = features(self._weighted_keys, *weighted) if weighted else None
+        return self.model(Batch(dense, features(self._keys, ids, lengths), None, weighted_features))
+
+
+def exported(model: nn.Module, example: Batch, on_meta: nn.Module | None) -> nn.Module:
+    """`model` as a program that takes `as_tensors(batch)`, loaded from its file.
+
+    Given `on_meta`, a twin without weights, that one is exported, and takes the weights on loading.
+    """
+    wrapped, inputs = _FromTensors(model, example), as_tensors(example)
+    with torch.no_grad():
+        expected = wrapped(*inputs)
+        if on_meta is None:
+            program = _round_trip(wrapped, inputs)
+        else:
+            twin = _FromTensors(on_meta, example)
+            program = _round_trip(twin, tuple(tensor.to("meta") for tensor in inputs))
+            program = _with_weights(program, wrapped, expected.device)
+        loaded: nn.Module = program.module()
+        try:
+            torch.testing.assert_close(loaded(*inputs), expected)
+        except (AssertionError, RuntimeError) as error:
+            # Sizes that depend on the ids are made up on the meta device, and traced as constants.
+            hint = "; try export=True" if on_meta else ""
+            raise UnsupportedError(
+                f"the exported program does not compute what the model does{hint}: "
+                f"{_first_line(error)}"
+            ) from None
+    return loaded
+
+
+_register_fake_classes = cache(register_fake_classes)
+
+
+def _round_trip(model: nn.Module, inputs: tuple[torch.Tensor, ...]) -> ExportedProgram:
+    _register_fake_classes()
+    batch_axes = [0, *(tensor.dim() - 1 for tensor in inputs[1:])]
+    dynamic = tuple({axis: Dim.DYNAMIC} for axis in batch_axes)
+    try:
+        model(*inputs)  # the tables learn the order of the features
+        program = _export(model, inputs, dynamic)
+    except Exception as error:
+        hint = "; try export=True" if inputs[0].is_meta else ""
+        if len(inputs[0]) == 1:
+            hint = "; it needs a batch_size of at least 2"
+        raise UnsupportedError(
+            f"torch.export cannot take this model with a dynamic batch{hint}: {_first_line(error)}"
+        ) from None
+    with tempfile.TemporaryDirectory() as folder:
+        torch.export.save(program, Path(folder) / "model.pt2")
+        return torch.export.load(Path(folder) / "model.pt2")
+
+
+def _export(model: nn.Module, inputs: tuple[torch.Tensor, ...], dynamic: object) -> ExportedProgram:
+    export = partial(torch.export.export, model, inputs, dynamic_shapes=(dynamic,), strict=False)
+    # Now and then, torch 2.13 loses track of a scalar while it traces `KeyedJaggedTensor.split`,
+    # and then finds a fake tensor among the constants. The same call works when it is repeated.
+    for _ in range(_RETRIES):
+        with contextlib.suppress(RuntimeError):
+            return export()
+    return export()
+
+
+def _with_weights(
+    program: ExportedProgram, model: nn.Module, device: torch.device
+) -> ExportedProgram:
+    # FBGEMM keeps the same bytes under a name that depends on the device.
+    buffer = DEVICE_TYPES[device.type].embeddings.weights_buffer
+    for tensors in (program.state_dict, program.constants):
+        for name, tensor in tensors.items():
+            if isinstance(tensor, torch.Tensor) and tensor.is_meta:
+                tensors[name] = attrgetter(name.replace("weights_dev", buffer))(model)
+    program.example_inputs = None  # on the meta device, from where nothing can be moved
+    return move_to_device_pass(program, device)
+
+
+def _first_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).strip()}".partition("\n")[0]

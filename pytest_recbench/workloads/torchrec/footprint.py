@@ -4,13 +4,12 @@ from collections.abc import Iterable, Mapping
 
 import torch
 
-from pytest_recbench.rank.capacity import check_fits
-from pytest_recbench.rank.world import World
+from pytest_recbench.rank.world import World, check_fits
 from pytest_recbench.settings.tables import TableSpec, table_specs
 from pytest_recbench.settings.vocabulary import Settings
 from pytest_recbench.workloads.torchrec.data import RING
 from pytest_recbench.workloads.torchrec.models import build_model
-from pytest_recbench.workloads.torchrec.optimizer_states import states_of
+from pytest_recbench.workloads.torchrec.optimizers import states_of
 from pytest_recbench.workloads.torchrec.sharders import fused_optimizer
 
 _ON_HOST = ("fused_uvm", "fused_uvm_caching")

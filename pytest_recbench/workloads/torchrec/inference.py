@@ -13,7 +13,7 @@ from pytest_recbench.errors import UnsupportedError
 from pytest_recbench.rank.state import BuiltInStep, TestState
 from pytest_recbench.settings.tables import table_specs
 from pytest_recbench.settings.vocabulary import Settings
-from pytest_recbench.workloads.torchrec import exporting
+from pytest_recbench.workloads.torchrec import compiling
 from pytest_recbench.workloads.torchrec.compiling import compile_dense_parts
 from pytest_recbench.workloads.torchrec.data import Batch
 from pytest_recbench.workloads.torchrec.footprint import check_inference_fits
@@ -65,9 +65,9 @@ class InferStep(BuiltInStep):
             twin = None
             if settings.export == "meta":
                 twin = quantized(build_model(settings).to("meta").eval(), settings.quantize)
-            self.model = exporting.exported(model, batches[0], twin)
+            self.model = compiling.exported(model, batches[0], twin)
             state.add_time("export", time.perf_counter() - start)
-            inputs = [exporting.as_tensors(batch) for batch in batches]
+            inputs = [compiling.as_tensors(batch) for batch in batches]
         self._inputs = itertools.cycle(inputs)
 
     def __call__(self) -> torch.Tensor:

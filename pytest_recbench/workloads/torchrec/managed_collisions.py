@@ -10,7 +10,7 @@ from torchrec.modules import hash_mc_evictions, mc_embedding_modules, mc_modules
 from torchrec.modules.hash_mc_modules import HashZchManagedCollisionModule
 
 from pytest_recbench.errors import RecbenchError, UnsupportedError
-from pytest_recbench.records.device_types import DEVICE_TYPES
+from pytest_recbench.records.platform import DEVICE_TYPES
 from pytest_recbench.settings.tables import TableSpec, table_specs
 from pytest_recbench.settings.vocabulary import Settings
 from pytest_recbench.workloads.torchrec.models import META

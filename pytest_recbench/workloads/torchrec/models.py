@@ -20,8 +20,8 @@ from torchrec.models.dlrm import DLRM, DLRM_DCN
 
 from pytest_recbench._compat.torchrec_internals import set_collection_device
 from pytest_recbench.errors import RecbenchError, UnsupportedError
-from pytest_recbench.records.device_types import DEVICE_TYPES
-from pytest_recbench.settings.registry import REGISTERED
+from pytest_recbench.records.platform import DEVICE_TYPES
+from pytest_recbench.settings.choices import REGISTERED
 from pytest_recbench.settings.tables import TableSpec, table_specs
 from pytest_recbench.settings.vocabulary import Settings
 from pytest_recbench.workloads.torchrec.attention import SequenceAttention

@@ -1,10 +1,14 @@
-"""The optimizers for what FBGEMM does not update itself during backward."""
+"""The optimizers for what FBGEMM does not update itself during backward.
+
+How much state FBGEMM's fused optimizers keep.
+"""
 
 import inspect
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from fbgemm_gpu.split_embedding_configs import EmbOptimType
 from torchrec.distributed import DistributedModelParallel
 from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizerWrapper
 from torchrec.optim.rowwise_adagrad import RowWiseAdagrad
@@ -12,7 +16,7 @@ from torchrec.optim.rowwise_adagrad import RowWiseAdagrad
 from pytest_recbench.errors import RecbenchError, UnsupportedError
 from pytest_recbench.settings.groups import DenseOptimizer, SparseOptimizer
 from pytest_recbench.settings.vocabulary import Settings
-from pytest_recbench.workloads.torchrec.plan_checks import planned_tables
+from pytest_recbench.workloads.torchrec.planning import planned_tables
 
 _CLASSES = {
     "sgd": torch.optim.SGD,
@@ -49,3 +53,29 @@ def _optimizer(weights: dict[str, Any], options: SparseOptimizer | DenseOptimize
     if spare := arguments.keys() - inspect.signature(kind).parameters.keys():
         raise RecbenchError(f"{kind.__name__} has no {min(spare)}; remove it from the setting")
     return KeyedOptimizerWrapper(weights, lambda parameters: kind(parameters, **arguments))
+
+
+class OptimizerStates(NamedTuple):
+    """How many fp32 values an optimizer keeps for each weight, and for each row, of a table."""
+
+    per_weight: int
+    per_row: int
+
+
+_STATES = {
+    "exact_adagrad": OptimizerStates(1, 0),
+    "exact_row_wise_adagrad": OptimizerStates(0, 1),
+    "adam": OptimizerStates(2, 0),
+    "lamb": OptimizerStates(2, 0),
+    "lars_sgd": OptimizerStates(1, 0),
+    "partial_row_wise_adam": OptimizerStates(1, 1),
+    "partial_row_wise_lamb": OptimizerStates(1, 1),
+    "exact_sgd": OptimizerStates(0, 0),
+    "sgd": OptimizerStates(0, 0),
+    "none": OptimizerStates(0, 0),
+}
+
+
+def states_of(optimizer: EmbOptimType) -> OptimizerStates:
+    """An optimizer that is not listed counts as the largest, so that no overflow is missed."""
+    return _STATES.get(optimizer.value, _STATES["adam"])

@@ -20,7 +20,7 @@ from torchrec.distributed.sharding_plan import get_default_sharders
 
 from pytest_recbench._compat.names import FX_TRACER_LOGGER
 from pytest_recbench.errors import RecbenchError, UnsupportedError
-from pytest_recbench.records.device_types import DeviceType
+from pytest_recbench.records.platform import DeviceType
 from pytest_recbench.settings.groups import SparseOptimizer
 
 _CALLED_EXACT = ("sgd", "adagrad", "rowwise_adagrad")

@@ -1,5 +1,11 @@
-"""Sharding a module as the settings and the user's constraints say."""
+"""Sharding a module as the settings and the user's constraints say.
 
+FSDP2 in place of DistributedDataParallel, for all that is not an embedding table.
+
+2D parallel: each table is sharded within a group of ranks, and copied to every group.
+"""
+
+import contextlib
 import dataclasses
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -7,20 +13,92 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
 from torchrec.distributed import DistributedModelParallel
+from torchrec.distributed.comm import get_local_size
+from torchrec.distributed.model_parallel import DataParallelWrapper, DMPCollection
 from torchrec.distributed.planner import ParameterConstraints
-from torchrec.distributed.types import ShardingEnv, ShardingPlan
+from torchrec.distributed.types import ShardedModule, ShardingEnv, ShardingPlan
 
+from pytest_recbench._compat.dmp_collection import building_on_cpu
 from pytest_recbench.errors import RecbenchError, UnsupportedError, unknown_name
 from pytest_recbench.rank.state import TestState
-from pytest_recbench.records.device_types import DEVICE_TYPES, WITH_EVERY_SHARDING, DeviceType
+from pytest_recbench.records.platform import DEVICE_TYPES, WITH_EVERY_SHARDING, DeviceType
 from pytest_recbench.settings.groups import SparseOptimizer
+from pytest_recbench.settings.vocabulary import Settings
 from pytest_recbench.units import plural, quantity
-from pytest_recbench.workloads.torchrec import plan_checks
-from pytest_recbench.workloads.torchrec.fsdp import FullyShardedDense
+from pytest_recbench.workloads.torchrec import planning
 from pytest_recbench.workloads.torchrec.planning import NoPlanError, Target, make_plan
-from pytest_recbench.workloads.torchrec.replicas import group_layout, replicate
 from pytest_recbench.workloads.torchrec.sharders import drop_log_noise, make_sharders
+
+_SYNCED_OPTIMIZERS = ("sgd", "adagrad", "rowwise_adagrad")
+
+
+class FullyShardedDense(DataParallelWrapper):  # type: ignore[misc]
+    """Makes one FSDP2 unit of each of the largest modules that hold no sharded table."""
+
+    def wrap(self, dmp: DistributedModelParallel, env: ShardingEnv, device: torch.device) -> None:
+        parts = list(_dense_parts(dmp.module.to(device)))
+        if not parts:
+            raise UnsupportedError("dense_sharding fsdp2: the model has no dense layers")
+        mesh = DeviceMesh.from_group(env.process_group, device.type)
+        for part in parts:
+            # Each part is a root, and by default a root keeps its whole weights until backward.
+            fully_shard(part, mesh=mesh, reshard_after_forward=True)
+
+
+def _dense_parts(module: nn.Module) -> Iterator[nn.Module]:
+    if isinstance(module, ShardedModule):
+        return
+    # FSDP2 gathers weights in `forward`, which containers do not have.
+    container = isinstance(module, nn.ModuleList | nn.ModuleDict)
+    if container or any(isinstance(inner, ShardedModule) for inner in module.modules()):
+        for name, _ in module.named_parameters(recurse=False):
+            raise UnsupportedError(
+                f"dense_sharding fsdp2 cannot shard {type(module).__name__}.{name}, since that "
+                "module also holds tables. Move the parameter into a module of its own"
+            )
+        for child in module.children():
+            yield from _dense_parts(child)
+    elif next(module.parameters(), None) is not None:
+        yield module
+
+
+def group_layout(settings: Settings, world_size: int) -> tuple[int, int]:
+    """How many ranks share one copy of the tables, and how many of those are on one host."""
+    replicas, local = settings.replicas, get_local_size(world_size)
+    if world_size % replicas:
+        raise UnsupportedError(f"replicas={replicas} must divide the number of ranks, {world_size}")
+    if replicas > 1 and settings.optimizer.name not in _SYNCED_OPTIMIZERS:
+        raise UnsupportedError(
+            f"replicas cannot run with optimizer {settings.optimizer.name}, whose state TorchRec "
+            f"cannot average; {', '.join(_SYNCED_OPTIMIZERS)} can"
+        )
+    # TorchRec deals neighbouring ranks to different groups.
+    return world_size // replicas, 1 if local % replicas else local // replicas
+
+
+def replicate(
+    module: nn.Module,
+    env: ShardingEnv,
+    device: torch.device,
+    plan: ShardingPlan,
+    layout: tuple[int, int],
+    **options: Any,
+) -> DMPCollection:
+    size, per_host = layout
+    with building_on_cpu() if device.type == "cpu" else contextlib.nullcontext():
+        return DMPCollection(
+            module,
+            device,
+            plan,
+            env.world_size,
+            size,
+            env.process_group,
+            node_group_size=per_host,
+            **options,
+        )
 
 
 def shard_module(
@@ -75,9 +153,9 @@ def shard_module(
         except NoPlanError as error:
             raise RecbenchError(f"{error}\n\n{_largest(tables, wanted, where)}") from None
         state.add_time("planning", time.perf_counter() - start)
-    plan_checks.check_constraints(plan, wanted)
+    planning.check_constraints(plan, wanted)
     on_gpus = state.world.device.description.accelerator and state.world.has_peers
-    plan_checks.check_can_run(plan, settings, where.per_host, built_in=built_in, on_gpus=on_gpus)
+    planning.check_can_run(plan, settings, where.per_host, built_in=built_in, on_gpus=on_gpus)
     if settings.dense_sharding == "fsdp2":
         if "data_parallel_wrapper" in dmp_kwargs or not dmp_kwargs.get("init_data_parallel", True):
             raise RecbenchError(

@@ -1,21 +1,32 @@
-"""The built-in training workload: a sharded model and its step."""
+"""The built-in training workload: a sharded model and its step.
+
+TorchRec's metrics in the training loop.
+"""
 
 import itertools
 import math
 import threading
 import time
 from collections.abc import Sequence
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import nn
 from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.planner import ParameterConstraints
 from torchrec.distributed.types import CacheParams
+from torchrec.metrics.metric_module import RecMetricModule, generate_metric_module
+from torchrec.metrics.metrics_config import (
+    DefaultTaskInfo,
+    MetricsConfig,
+    RecMetricDef,
+    RecMetricEnum,
+)
 
 from pytest_recbench._compat.torchrec_internals import batch_loading_thread
 from pytest_recbench.errors import RecbenchError, UnsupportedError
 from pytest_recbench.rank.state import BuiltInStep, TestState
+from pytest_recbench.rank.world import World
 from pytest_recbench.settings.tables import TableSpec, table_specs
 from pytest_recbench.settings.vocabulary import Settings
 from pytest_recbench.workloads.torchrec.compiling import compile_dense_parts
@@ -31,11 +42,53 @@ from pytest_recbench.workloads.torchrec.managed_collisions import (
 from pytest_recbench.workloads.torchrec.models import build_model, seeded
 from pytest_recbench.workloads.torchrec.optimizers import make_optimizer
 from pytest_recbench.workloads.torchrec.pipelines import check_pipeline, make_pipeline
-from pytest_recbench.workloads.torchrec.rec_metrics import LoopMetrics
 from pytest_recbench.workloads.torchrec.sharders import drop_log_noise
 from pytest_recbench.workloads.torchrec.sharding import shard_module
 
 Output = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
+
+
+class LoopMetrics:
+    """TorchRec's RecMetrics as in a training loop: updated each step, computed at intervals."""
+
+    def __init__(self, settings: Settings, world: World) -> None:
+        self.latest: dict[str, Any] = {}
+        self._weights = torch.ones(settings.batch_size, device=world.device.torch)
+        per_step = settings.batch_size * world.size
+        # AUC keeps its whole window. One that fills within an interval keeps the step time steady.
+        window = settings.metrics_window or per_step * settings.metrics_interval
+        if window < per_step:
+            raise RecbenchError(f"metrics_window={window} is less than a step's {per_step} samples")
+        definition = RecMetricDef(rec_tasks=[DefaultTaskInfo], window_size=window)
+        config = MetricsConfig(
+            rec_tasks=[DefaultTaskInfo],
+            rec_metrics={RecMetricEnum(name): definition for name in settings.metrics},
+            compute_interval_steps=settings.metrics_interval,
+        )
+        self._module = generate_metric_module(
+            metric_class=RecMetricModule,
+            metrics_config=config,
+            batch_size=settings.batch_size,
+            world_size=world.size,
+            my_rank=world.rank,
+            state_metrics_mapping={},
+            device=world.device.torch,
+            process_group=world.group,
+        )
+
+    def update(self, logits: torch.Tensor, labels: torch.Tensor) -> None:
+        task = DefaultTaskInfo
+        self._module.update(
+            {
+                task.prediction_name: logits.sigmoid(),
+                task.label_name: labels,
+                task.weight_name: self._weights,
+            }
+        )
+        if self._module.should_compute():
+            computed = self._module.compute()
+            # TorchRec 1.6 returns the values themselves, and later versions a promise of them.
+            self.latest = dict(computed.resolve() if hasattr(computed, "resolve") else computed)
 
 
 @torch.fx.wrap

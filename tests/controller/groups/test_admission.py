@@ -8,16 +8,21 @@ import struct
 import psutil
 import pytest
 
-from pytest_recbench.controller.groups.allocation import Devices
-from pytest_recbench.controller.groups.cluster import Cluster, ClusterOptions
-from pytest_recbench.controller.groups.listener import Listener
+from pytest_recbench.controller.groups.cluster import Cluster, ClusterOptions, Listener
+from pytest_recbench.controller.groups.hosts import Devices
 from pytest_recbench.errors import RecbenchError
 from pytest_recbench.plugin.options import DEFAULT_LISTEN
-from pytest_recbench.protocol import handshake
-from pytest_recbench.protocol.channel import Channel, ChannelError
+from pytest_recbench.protocol.channel import (
+    Address,
+    Channel,
+    ChannelError,
+    WrongSecretError,
+    _sign,
+    answer_controller,
+    parse_address,
+)
 from pytest_recbench.protocol.environment import free_port
-from pytest_recbench.protocol.handshake import Address, WrongSecretError, parse_address
-from pytest_recbench.protocol.host_messages import (
+from pytest_recbench.protocol.hosts import (
     Admitted,
     Challenge,
     Goodbye,
@@ -59,7 +64,7 @@ def welcomed(address):
 
 def assert_only_a_worker_gets_through(welcomed, dial):
     worker = Channel(dial())
-    handshake.answer_controller(worker, SECRET)
+    answer_controller(worker, SECRET)
     worker.send(Refused(reason="from the worker"))
     assert welcomed.get(timeout=WAIT) == Refused(reason="from the worker")
     assert welcomed.empty()
@@ -67,7 +72,7 @@ def assert_only_a_worker_gets_through(welcomed, dial):
 
 def test_a_wrong_secret_gets_no_message_through(welcomed, dial):
     with pytest.raises(WrongSecretError):
-        handshake.answer_controller(Channel(dial()), SECRET + b"x")
+        answer_controller(Channel(dial()), SECRET + b"x")
     assert_only_a_worker_gets_through(welcomed, dial)
 
 
@@ -95,7 +100,7 @@ def test_a_recorded_proof_is_of_no_use_on_another_connection(welcomed, dial):
     first, second = Channel(dial()), Channel(dial())
     nonce = first.receive(WAIT).nonce
     second.receive(WAIT)
-    proof = Proof(nonce="n", digest=handshake._sign(SECRET, "worker", nonce, "n"))
+    proof = Proof(nonce="n", digest=_sign(SECRET, "worker", nonce, "n"))
     for channel, answer in ((first, Proof), (second, Refused)):
         channel.send(proof)
         assert isinstance(channel.receive(WAIT), answer)
@@ -126,7 +131,7 @@ def cluster(address):
 def join(cluster, dial):
     def join(name, at="192.0.2.1", **changes):
         channel = Channel(dial())
-        handshake.answer_controller(channel, SECRET)
+        answer_controller(channel, SECRET)
         offer = {"order": 0, "slots": 4, "gpus": 4, "software": own_software(), **changes}
         channel.send(Join(name=name, address=at, **offer))
         return channel, channel.receive(WAIT)

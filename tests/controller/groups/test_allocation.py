@@ -1,6 +1,6 @@
 import pytest
 
-from pytest_recbench.controller.groups.allocation import Devices, choose_devices
+from pytest_recbench.controller.groups.hosts import Devices, choose_devices
 from pytest_recbench.errors import RecbenchError
 
 

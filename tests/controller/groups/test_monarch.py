@@ -17,7 +17,7 @@ from support.project import TIMEOUT, wait_for
 from support.ranks import is_gone, write
 
 from pytest_recbench.controller.groups import monarch
-from pytest_recbench.controller.groups.allocation import Devices
+from pytest_recbench.controller.groups.hosts import Devices
 
 MONARCH = ["--recbench-hosts=2", "--recbench-launcher=monarch"]
 SLURM_STAND_IN = Path(__file__).parents[2] / "support/slurm_stand_in.py"

@@ -5,7 +5,7 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_inference import (
 )
 from parity import SMALL
 
-from pytest_recbench.workloads.torchrec import exporting, inference
+from pytest_recbench.workloads.torchrec import compiling, inference
 from pytest_recbench.workloads.torchrec.data import make_batches
 
 pytestmark = [SMALL, pytest.mark.recbench(world_size=1)]
@@ -58,7 +58,7 @@ def check_export(recbench, infer_step):
         other = recbench.settings._settings.model_copy(update={"batch_size": size})
         batch = make_batches(other, rank=7)[0]
         with torch.no_grad():
-            assert torch.equal(infer_step.model(*exporting.as_tensors(batch)), eager(batch))
+            assert torch.equal(infer_step.model(*compiling.as_tensors(batch)), eager(batch))
 
 
 @settings(export=[True, "meta"], quantize=["fp16", "int8", "int4", "int2"], bag_lengths="ragged")

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from pytest_recbench.workloads.collectives import patterns
+from pytest_recbench.workloads.collectives import exchanges
 
 ENDINGS = {
     "test_misrouted": ("failure", "all_to_all delivered wrong data: 12"),
@@ -61,6 +61,6 @@ def test_an_embedding_kernel_looks_up_bags(run):
 @pytest.mark.parametrize("ranks", [2, 31, 32, 512])
 def test_sums_are_exact_in_every_dtype_and_miss_no_rank(ranks):
     members = list(range(ranks))
-    total = patterns.total(members)
+    total = exchanges.total(members)
     assert 1 <= total.min() <= total.max() <= torch.iinfo(torch.int8).max
-    assert all(patterns.addend(rank, members)[:32].any() for rank in members)
+    assert all(exchanges.addend(rank, members)[:32].any() for rank in members)

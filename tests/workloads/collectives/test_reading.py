@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pytest_recbench.errors import RecbenchError
-from pytest_recbench.records import archives
+from pytest_recbench.records import files
 from pytest_recbench.workloads.collectives.formats.reading import read_trace
 
 
@@ -122,7 +122,7 @@ def test_missing_damaged_and_oversized_files(tmp_path, monkeypatch):
     assert "one rank's" in refusal("rank0.json")
     (tmp_path / "cut.gz").write_bytes(gzip.compress(json.dumps(param(0)).encode())[:40])
     assert "cut short" in refusal("cut.gz")
-    monkeypatch.setattr(archives, "MAX_DOCUMENT", 10)
+    monkeypatch.setattr(files, "MAX_DOCUMENT", 10)
     assert "larger than the limit of 10 B" in refusal("rank0.json")
 
 

@@ -1,4 +1,10 @@
-"""Within a command's process: watching for steps, and serving the supervisor from the first one."""
+"""Within a command's process: watching for steps, and serving the supervisor from the first one.
+
+Giving each launch of a command its own ports.
+
+Most commands meet on a fixed one, such as torchrun's 29500. The two sides of a pair are alive
+together, and a real job may be too, so one's ranks could otherwise join another's store.
+"""
 
 import contextlib
 import faulthandler
@@ -14,24 +20,44 @@ from typing import Any, NoReturn
 import torch.distributed as dist
 
 from pytest_recbench import redaction
+from pytest_recbench._compat.distributed import TCPStore
 from pytest_recbench.errors import RecbenchError
 from pytest_recbench.launcher.process import STACK_SIGNAL
 from pytest_recbench.protocol import messages
 from pytest_recbench.protocol.channel import Channel, ChannelError
+from pytest_recbench.protocol.environment import free_port
 from pytest_recbench.protocol.output import bounded
 from pytest_recbench.rank import host, imports, own_profilers
-from pytest_recbench.rank.instruments.steps import Step
+from pytest_recbench.rank.imports import OpenedFiles
+from pytest_recbench.rank.instruments.base import Step
 from pytest_recbench.rank.loops import surroundings
 from pytest_recbench.rank.loops.boundaries import Boundaries
-from pytest_recbench.rank.loops.commands import ports
 from pytest_recbench.rank.loops.commands.folder import Folder
 from pytest_recbench.rank.loops.commands.messages import Assignment, Peers, Training
-from pytest_recbench.rank.loops.handover import Handover
-from pytest_recbench.rank.loops.stopping import EnoughSteps
-from pytest_recbench.rank.opened_files import OpenedFiles
+from pytest_recbench.rank.loops.handover import EnoughSteps, Handover
 from pytest_recbench.rank.setup_cost import SetupCost
 from pytest_recbench.records.measurement import Measurement
-from pytest_recbench.sandbox.bytecode import list_libraries
+from pytest_recbench.sandbox.base import list_libraries
+
+
+def move_stores(folder: Folder) -> None:
+    """Put every later `TCPStore` of this machine on a free port, the same in each process."""
+    plain = TCPStore.__init__
+
+    def agreed(port: int, proposal: int) -> int:
+        with contextlib.suppress(FileExistsError):
+            folder.port(port).symlink_to(str(proposal))
+        return int(folder.port(port).readlink().name)
+
+    def init(store: TCPStore, host_name: str, port: int, *args: Any, **kwargs: Any) -> None:
+        __tracebackhide__ = True
+        if port and kwargs.get("master_listen_fd") is None:
+            with contextlib.suppress(OSError):  # It is another machine's.
+                port = agreed(port, free_port(host_name))
+        plain(store, host_name, port, *args, **kwargs)
+        agreed(store.port, store.port)  # The program may pass this number on.
+
+    TCPStore.__init__ = init  # type: ignore[assignment]
 
 
 class TrainingProcess:
@@ -53,7 +79,7 @@ class TrainingProcess:
         """Put the hooks in place, for as long as the process lives."""
         self._show_stack_on_request()
         self._pass_credentials_on()
-        ports.move_stores(self._folder)
+        move_stores(self._folder)
         own_profilers.watch()
         if self._given.job.watches_files:
             self._opened.watch()
@@ -108,8 +134,7 @@ class TrainingProcess:
         from pytest_recbench.rank.serving import Description, Server
         from pytest_recbench.rank.state import TestState
         from pytest_recbench.sandbox.base import Sandbox
-        from pytest_recbench.settings.usage import SettingsUsage
-        from pytest_recbench.settings.vocabulary import Settings
+        from pytest_recbench.settings.vocabulary import Settings, SettingsUsage
 
         self._until_first_step.close()
         self._cost.end()

@@ -10,7 +10,7 @@ from pytest_recbench.rank import host
 from pytest_recbench.rank.devices import CudaDevice, Device
 from pytest_recbench.rank.phase_clock import PhaseClock
 from pytest_recbench.rank.world import TORCH_TIMEOUT, Meeting, World, open_store
-from pytest_recbench.records.device_types import CPU
+from pytest_recbench.records.platform import CPU
 
 
 class SupervisorWorld(World):

@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from pytest_recbench.errors import RecbenchError
-from pytest_recbench.records.collective_operators import TensorFacts, describe, kind_of
 from pytest_recbench.records.traces import (
     POINT_TO_POINT,
     ROOTED,
@@ -20,7 +19,10 @@ from pytest_recbench.records.traces import (
     Imported,
     Membership,
     RankCalls,
+    TensorFacts,
+    describe,
     dtype_name,
+    kind_of,
 )
 
 _RECORD = "record_param_comms"

@@ -1,0 +1,230 @@
+"""Which stored baselines a run must account for, and which of them have lost their test.
+
+Noticing that pytest's root directory, on which every test id depends, is not the usual one.
+
+Finding the benchmarks that a paired run's control has, and that our side did not measure.
+"""
+
+import contextlib
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+
+import pytest
+from pydantic import BaseModel
+
+from pytest_recbench.controller.collection import Collection
+from pytest_recbench.controller.groups.failures import RanksError
+from pytest_recbench.controller.groups.hosts import Devices
+from pytest_recbench.controller.groups.side import Side
+from pytest_recbench.controller.groups.starter import Test
+from pytest_recbench.controller.run_options import RunOptions
+from pytest_recbench.gate.allowances import OPTION, allowing_all
+from pytest_recbench.ids import file_of
+from pytest_recbench.protocol.launching import SandboxSpec
+from pytest_recbench.records.baselines import BaselineFile
+from pytest_recbench.records.metrics import Kind
+from pytest_recbench.records.platform import CPU, DeviceKind, Platform
+from pytest_recbench.records.results import GONE
+from pytest_recbench.settings.vocabulary import Settings
+
+NOT_RUN = "it was not run"
+_EVERY_TEST = "*"
+
+
+class Expected(BaseModel):
+    """A baseline of devices such as this run's. Only a result can tell if it is this machine's."""
+
+    id: str
+    kind: Kind
+    platform: Platform
+    reason: str
+    """Why it was not checked, if nothing more is heard of it."""
+    optional: bool = False
+    """Whether the run lacks its devices, or was not asked to look at its file."""
+
+    @property
+    def is_orphan(self) -> bool:
+        return self.reason == GONE
+
+    def is_of(self, machines: Sequence[Platform]) -> bool:
+        """With no result to go by, it may be."""
+        fields = ("gpu",) if self.kind == "counters" else ("gpu", "cpu", "cores", "threads")
+        alike = [one for one in machines if one.device == self.platform.device]
+        return not alike or any(
+            all(getattr(one, name) == getattr(self.platform, name) for name in fields)
+            for one in alike
+        )
+
+
+@dataclass(frozen=True)
+class RunPlan:
+    """What the run is going to do, once collection is over."""
+
+    collection: Collection
+    devices: Devices
+    shapes: Mapping[str, tuple[DeviceKind, int]]
+    """The device and world size of each test that is to run on ranks."""
+    pinned: Container[str]
+    """The tests that choose a device or a world size for themselves."""
+    elsewhere: Mapping[str, DeviceKind]
+    """The tests that were left out because they ask for another device."""
+    sweeps_overridden: bool
+
+    def why_unchecked(self, test_id: str) -> str | None:
+        """What to say if the benchmark gives no result. None if nobody has asked for it."""
+        if test_id in self.elsewhere:
+            return f"it now asks for device={self.elsewhere[test_id]!r}"
+        if not self.collection.is_selected(test_id):
+            return None
+        if test_id in self.shapes:
+            return NOT_RUN
+        if test_id in self.collection.ids:
+            return "it no longer runs on ranks, or a hook has dropped it"
+        return self.collection.why_uncollected(test_id)
+
+    def expected_from(self, files: Sequence[BaselineFile]) -> Iterator[Expected]:
+        stored = [
+            (test_id, file)
+            for file in files
+            if file.platform.simulated == self.devices.simulated
+            for test_id in file.benchmarks
+        ]
+        matched = {id_ for id_, file in stored if self.shapes.get(id_) == _shape(file.platform)}
+        for test_id, file in stored:
+            # A test whose marker has changed still answers for the baseline that it had.
+            if test_id in matched or (test_id in self.shapes and test_id not in self.pinned):
+                is_ours = self.shapes[test_id] == _shape(file.platform)
+            else:
+                is_ours = self._could_measure(file.platform)
+            if is_ours and (why := self._fate(test_id)):
+                lacks_devices = self.devices.shortage(*_shape(file.platform)) is not None
+                optional = lacks_devices or (
+                    why == GONE and not self.collection.is_selected(test_id)
+                )
+                yield Expected(
+                    id=test_id,
+                    kind=file.kind,
+                    platform=file.platform,
+                    reason=why,
+                    optional=optional,
+                )
+
+    def _fate(self, test_id: str) -> str | None:
+        collection = self.collection
+        if test_id in collection.ids:
+            return self.why_unchecked(test_id)
+        # A run with its usual settings may well have these parameters.
+        if self.sweeps_overridden and collection.has_function_of(test_id):
+            return None
+        if collection.is_gone(test_id):
+            return GONE
+        return self.why_unchecked(test_id)
+
+    def _could_measure(self, platform: Platform) -> bool:
+        hosts = self.devices.hosts_for(*_shape(platform))
+        return platform.device == self.devices.kind and hosts == platform.hosts
+
+
+def _shape(platform: Platform) -> tuple[DeviceKind, int]:
+    return platform.device, platform.world_size
+
+
+def moved_by_an_option(config: pytest.Config) -> str | None:
+    """pytest finds its root before it knows our options, so takes their values for test paths."""
+    start, root = config.invocation_params.dir, config.rootpath
+    has_own_ini = config.inipath and start.is_relative_to(config.inipath.parent)
+    if config.option.rootdir or has_own_ini or root == start:
+        return None
+    for option, value in pairwise(map(str, config.invocation_params.args)):
+        if option.startswith("--recbench-") and "=" not in option:
+            path = (start / value).resolve()
+            is_value = value == config.getoption(option, None)
+            if is_value and path.exists() and not path.is_relative_to(start):
+                return (
+                    f"pytest's root directory is {root}, because it took {value} for a test path. "
+                    f"That changes test ids and the baseline folder; write {option}={value}"
+                )
+    return None
+
+
+def other_root(
+    config: pytest.Config, options: RunOptions, stored: Iterable[str], collected: Iterable[str]
+) -> str | None:
+    """Why the baselines of the `stored` test ids seem recorded under another root."""
+    root, folder, files = config.rootpath, options.baselines, set(map(file_of, stored))
+    lost = {file for file in files if not (root / file).exists()}
+    above = [folder.parent, config.invocation_params.dir, *root.parents]
+    if not lost:
+        return None
+    if lost != files:
+        # One update under the wrong root is enough to leave ids of both roots.
+        kept = {file_of(id_) for id_ in stored if not allowing_all(options.allowances, id_)}
+        return _partly_other_root(above, lost & kept)
+    below = [root / parent for file in collected for parent in Path(file).parents]
+    for candidate in dict.fromkeys(above + below):
+        if any((candidate / file).exists() for file in files):
+            return (
+                f"the baselines in {folder} seem to have been recorded with {candidate} as "
+                f"pytest's root directory. It is now {root}, which gives other test ids. "
+                f"Pass --rootdir={candidate}, or delete the folder if the tests have moved"
+            )
+    if folder.resolve().is_relative_to(root):
+        return None
+    return (
+        f"none of the test files of the baselines in {folder} is under pytest's root directory, "
+        f"{root}. Pass the --rootdir that they were recorded with, or delete the folder if all "
+        "of them are gone"
+    )
+
+
+def _partly_other_root(candidates: Iterable[Path], files: Iterable[str]) -> str | None:
+    for candidate in candidates:
+        for file in sorted(files):
+            if (candidate / file).exists():
+                return (
+                    f"the baselines of {file} seem to have been recorded with {candidate} as "
+                    f"pytest's root directory. Pass --rootdir={candidate}, or prune with "
+                    f"{OPTION}={file} if they are no longer wanted"
+                )
+    return None
+
+
+def unmeasured_at_control(
+    side: Side, plan: RunPlan, settled: Container[str], sandbox: SandboxSpec
+) -> dict[str, str]:
+    """By id, why each went unchecked. `side` collects all that pytest's arguments name.
+
+    A test counts only if it does reach `recbench(step)` there, so that one which both sides skip
+    does not fail every later change.
+    """
+    devices, found = plan.devices, {}
+    try:
+        collected = side.collect(Test("", devices.kind, 1, Settings().timeout, sandbox=sandbox))
+    except RanksError as error:
+        return {_EVERY_TEST: f"the other side's benchmarks could not be listed: {error.text}"}
+    still_there = set(map(file_of, plan.collection.ids))
+    for file in set(map(file_of, collected.broken)) - still_there:
+        found[file] = "the other side cannot import this file, and this side has no test in it"
+    for test_id, needs in collected.benchmarks.items():
+        shape = (needs.device or devices.kind, needs.world_size or devices.count)
+        test = Test(test_id, *shape, needs.timeout, sandbox=sandbox)
+        can_run = not devices.shortage(test.device, test.world_size) and (
+            test.device == devices.kind or test.device == CPU.name
+        )
+        why = None if test_id in settled else plan.why_unchecked(test_id)
+        if why and can_run and _is_measured(side, test):
+            found[test_id] = why
+    return found
+
+
+def _is_measured(side: Side, test: Test) -> bool:
+    try:
+        return bool(side.launch(test))
+    except RanksError as error:
+        # Of a test that crashes there, nobody can say that it is no benchmark.
+        return error.outcome == "failed"
+    finally:
+        with contextlib.suppress(RanksError):
+            side.teardown()
