@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from pytest_recbench.sandbox import linux
-from pytest_recbench.sandbox.rules import KERNEL, ROOT, Rules
+from pytest_recbench.sandbox.rules import KERNEL, ROOT, PathRules
 from pytest_recbench.sandbox.view import View
 
 TURNS = 300
@@ -36,7 +36,7 @@ def compare(name, inside, outside):
 
 
 def main(folder):
-    rules = Rules(private=[ROOT, folder], real={path: path for path in KERNEL})
+    rules = PathRules(private=[ROOT, folder], real={path: path for path in KERNEL})
     starts = [seconds(lambda: View(folder / "view", rules).close()) for _ in range(9)]
     print(f"mounting and removing a view: {1e3 * statistics.median(starts):.0f} ms", flush=True)
     view = View(folder / "view", rules)

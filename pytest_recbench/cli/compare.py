@@ -12,8 +12,8 @@ from pytest_recbench.gate.comparison import Comparison
 from pytest_recbench.gate.policy import Policy, Rules, given_tolerances
 from pytest_recbench.gate.results import (
     Ending,
-    Evidence,
     RunFacts,
+    TrialResult,
     build_report,
     build_result,
     own_errors,
@@ -49,7 +49,7 @@ def run(before: Path, after: Path, tolerance: str | None, allowed: Sequence[str]
             allowances=[one for one in allowances if one.matches(test_id)],
         )
         comparison = Comparison(entry, platform, found, rules)
-        results.append(build_result(Evidence(test_id, comparison, seen, compared_with), ending))
+        results.append(build_result(TrialResult(test_id, comparison, seen, compared_with), ending))
     facts = RunFacts(allowances=allowances)
     if isinstance(new, Report):
         facts = _with_what_the_run_lacks(facts, baselines, new, after)

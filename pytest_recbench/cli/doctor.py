@@ -8,7 +8,7 @@ from pytest_recbench.sandbox.sandboxes import describe_protection
 from pytest_recbench.stack import repairs
 from pytest_recbench.stack.driver import Driver, find_driver, gpus_are_hidden, submits_jobs
 from pytest_recbench.stack.fitting import Diagnosis, cuda_of_index, diagnose, dotted
-from pytest_recbench.stack.packages import Outcome, find_stack, probe
+from pytest_recbench.stack.packages import ProbeResult, find_stack, probe
 from pytest_recbench.stack.repairs import describe
 from pytest_recbench.units import plural
 
@@ -57,13 +57,13 @@ def _examine(driver: Driver, build: str | None) -> Diagnosis:
     on_gpu = driver.gpus > 0 and build != "cpu"
     place = "the GPU" if on_gpu else "the CPU"
     if build not in (None, "cpu") and not driver.present:
-        outcome = Outcome.UNTRIED
+        outcome = ProbeResult.UNTRIED
         result = "not loaded, as that takes a driver: run the doctor on a node with GPUs too"
     else:
         outcome, error = probe("cuda" if on_gpu else "cpu")
-        if outcome is Outcome.WORKS:
+        if outcome is ProbeResult.WORKS:
             result = f"{outcome.value}, and run on {place}"
-        elif outcome in (Outcome.IMPORT, Outcome.KERNEL):
+        elif outcome in (ProbeResult.IMPORT, ProbeResult.KERNEL):
             result = f"torch runs on {place}, but FBGEMM or TorchRec fails: {error}"
         else:
             result = f"torch fails on {place}: {error}"

@@ -60,4 +60,4 @@ class Activator:
         if hasattr(report, "recbench"):
             self._controller().summary.add(report.recbench)
         if report.failed and self._active:
-            self._active.summary.ledger.failed[report.nodeid] = None
+            self._active.summary.run_results.failed[report.nodeid] = None

@@ -98,7 +98,7 @@ class RunPlan:
                 is_ours = self.shapes[test_id] == _shape(file.platform)
             else:
                 is_ours = self._could_measure(file.platform)
-            if is_ours and (why := self._fate(test_id)):
+            if is_ours and (why := self._why_missing(test_id)):
                 lacks_devices = self.devices.shortage(*_shape(file.platform)) is not None
                 optional = lacks_devices or (
                     why == GONE and not self.collection.is_selected(test_id)
@@ -111,7 +111,7 @@ class RunPlan:
                     optional=optional,
                 )
 
-    def _fate(self, test_id: str) -> str | None:
+    def _why_missing(self, test_id: str) -> str | None:
         collection = self.collection
         if test_id in collection.ids:
             return self.why_unchecked(test_id)
@@ -191,7 +191,7 @@ def _partly_other_root(candidates: Iterable[Path], files: Iterable[str]) -> str 
     return None
 
 
-def unmeasured_at_control(
+def reference_only_benchmarks(
     side: Side, plan: RunPlan, settled: Container[str], sandbox: SandboxSpec
 ) -> dict[str, str]:
     """By id, why each went unchecked. `side` collects all that pytest's arguments name.

@@ -121,7 +121,7 @@ class _Gathered:
     xfail: tuple[str, bool] | None = None
 
 
-class Transcript:
+class CapturedOutput:
     """Gathers one side's output during a phase, and hands it to pytest with that phase's report."""
 
     def __init__(
@@ -130,13 +130,13 @@ class Transcript:
         progress: Progress,
         *,
         terminal: Terminal | None = None,
-        control: str | None = None,
+        other_side: str | None = None,
     ) -> None:
-        """Of a `control`'s run only the output is kept: the rest is not this test's doing."""
+        """Of a `other_side`'s run only the output is kept: the rest is not this test's doing."""
         self._config = config
         self._progress = progress
         self._terminal = terminal
-        self._control = control
+        self._other_side = other_side
         self.phase = ("", "")
         """The id of the test that is running, and its phase."""
         self._phases: dict[tuple[str, str], _Gathered] = defaultdict(_Gathered)
@@ -146,7 +146,7 @@ class Transcript:
         return self._phases[self.phase]
 
     def _label(self, rank: int) -> str:
-        return f"rank {rank} at {self._control}" if self._control else f"rank {rank}"
+        return f"rank {rank} at {self._other_side}" if self._other_side else f"rank {rank}"
 
     def output(self, rank: int, stream: str, text: str) -> None:
         if "profil" in text and not (text := _PROFILER_CHATTER.sub("", text)):
@@ -168,7 +168,7 @@ class Transcript:
         for title, text in phase.sections:
             kind = title.removeprefix("Captured ").rpartition(" ")[0] or title
             self._gathered.texts[f"{kind} {self._label(rank)}"].add(text)
-        if self._control:
+        if self._other_side:
             return
         self._gathered.warnings |= dict.fromkeys(phase.warnings)
         self._gathered.properties += phase.properties if rank == 0 else []

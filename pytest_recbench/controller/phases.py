@@ -20,7 +20,7 @@ from pytest_recbench.controller.results import TestConclusion
 from pytest_recbench.controller.run_options import RunOptions
 from pytest_recbench.errors import RecbenchError
 from pytest_recbench.gate.allowances import allowing_all
-from pytest_recbench.gate.results import Ending, Evidence, build_result
+from pytest_recbench.gate.results import Ending, TrialResult, build_result
 from pytest_recbench.records.results import TestOutcome
 from pytest_recbench.redaction import redact
 
@@ -43,25 +43,25 @@ class Phases:
         self._reports.append(report)
         report.duration = self._durations.get(report.when or "", report.duration)
 
-    def conclude(self, evidence: Evidence | None) -> TestConclusion:
+    def conclude(self, trial_result: TrialResult | None) -> TestConclusion:
         """Say how the test has ended, once pytest has reported its teardown."""
         reports, torn_down = self._reports, "teardown" not in self.errors
-        if evidence is None:
+        if trial_result is None:
             reason = next((_stored_reason(report) for report in reports if not report.passed), None)
             return TestConclusion(id=self._item.nodeid, no_result=reason)
         # A failure that the gate gave is told by the result itself.
-        gates_own = reports[1:2] if build_result(evidence).outcome == "failed" else []
+        gates_own = reports[1:2] if build_result(trial_result).outcome == "failed" else []
         errors = [_stored_reason(one) for one in reports if one.failed and one not in gates_own]
         ending = Ending(_outcome(reports), errors[0] if errors else None, complete=torn_down)
-        result = build_result(evidence, ending)
+        result = build_result(trial_result, ending)
         return TestConclusion(id=self._item.nodeid, result=result)
 
     @contextlib.contextmanager
     def recording(self, when: str) -> Iterator[None]:
         """Keep the output, the time and the error of a phase."""
         started = time.monotonic()
-        for transcript in self._ranks.transcripts:
-            transcript.phase = self._item.nodeid, when
+        for captured_output in self._ranks.captured_outputs:
+            captured_output.phase = self._item.nodeid, when
         try:
             yield
         except RunEndedError as error:
@@ -88,8 +88,8 @@ class Phases:
             raise error
 
     def _replay_output(self, when: str) -> None:
-        for transcript in self._ranks.transcripts:
-            transcript.replay(self._item, when)
+        for captured_output in self._ranks.captured_outputs:
+            captured_output.replay(self._item, when)
 
     def _as_outcome(self, error: RanksError) -> BaseException:
         if error.outcome == "xfailed":

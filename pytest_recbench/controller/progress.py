@@ -113,29 +113,29 @@ class Progress:
             yield
 
 
-class Timesheet:
+class TimeBreakdown:
     """Seconds by activity, over all sides. Time within a booking belongs to the outermost one."""
 
     def __init__(self) -> None:
         self.seconds: dict[Activity, float] = dict.fromkeys(get_args(Activity), 0.0)
         self.groups = 0
         """How many groups of ranks have been started."""
-        self._booking = False
+        self._is_charging = False
 
     def budget_clock(self) -> float:
         """Read the clock of the budget, which leaves out starting groups, as tests share those."""
         return time.monotonic() - self.seconds["starting"]
 
     @contextlib.contextmanager
-    def booking(self, activity: Activity) -> Iterator[None]:
-        if self._booking:
+    def charge_to(self, activity: Activity) -> Iterator[None]:
+        if self._is_charging:
             yield
             return
-        start, self._booking = time.monotonic(), True
+        start, self._is_charging = time.monotonic(), True
         try:
             yield
         finally:
-            self._booking = False
+            self._is_charging = False
             self.seconds[activity] += time.monotonic() - start
 
     def __str__(self) -> str:

@@ -31,7 +31,7 @@ from pytest_recbench.controller.runner import BenchmarkRunner, check_gate, remar
 from pytest_recbench.controller.trials.launch import Launch
 from pytest_recbench.controller.trials.trial import RUNS, Trial
 from pytest_recbench.gate.launches import LaunchData
-from pytest_recbench.gate.results import Evidence, build_result
+from pytest_recbench.gate.results import TrialResult, build_result
 from pytest_recbench.plugin.config_files import ConfigBenchmark
 from pytest_recbench.plugin.fixtures import our_fixtures
 from pytest_recbench.plugin.markers import configs_read, swept_settings
@@ -112,7 +112,7 @@ class Proxy:
         self.phases = Phases(self._item, services.options, services.ranks, services.progress)
         self._is_set_up = self._is_called = False
         self._trial: Trial | None = None
-        self._evidence: Evidence | None = None
+        self._trial_result: TrialResult | None = None
 
     def install(self) -> None:
         """The item stays, with its class, marks and id: other plugins know it by those."""
@@ -245,25 +245,27 @@ class Proxy:
         self._trial.begin()
 
     def _judge(self, trial: Trial) -> None:
-        evidence = trial.evidence()
+        trial_result = trial.trial_result()
         if (former := renamed(self.id, self._services.runner.former_names)) != self.id:
-            evidence = replace(evidence, differences=[f"compared with its former name, {former}"])
-        evidence.observations.notes += remarks_on_settings(self.settings, trial.sample)
-        check_gate(evidence)
+            trial_result = replace(
+                trial_result, differences=[f"compared with its former name, {former}"]
+            )
+        trial_result.observations.notes += remarks_on_settings(self.settings, trial.sample)
+        check_gate(trial_result)
         if self.settings.versus:
             self.launches = trial.first.data, trial.sample
-        self._evidence = evidence
-        self._note_unread_sweeps(self._evidence)
+        self._trial_result = trial_result
+        self._note_unread_sweeps(self._trial_result)
         if self._ignored:
-            self._evidence.observations.notes.append(self._ignored)
-        result = build_result(self._evidence)
+            self._trial_result.observations.notes.append(self._ignored)
+        result = build_result(self._trial_result)
         other_plugins.hand_over(self._item, result, trial.sample.step_times())
         if result.outcome == "failed":
             message = self._services.runner.failure_message(self._item, result)
             self.phases.errors["call"] = pytest.fail.Exception(message, pytrace=False)
 
-    def _note_unread_sweeps(self, evidence: Evidence) -> None:
-        seen, read = evidence.observations, evidence.comparison.current.settings
+    def _note_unread_sweeps(self, trial_result: TrialResult) -> None:
+        seen, read = trial_result.observations, trial_result.comparison.current.settings
         seen.unread_sweeps = [
             name
             for name in swept_settings(self._item)
@@ -289,7 +291,7 @@ class Proxy:
 
     def conclude(self) -> TestConclusion:
         """Say how the test has ended. The proxy is then ready for a rerun of it."""
-        conclusion = self.phases.conclude(self._evidence)
+        conclusion = self.phases.conclude(self._trial_result)
         self._reset()
         return conclusion
 

@@ -23,8 +23,8 @@ from pytest_recbench.controller.groups.hosts import HostPool, LocalPool, Placeme
 from pytest_recbench.controller.groups.monarch import MonarchPool
 from pytest_recbench.controller.groups.side import Side
 from pytest_recbench.controller.groups.starter import GroupStarter, ImportLimits
-from pytest_recbench.controller.output import Terminal, Transcript
-from pytest_recbench.controller.progress import Progress, Timesheet
+from pytest_recbench.controller.output import CapturedOutput, Terminal
+from pytest_recbench.controller.progress import Progress, TimeBreakdown
 from pytest_recbench.controller.run_options import RunOptions
 from pytest_recbench.controller.trials.trial import Changes
 from pytest_recbench.diagnosis.hunks import Hunk
@@ -121,7 +121,7 @@ class RankManager:
     """
 
     def __init__(self, config: pytest.Config, options: RunOptions, progress: Progress) -> None:
-        self.timesheet = Timesheet()
+        self.time_breakdown = TimeBreakdown()
         self._config = config
         self._options = options
         self._progress = progress
@@ -137,7 +137,7 @@ class RankManager:
         self._environment = dict(os.environ)
         self._path = [str(config.invocation_params.dir / entry) for entry in sys.path]
         self.terminal = Terminal(config)
-        self.transcripts = [Transcript(config, progress, terminal=self.terminal)]
+        self.captured_outputs = [CapturedOutput(config, progress, terminal=self.terminal)]
         self._references: dict[tuple[str, CurrentTests], Side] = {}
         pairing = options.pairing
         self._checks_out = bool(pairing and pairing.revision) or (
@@ -170,11 +170,11 @@ class RankManager:
         job = self._job()
         if revision := self._options.revision:
             job.revision, job.reference = revision, _folder_name()
-        return self._new_side(None, job, self.transcripts[0])
+        return self._new_side(None, job, self.captured_outputs[0])
 
     def further_side(self) -> Side:
         """Another side of the working tree, for launches that belong to no running test."""
-        return self._new_side(None, self._job(), Transcript(self._config, self._progress))
+        return self._new_side(None, self._job(), CapturedOutput(self._config, self._progress))
 
     @cached_property
     def todays_tests(self) -> CurrentTests:
@@ -211,27 +211,29 @@ class RankManager:
         job.revision, job.reference = changes.commit, _folder_name()
         job.undo = Undo(candidate=changes.candidate, reverts=tuple(map(as_revert, undone)))
         job.no_terminal = "this is a copy of the code, with hunks undone"
-        return self._new_side(None, job, Transcript(self._config, self._progress, control="a copy"))
+        return self._new_side(
+            None, job, CapturedOutput(self._config, self._progress, other_side="a copy")
+        )
 
-    def surveyor(self, paths: list[Path]) -> Side:
+    def listing_side(self, paths: list[Path]) -> Side:
         """Return a side like the reference, which collects these paths and not only our files."""
         job, pairing = self._job(), self._options.pairing
         assert pairing is not None
         # Under today's test files, a benchmark that was removed from one would not be missed.
-        job.survey, job.current_tests = list(map(str, paths)), CurrentTests()
+        job.list_paths, job.current_tests = list(map(str, paths)), CurrentTests()
         commit = pairing.revision.commit if pairing.revision else None
         return self._reference_side(job, pairing.compared_with.name, commit, pairing.python)
 
     def _reference_side(self, job: Job, name: str, commit: str | None, python: str | None) -> Side:
         job.revision, job.reference = commit, _folder_name()
-        transcript = Transcript(self._config, self._progress, control=name)
-        transcript.phase = self.transcripts[0].phase
-        self.transcripts.append(transcript)
-        return self._new_side(python, job, transcript)
+        captured_output = CapturedOutput(self._config, self._progress, other_side=name)
+        captured_output.phase = self.captured_outputs[0].phase
+        self.captured_outputs.append(captured_output)
+        return self._new_side(python, job, captured_output)
 
-    def _new_side(self, python: str | None, job: Job, transcript: Transcript) -> Side:
-        starter = GroupStarter(partial(self._place, python), job, transcript, self._limits)
-        self._sides.append(Side(starter, self.timesheet))
+    def _new_side(self, python: str | None, job: Job, captured_output: CapturedOutput) -> Side:
+        starter = GroupStarter(partial(self._place, python), job, captured_output, self._limits)
+        self._sides.append(Side(starter, self.time_breakdown))
         return self._sides[-1]
 
     def _place(self, python: str | None, device: DeviceKind, world_size: int) -> Placement:

@@ -24,7 +24,7 @@ class TestConclusion(BaseModel):
     """Why it was skipped or failed, if that left no result."""
 
 
-class Outlook(BaseModel):
+class CollectionSummary(BaseModel):
     """What is known once collection is over. Under xdist, workers send it to the main process."""
 
     planned: list[str] = []
@@ -35,14 +35,14 @@ class Outlook(BaseModel):
     notes: list[str] = []
 
 
-class Ledger:
+class RunResults:
     """Under xdist it is the main process's that counts."""
 
     def __init__(self, options: RunOptions) -> None:
-        self.outlook = Outlook()
+        self.collection_summary = CollectionSummary()
         self.conclusions: dict[str, TestConclusion] = {}
         self.failed: dict[str, None] = {}
-        self.at_control: dict[str, str] = {}
+        self.reference_only: dict[str, str] = {}
         """The benchmarks that only the control of a paired run measures, and why."""
         self.variant_times: dict[VariantSet, VariantTimes] = {}
         self.out_of_ranking: dict[str, str] = {}
@@ -58,7 +58,7 @@ class Ledger:
 
     @property
     def ran_all(self) -> bool:
-        return all(test_id in self.conclusions for test_id in self.outlook.planned)
+        return all(test_id in self.conclusions for test_id in self.collection_summary.planned)
 
     def unwanted_baselines(self) -> list[Expected]:
         """Of this machine: orphans, and those of tests that were allowed to go unchecked."""
@@ -67,7 +67,7 @@ class Ledger:
         settled = {*self.failed, *(result.id for result in results)}
         return [
             one
-            for one in self.outlook.expected
+            for one in self.collection_summary.expected
             if one.is_of(machines)
             and one.id not in settled
             and (one.is_orphan or allowing_all(self.allowances, one.id))
@@ -76,19 +76,21 @@ class Ledger:
     def forget(self, pruned: Sequence[Expected]) -> None:
         """Those that are not orphans stay in the account, which says what allowed them."""
         gone = {one.id for one in pruned if one.is_orphan}
-        self.outlook.expected = [one for one in self.outlook.expected if one.id not in gone]
+        self.collection_summary.expected = [
+            one for one in self.collection_summary.expected if one.id not in gone
+        ]
 
     def report(self, *, finished: bool) -> Report:
         results, options = self.results, self._options
         due = self._due(results)
-        expected = {one.id: one.reason for one in due if not one.is_orphan} | self.at_control
+        expected = {one.id: one.reason for one in due if not one.is_orphan} | self.reference_only
         for test_id, reason in expected.items():
             if reason == NOT_RUN and test_id in self.conclusions:
                 expected[test_id] = "it did not call recbench(...)"
         no_result = {id_: one.no_result for id_, one in self.conclusions.items() if one.no_result}
         # Variants are ranked after the last test, so until then none lacks a ranking.
         is_ranked = finished and not options.policy.updating
-        sets = self.outlook.variant_sets if is_ranked else list(self.variant_times)
+        sets = self.collection_summary.variant_sets if is_ranked else list(self.variant_times)
         absent = no_result | self.out_of_ranking
         rankings, unranked = build_rankings(sets, results, absent, self.variant_times)
         facts = RunFacts(
@@ -97,10 +99,10 @@ class Ledger:
             optional={one.id for one in due} - {one.id for one in due if not one.optional},
             failed=list(self.failed),
             no_result=no_result,
-            deselected=self.outlook.deselected,
+            deselected=self.collection_summary.deselected,
             allowances=self.allowances,
             errors=self.errors,
-            notes=[*options.notes, *self.outlook.notes, *unranked],
+            notes=[*options.notes, *self.collection_summary.notes, *unranked],
             rankings=rankings,
             compared_with=options.pairing.compared_with if options.pairing else BASELINES,
             time=self._started,
@@ -110,7 +112,7 @@ class Ledger:
 
     def _due(self, results: Sequence[BenchmarkResult]) -> list[Expected]:
         machines = list({result.platform for result in results})
-        expected = self.outlook.expected
+        expected = self.collection_summary.expected
         due = [one for one in expected if one.is_of(machines)]
         # A GPU model without counters of its own is held to those of another.
         if not any(one.kind == "counters" for one in due):

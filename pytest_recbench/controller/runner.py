@@ -31,7 +31,7 @@ from pytest_recbench.gate.allowances import (
 )
 from pytest_recbench.gate.launches import LaunchData
 from pytest_recbench.gate.policy import Rules
-from pytest_recbench.gate.results import Evidence
+from pytest_recbench.gate.results import TrialResult
 from pytest_recbench.gate.unchecked import why_absent
 from pytest_recbench.gate.updates import ChangedFile, updated_baselines
 from pytest_recbench.records.baselines import BaselineFile
@@ -244,9 +244,9 @@ def remarks_on_settings(settings: Settings, launch: LaunchData) -> Iterator[str]
             yield problem
 
 
-def check_gate(evidence: Evidence) -> None:
+def check_gate(trial_result: TrialResult) -> None:
     """Raise if `gate` names a metric that the benchmark lacks, and so would check nothing."""
-    comparison, seen = evidence.comparison, evidence.observations
+    comparison, seen = trial_result.comparison, trial_result.observations
     taken = {*comparison.metrics, *seen.unavailable}
     for name in comparison.own_rules.gate or ():
         is_due = "step_time" in comparison.metrics or (name in METRICS and METRICS[name].exact)

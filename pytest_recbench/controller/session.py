@@ -13,12 +13,12 @@ from pytest_recbench import redaction
 from pytest_recbench._compat.pytest_internals import filter_debug_log
 from pytest_recbench.controller import completeness, other_plugins, rank_manager, variants
 from pytest_recbench.controller.collection import Collection
-from pytest_recbench.controller.completeness import RunPlan, unmeasured_at_control
+from pytest_recbench.controller.completeness import RunPlan, reference_only_benchmarks
 from pytest_recbench.controller.output import keep_pdb_from
 from pytest_recbench.controller.progress import Progress
 from pytest_recbench.controller.proxy import Proxy, Services, stretches
 from pytest_recbench.controller.references import renamed
-from pytest_recbench.controller.results import Outlook
+from pytest_recbench.controller.results import CollectionSummary
 from pytest_recbench.controller.run_options import read_options
 from pytest_recbench.controller.runner import BenchmarkRunner, as_argument
 from pytest_recbench.controller.summary import Summary
@@ -92,7 +92,7 @@ class Controller:
         """All that were collected, selected or not."""
         self._runner = BenchmarkRunner(config, options, self._ranks, progress)
         self._services = Services(options, self._ranks, self._runner, progress)
-        self.summary = Summary(config, options, self._update_command, self._ranks.timesheet)
+        self.summary = Summary(config, options, self._update_command, self._ranks.time_breakdown)
         config.add_cleanup(self._ranks.close)
         config.pluginmanager.register(self, "recbench-controller")
         config.pluginmanager.register(self.summary, "recbench-summary")
@@ -162,8 +162,10 @@ class Controller:
             )
         with _as_usage_error():
             self._runner.follow_renames([item.nodeid for item in self._benchmarks])
-            self.summary.ledger.outlook = outlook = self._outlook(items)
-        rankings = outlook.variant_sets if self._times_variants else []
+            self.summary.run_results.collection_summary = collection_summary = (
+                self._collection_summary(items)
+            )
+        rankings = collection_summary.variant_sets if self._times_variants else []
         self._services.progress.expect(len(items) + sum(map(variants.length_in_tests, rankings)))
         if items:
             if files := self._ranks.current_tests.files:
@@ -194,7 +196,7 @@ class Controller:
             or any(one.startswith("recbench_settings") for one in overridden_ini),
         )
 
-    def _outlook(self, items: list[pytest.Item]) -> Outlook:
+    def _collection_summary(self, items: list[pytest.Item]) -> CollectionSummary:
         config, baselines = self._config, self._runner.baselines
         stored = {test_id for file in baselines for test_id in file.benchmarks}
         collected = set(map(file_of, self._collection.ids))
@@ -205,7 +207,7 @@ class Controller:
         expected = list(self._plan().expected_from(baselines))
         selected = {item: self._proxies[item].settings for item in items}
         sets, unranked = variant_sets(selected, self._benchmarks)
-        return Outlook(
+        return CollectionSummary(
             planned=[item.nodeid for item in items],
             deselected=sorted(self._collection.deselected),
             expected=expected,
@@ -250,7 +252,7 @@ class Controller:
         try:
             outcome = yield
             self._rank_variants()
-            self._account_for_the_control()
+            self._find_reference_only()
             return outcome
         finally:
             # Within the loop's other wrappers, so that pytest-cov finds the ranks' data.
@@ -265,33 +267,35 @@ class Controller:
         return self._will_run and not (untimed or option.recbench_revision)
 
     def _rank_variants(self) -> None:
-        if self._times_variants and self.summary.ledger.outlook.variant_sets:
+        if self._times_variants and self.summary.run_results.collection_summary.variant_sets:
             self.summary.save()
             self.summary.remarks += self._ranks.stop_ranks()
             proxies = {proxy.id: proxy for proxy in self._proxies.values()}
             given = self._config.option.recbench_set or []
             is_asked_for = any(one.partition("=")[0].strip() == "versus" for one in given)
-            ledger = self.summary.ledger
-            variants.hold_contests(proxies, ledger, self._services, is_asked_for=is_asked_for)
+            run_results = self.summary.run_results
+            variants.time_variant_sets(
+                proxies, run_results, self._services, is_asked_for=is_asked_for
+            )
 
-    def _account_for_the_control(self) -> None:
-        config, ledger = self._config, self.summary.ledger
+    def _find_reference_only(self) -> None:
+        config, run_results = self._config, self.summary.run_results
         # A bisection asks about one metric of the tests that both of its commits have.
         is_a_check = not (config.option.collectonly or config.option.recbench_revision)
         if not (self._options.pairing and is_a_check) or hasattr(config, "workerinput"):
             return
         self.summary.remarks += self._ranks.stop_ranks()
-        settled = {*ledger.failed, *(result.id for result in ledger.results)}
+        settled = {*run_results.failed, *(result.id for result in run_results.results)}
         present = settled | self._collection.deselected
         settled |= {renamed(test_id, self._runner.former_names) for test_id in present}
-        side = self._ranks.surveyor(self._collection.target_paths())
+        side = self._ranks.listing_side(self._collection.target_paths())
         writes = {path for proxy in self._proxies.values() for path in proxy.settings.writes}
         # `writes: [/]` lets a revision run on a machine that cannot protect the files.
         sandbox = SandboxSpec(writes=tuple(writes & {"/"}))
-        ledger.at_control = unmeasured_at_control(side, self._plan(), settled, sandbox)
-        for test_id in ledger.at_control:
+        run_results.reference_only = reference_only_benchmarks(side, self._plan(), settled, sandbox)
+        for test_id in run_results.reference_only:
             if allowance := self._runner.removal_of(test_id):
-                ledger.allowances.append(allowance)
+                run_results.allowances.append(allowance)
 
 
 def _modules_needed(items: dict[pytest.Item, Proxy]) -> list[str]:

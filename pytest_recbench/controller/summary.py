@@ -15,8 +15,8 @@ from typing import Any
 import pytest
 
 from pytest_recbench.controller.completeness import Expected
-from pytest_recbench.controller.progress import Timesheet
-from pytest_recbench.controller.results import Ledger, Outlook, TestConclusion
+from pytest_recbench.controller.progress import TimeBreakdown
+from pytest_recbench.controller.results import CollectionSummary, RunResults, TestConclusion
 from pytest_recbench.controller.run_options import RunOptions
 from pytest_recbench.errors import RecbenchError
 from pytest_recbench.gate.updates import Accepted, accept
@@ -110,14 +110,14 @@ class Summary:
         config: pytest.Config,
         options: RunOptions,
         update_command: Callable[[list[str]], str],
-        timesheet: Timesheet,
+        time_breakdown: TimeBreakdown,
     ) -> None:
-        self.ledger = Ledger(options)
+        self.run_results = RunResults(options)
         self.remarks: list[str] = []
         self._config = config
         self._options = options
         self._update_command = update_command
-        self._timesheet = timesheet
+        self._time_breakdown = time_breakdown
         self._is_worker = hasattr(config, "workerinput")
         self._changes = BaselineChanges(options.baselines)
         self._pacing = Pacing()
@@ -128,7 +128,7 @@ class Summary:
             return
         conclusion = TestConclusion.model_validate(data)
         # A rerun's conclusion replaces the one before it.
-        self.ledger.conclusions[conclusion.id] = conclusion
+        self.run_results.conclusions[conclusion.id] = conclusion
         if conclusion.result is None:
             return
         if self._options.policy.updating:
@@ -147,26 +147,30 @@ class Summary:
         """For when the run is killed. A stream gets the final report alone."""
         if (path := self._options.json) and not is_stream(path):
             with contextlib.suppress(RecbenchError), self._pacing.writing():
-                write_file(path, self.ledger.report(finished=False))
+                write_file(path, self.run_results.report(finished=False))
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
-        if outlook := getattr(node, "workeroutput", {}).get("recbench"):
-            self.ledger.outlook = Outlook.model_validate(outlook)
+        if collection_summary := getattr(node, "workeroutput", {}).get("recbench"):
+            self.run_results.collection_summary = CollectionSummary.model_validate(
+                collection_summary
+            )
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        ledger, status = self.ledger, session.exitstatus
+        run_results, status = self.run_results, session.exitstatus
         if self._is_worker:
-            self._config.workeroutput["recbench"] = ledger.outlook.model_dump(mode="json")  # type: ignore[attr-defined]
+            self._config.workeroutput["recbench"] = run_results.collection_summary.model_dump(
+                mode="json"
+            )  # type: ignore[attr-defined]
             return
         if status == pytest.ExitCode.USAGE_ERROR or self._config.option.collectonly:
             return
-        finished = status != pytest.ExitCode.INTERRUPTED and ledger.ran_all
+        finished = status != pytest.ExitCode.INTERRUPTED and run_results.ran_all
         self._change_baselines(finished)
-        if finished and status not in _NOTHING_FAILED and not ledger.failed:
-            ledger.errors.append(f"pytest ended with status {int(status)}; see its output")
+        if finished and status not in _NOTHING_FAILED and not run_results.failed:
+            run_results.errors.append(f"pytest ended with status {int(status)}; see its output")
         self._write_reports(finished)
-        report = self._final = ledger.report(finished=finished)
+        report = self._final = run_results.report(finished=finished)
         if report.errors and status == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
         # A change may remove the last benchmark, which leaves pytest nothing to collect.
@@ -180,40 +184,42 @@ class Summary:
         with self._noting_errors():
             self._changes.flush()
             if self._options.prune and finished:
-                unwanted = self.ledger.unwanted_baselines()
+                unwanted = self.run_results.unwanted_baselines()
                 self._changes.prune(unwanted)
-                self.ledger.forget(unwanted)
+                self.run_results.forget(unwanted)
 
     def _write_reports(self, finished: bool) -> None:
         """One that cannot be written does not cost the others."""
-        options, ledger = self._options, self.ledger
+        options, run_results = self._options, self.run_results
         history: History = {}
         if options.json and not is_stream(options.json):
             # This comes first, in case the run is interrupted while the others are written.
             with contextlib.suppress(RecbenchError):
-                write_file(options.json, ledger.report(finished=finished))
+                write_file(options.json, run_results.report(finished=finished))
         with self._noting_errors():
-            if options.history and ledger.results:
-                append_run(options.history, ledger.report(finished=finished))
+            if options.history and run_results.results:
+                append_run(options.history, run_results.report(finished=finished))
                 history = read_history([options.history]) if "html" in options.reports else {}
         for form, path in options.reports.items():
             with self._noting_errors():
-                outputs.write(form, path, ledger.report(finished=finished), history)
+                outputs.write(form, path, run_results.report(finished=finished), history)
         with self._noting_errors():
             if options.json:
-                write_file(options.json, ledger.report(finished=finished))
+                write_file(options.json, run_results.report(finished=finished))
 
     @contextlib.contextmanager
     def _noting_errors(self) -> Iterator[None]:
         try:
             yield
         except RecbenchError as error:
-            self.ledger.errors.append(str(error))
+            self.run_results.errors.append(str(error))
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
-        results, report = self.ledger.results, self._final
+        results, report = self.run_results.results, self._final
         if report is None:
-            orphans = sorted({one.id for one in self.ledger.outlook.expected if one.is_orphan})
+            orphans = sorted(
+                {one.id for one in self.run_results.collection_summary.expected if one.is_orphan}
+            )
             remarks = [f"orphan: {test_id}" for test_id in orphans]
         else:
             remarks = [*account_lines(report), *self._remarks(results), *self.remarks]
@@ -252,7 +258,7 @@ class Summary:
 
     def _remarks(self, results: list[BenchmarkResult]) -> Iterator[str]:
         options = self._options
-        if options.devices.instead_of_gpus and self.ledger.conclusions and not results:
+        if options.devices.instead_of_gpus and self.run_results.conclusions and not results:
             yield f"ran on {options.devices}"
         if results:
             yield from options.devices.remarks()
@@ -270,8 +276,8 @@ class Summary:
             written_to |= {"traces": options.record, "profiles": options.profile}
             written_to |= {"history": options.history}
         # Under xdist it is the workers that have ranks.
-        if results and self._timesheet.groups:
-            yield str(self._timesheet)
+        if results and self._time_breakdown.groups:
+            yield str(self._time_breakdown)
         yield from (f"{what}: {to}" for what, to in written_to.items() if to and to.exists())
 
 

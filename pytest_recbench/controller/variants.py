@@ -15,10 +15,10 @@ from pytest_recbench.controller.groups.failures import (
     without_asserted_values,
 )
 from pytest_recbench.controller.proxy import Proxy, Services
-from pytest_recbench.controller.results import Ledger
+from pytest_recbench.controller.results import RunResults
 from pytest_recbench.controller.runner import ONE_AT_A_TIME
 from pytest_recbench.controller.trials.interleaving import why_too_large
-from pytest_recbench.controller.trials.ranking import Variant, hold_contest
+from pytest_recbench.controller.trials.ranking import Variant, time_variants
 from pytest_recbench.errors import RecbenchError
 from pytest_recbench.gate.rankings import VariantSet, is_untouched, why_left_out
 from pytest_recbench.ids import function_of
@@ -105,12 +105,12 @@ def length_in_tests(variants: VariantSet) -> int:
     return _TESTS_PER_VARIANT * len(variants.ids)
 
 
-def hold_contests(
-    proxies: Mapping[str, Proxy], ledger: Ledger, services: Services, *, is_asked_for: bool
+def time_variant_sets(
+    proxies: Mapping[str, Proxy], run_results: RunResults, services: Services, *, is_asked_for: bool
 ) -> None:
     """Rank each set of variants. One that no change affects is skipped, unless `is_asked_for`."""
-    results = {result.id: result for result in ledger.results}
-    for variant_set in ledger.outlook.variant_sets:
+    results = {result.id: result for result in run_results.results}
+    for variant_set in run_results.collection_summary.variant_sets:
         if is_untouched(variant_set, results) and not is_asked_for:
             continue
         variants = {}
@@ -123,10 +123,10 @@ def hold_contests(
                 variants[test_id] = Variant(side, test, counted, result, sample)
         services.progress.start(f"ranking {variant_set}", length_in_tests(variant_set))
         budget = max(proxies[test_id].settings.budget for test_id in variant_set.ids)
-        while len(variants) > 1 and variant_set not in ledger.variant_times:
+        while len(variants) > 1 and variant_set not in run_results.variant_times:
             try:
                 alive = list(variants.values())
-                ledger.variant_times[variant_set] = hold_contest(
+                run_results.variant_times[variant_set] = time_variants(
                     alive, budget, services.progress.set, _why_apart(alive, services)
                 )
             except RunEndedError as error:
@@ -134,15 +134,17 @@ def hold_contests(
             except RanksError as error:
                 (failed,) = (id_ for id_, one in variants.items() if one.side is error.side)
                 del variants[failed]
-                _leave_out(failed, error, ledger)
+                _leave_out(failed, error, run_results)
             finally:
                 services.progress.clear()
 
 
-def _leave_out(test_id: str, error: RanksError, ledger: Ledger) -> None:
-    ledger.out_of_ranking[test_id] = f"launched again, {without_asserted_values(error.summary)}"
+def _leave_out(test_id: str, error: RanksError, run_results: RunResults) -> None:
+    run_results.out_of_ranking[test_id] = (
+        f"launched again, {without_asserted_values(error.summary)}"
+    )
     if error.outcome == "failed":
-        ledger.errors.append(
+        run_results.errors.append(
             f"{test_id} failed when it was launched again to be ranked; -s shows its output\n"
             + without_asserted_values(error.text)
         )

@@ -29,7 +29,7 @@ _LEAST_EXPLAINED = 0.3
 
 
 @dataclass(frozen=True)
-class Clues:
+class DiagnosisInput:
     """What a trial saw on our side that no baseline stores."""
 
     stall_line: Line | None = None
@@ -58,7 +58,7 @@ def waits_for_data(old: Entry, metrics: Mapping[str, MetricResult]) -> bool:
 
 
 def stated_causes(
-    baseline: Baseline, new: Entry, metrics: Mapping[str, MetricResult], clues: Clues
+    baseline: Baseline, new: Entry, metrics: Mapping[str, MetricResult], inputs: DiagnosisInput
 ) -> Iterator[Symptom]:
     old, mean = baseline.entry, metrics.get("mean_step_time")
     slower = max(slowdown(metrics.get("step_time")), slowdown(mean))
@@ -66,7 +66,7 @@ def stated_causes(
     if slower and new.threads and threads and threads != new.threads:
         yield Symptom(f"torch's thread count on each rank changed: {threads} → {new.threads}")
     if mean and slowdown(mean):
-        yield from _stalls(mean, metrics["step_time"], clues)
+        yield from _stalls(mean, metrics["step_time"], inputs)
     helpers = growth("child_cpu_time", old, metrics)
     if 0 < _LEAST_SHARE * slower < helpers and not growth("data_wait", old, metrics) > helpers / 2:
         more = quantity(helpers, "s")
@@ -77,7 +77,7 @@ def stated_causes(
         more = quantity(thread_time, "s")
         yield Symptom(f"its other Python threads use {more} more CPU time for every step")
     if _regressed(metrics, "setup_time"):
-        for activity, seconds in clues.setup_times.items():
+        for activity, seconds in inputs.setup_times.items():
             if seconds > growth("setup_time", old, metrics) / 2:
                 yield Symptom(f"{activity} takes {quantity(seconds, 's')} of the set-up")
     if _regressed(metrics, "peak_memory"):
@@ -94,15 +94,15 @@ def _regressed(metrics: Mapping[str, MetricResult], name: str) -> bool:
     return name in metrics and metrics[name].gated and metrics[name].verdict == "regressed"
 
 
-def _stalls(mean: MetricResult, typical: MetricResult, clues: Clues) -> Iterator[Symptom]:
+def _stalls(mean: MetricResult, typical: MetricResult, inputs: DiagnosisInput) -> Iterator[Symptom]:
     added = slowdown(mean) - slowdown(typical)
     if not (mean.stalls and mean.stalls.seconds and added > _LEAST_SHARE * slowdown(mean)):
         return
     when = f"every {mean.stalls.period} steps" if mean.stalls.period else "now and then"
-    within = " in the garbage collector" if clues.stall_is_collection else ""
+    within = " in the garbage collector" if inputs.stall_is_collection else ""
     cost = f"+{quantity(added, 's')} a step"
     length = quantity(mean.stalls.seconds, "s")
-    yield Symptom(f"a stall of {length} {when} ({cost}){within}", clues.stall_line)
+    yield Symptom(f"a stall of {length} {when} ({cost}){within}", inputs.stall_line)
 
 
 def _memory(old: Entry, new: Entry, peak: MetricResult) -> Iterator[str]:
@@ -120,7 +120,7 @@ def _memory(old: Entry, new: Entry, peak: MetricResult) -> Iterator[str]:
         yield f"its child processes, such as loader workers, hold {quantity(more, 'B')} more"
 
 
-def diagnose(comparison: Comparison, clues: Clues) -> list[Symptom]:
+def diagnose(comparison: Comparison, inputs: DiagnosisInput) -> list[Symptom]:
     """Say where a regression shows. What was counted comes before what profiles suggest."""
     metrics, new = comparison.metrics, comparison.current
     regressed = {name for name, m in metrics.items() if m.gated and m.verdict == "regressed"}
@@ -141,7 +141,7 @@ def diagnose(comparison: Comparison, clues: Clues) -> list[Symptom]:
     if not (timings and "step_time" in metrics and metrics["step_time"].baseline is not None):
         return [*found, *counted]
     old = timings.entry
-    found += stated_causes(timings, new, metrics, clues)
+    found += stated_causes(timings, new, metrics, inputs)
     context = [f"upgraded: {one}" for one in version_changes(old, new, (*LIBRARIES, "python"))]
     profiled = []
     if old.profile and new.profile:

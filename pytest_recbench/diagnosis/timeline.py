@@ -39,7 +39,7 @@ class Tally:
 
 
 @dataclass
-class Transfer:
+class CollectiveSpan:
     """One collective, as it was carried out."""
 
     span: Span
@@ -110,9 +110,11 @@ class Timeline:
         launch = self._events.launches.get(kernel.args.get("correlation", -2), kernel)
         return self._step_at(launch.start)
 
-    def _find_transfers(self) -> Iterator[Transfer]:
+    def _find_transfers(self) -> Iterator[CollectiveSpan]:
         for kernel in filter(_is_collective, self._events.kernels):
-            yield Transfer(kernel, self._launched(kernel)[0], self._launching_step(kernel) or 0)
+            yield CollectiveSpan(
+                kernel, self._launched(kernel)[0], self._launching_step(kernel) or 0
+            )
         if self._events.kernels:
             return
         calls = [call for call in self._threads[self._main].calls if call[1].collective]
@@ -123,7 +125,7 @@ class Timeline:
             alike = [c for c in earlier if c[1].collective == traces.collective_of(span.name)]
             same_step = [c for c in alike if self._step_at(c[0]) == self._step_at(span.start)]
             if earlier and (step := self._step_at(span.start)) is not None:
-                yield Transfer(span, self._key(*(same_step or earlier)[-1]), step)
+                yield CollectiveSpan(span, self._key(*(same_step or earlier)[-1]), step)
 
     def _charge_time(self) -> None:
         computing = [kernel for kernel in self._events.kernels if not _is_collective(kernel)]

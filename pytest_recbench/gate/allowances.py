@@ -11,7 +11,7 @@ from pytest_recbench.errors import RecbenchError
 from pytest_recbench.ids import function_of
 from pytest_recbench.records.baselines import Criteria, metric_of
 from pytest_recbench.records.metrics import METRICS, PHASE, Metric
-from pytest_recbench.records.results import Gap, MetricResult, Permission
+from pytest_recbench.records.results import Gap, MetricResult, Waiver
 from pytest_recbench.settings.values import metric_name
 
 OPTION = "--recbench-allow"
@@ -28,7 +28,7 @@ class Allows(Protocol):
     """Whatever can let a test's failure through: an allowance, or an updated baseline."""
 
     @property
-    def permission(self) -> Permission: ...
+    def waiver(self) -> Waiver: ...
     def covers_change(self, name: str, metric: MetricResult) -> bool: ...
     def covers_gap(self, name: str, gap: Gap, *, taken: bool) -> bool: ...
     def sets(self, criteria: Criteria | None) -> bool: ...
@@ -38,7 +38,7 @@ class Allows(Protocol):
 class Allowance:
     """One `--recbench-allow` option, or one `Recbench-Allow` line of a commit message."""
 
-    permission: Permission
+    waiver: Waiver
     pattern: str
     metric: str | None = None
     """None allows anything of the test, a skip or a removal too."""
@@ -98,16 +98,16 @@ def parse_allowance(text: str, source: str) -> Allowance:
     example = "write a pattern, or one with a metric and a bound, as in 'test_a* step_time +20%'"
     if found is None:
         raise RecbenchError(f"{source}: {example}")
-    permission, name = Permission(text=text, source=source), found["metric"]
+    waiver, name = Waiver(text=text, source=source), found["metric"]
     if name is None:
-        return Allowance(permission, found["pattern"])
+        return Allowance(waiver, found["pattern"])
     try:
         metric_name(name)
     except ValueError as error:
         problem = example if _BOUND.fullmatch(name) else error
         raise RecbenchError(f"{source}: {text!r}: {problem}") from None
     if found["bound"] is None:
-        return Allowance(permission, found["pattern"], name)
+        return Allowance(waiver, found["pattern"], name)
     if not (percentage := _BOUND.fullmatch(found["bound"])):
         raise RecbenchError(f"{source}: {text!r}: write the bound as a percentage, such as +20%")
     bound = float(percentage[1]) / 100
@@ -117,7 +117,7 @@ def parse_allowance(text: str, source: str) -> Allowance:
         if not metric.higher_is_better:
             raise RecbenchError(f"{source}: {text!r}: less {name} is no regression; write +N%")
         bound = metric.worsening(bound)
-    return Allowance(permission, found["pattern"], name, bound)
+    return Allowance(waiver, found["pattern"], name, bound)
 
 
 def read_trailers(commits: Iterable[tuple[str, str]]) -> tuple[list[Allowance], list[str]]:

@@ -41,7 +41,8 @@ class Comparison:
             name: MetricResult(
                 **dict(reading),
                 **vars(self._findings[name]),
-                gated=self.rules.gates(self.known[name], self.platform) and not self.excuse(name),
+                gated=self.rules.gates(self.known[name], self.platform)
+                and not self.exemption(name),
                 tolerance=self.rules.tolerance_of(name, reading),
             )
             for name, reading in self.current.metrics.items()
@@ -69,7 +70,7 @@ class Comparison:
             return rules, []
         return rules.held_to(old, new, self.known, self.platform)
 
-    def excuse(self, name: str) -> str | None:
+    def exemption(self, name: str) -> str | None:
         """Say why a gated metric cannot fail in this run, if so."""
         metric, found = self.known[name], self._findings.get(name, NOTHING)
         if self.timing.not_timed and not metric.exact:

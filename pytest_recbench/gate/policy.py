@@ -13,8 +13,8 @@ from pytest_recbench.records.results import (
     ComparedWith,
     Gap,
     MetricResult,
-    Permission,
     Verdict,
+    Waiver,
 )
 
 GateMode = Literal["all", "counters", "none"]
@@ -98,15 +98,15 @@ class Rules:
         earlier = self.earlier.named if self.earlier else ()
         return list(dict.fromkeys([*(self.gate or ()), *self.tolerance, *self.limits, *earlier]))
 
-    def allowing_change(self, name: str, metric: MetricResult) -> Permission | None:
-        return next((a.permission for a in self.allowances if a.covers_change(name, metric)), None)
+    def allowing_change(self, name: str, metric: MetricResult) -> Waiver | None:
+        return next((a.waiver for a in self.allowances if a.covers_change(name, metric)), None)
 
-    def allowing_gap(self, name: str, gap: Gap, *, taken: bool) -> Permission | None:
+    def allowing_gap(self, name: str, gap: Gap, *, taken: bool) -> Waiver | None:
         """Return what allows a metric to go unchecked. `taken` is whether the run measured it."""
         covering = (one for one in self.allowances if one.covers_gap(name, gap, taken=taken))
-        return next((one.permission for one in covering), None)
+        return next((one.waiver for one in covering), None)
 
-    def allowing_limit(self, name: str) -> Permission | None:
+    def allowing_limit(self, name: str) -> Waiver | None:
         """A bound is on a change, so only an allowance without one covers a limit."""
         return self.allowing_gap(name, "excused", taken=True)
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from pydantic import BaseModel, ConfigDict
 
-from pytest_recbench.records.results import BenchmarkResult, RankedBy, Ranking, Standing
+from pytest_recbench.records.results import BenchmarkResult, RankedBy, RankedVariant, Ranking
 
 _LEAST_DIFFERENCE = 0.2
 """Variants that are closer than this share of the tolerance are tied, however sure that is."""
@@ -75,14 +75,14 @@ class Order:
             change <= self._tolerance and high <= 2 * self._tolerance for _, change, high in ties
         )
 
-    def standings(self, *, scaling: bool) -> list[Standing]:
-        standings: list[Standing] = []
+    def ranked_variants(self, *, scaling: bool) -> list[RankedVariant]:
+        ranked_variants: list[RankedVariant] = []
         for sharing in self.places:
-            place = len(standings) + 1
+            place = len(ranked_variants) + 1
             for id_ in sharing:
                 low, change, high = self._change(id_, self.places[0][0])
                 step_time = self._times.step_times[id_]
-                standing = Standing(
+                ranked_variant = RankedVariant(
                     id=id_,
                     place=place,
                     tied=place == 1 and len(sharing) > 1,
@@ -92,8 +92,8 @@ class Order:
                     value=step_time if self.metric == "step_time" else self._work[id_] / step_time,
                     efficiency=self._efficiency(id_) if scaling else None,
                 )
-                standings.append(standing)
-        return standings
+                ranked_variants.append(ranked_variant)
+        return ranked_variants
 
     def _efficiency(self, id_: str) -> float:
         smallest = min(self._results.values(), key=lambda result: result.world_size)
@@ -105,16 +105,18 @@ class Order:
 
     def previous_best(self) -> str | None:
         """Works back from each variant's own change, so the other side is not launched again."""
-        best, before, doubt = self.places[0][0], {}, {}
+        best, before, margins = self.places[0][0], {}, {}
         for id_, result in self._results.items():
             step = result.metrics.get("mean_step_time") or result.metrics["step_time"]
             if step.change is not None and step.interval and step.interval[0] > -1:
                 before[id_] = self._costs[id_] - math.log1p(step.change)
-                doubt[id_] = (math.log1p(step.interval[1]) - math.log1p(step.interval[0])) / 2
+                margins[id_] = (math.log1p(step.interval[1]) - math.log1p(step.interval[0])) / 2
         if best not in before:
             return None
         was_best = min(before, key=before.__getitem__)
-        margin = math.hypot(doubt[best], doubt[was_best], self._times.half_width(best, was_best))
+        margin = math.hypot(
+            margins[best], margins[was_best], self._times.half_width(best, was_best)
+        )
         lead = before[best] - before[was_best]
         was_clear = lead > max(margin, _LEAST_DIFFERENCE * self._tolerance)
         return was_best if was_clear and was_best not in self.places[0] else None
@@ -195,7 +197,7 @@ def _ranking(
     return Ranking(
         setting=setting,
         metric=order.metric,
-        ranking=order.standings(scaling=setting == "world_size"),
+        ranking=order.ranked_variants(scaling=setting == "world_size"),
         left_out=left_out,
         previous_best=order.previous_best(),
         launches=times.launches,

@@ -22,12 +22,12 @@ from pytest_recbench.records.results import (
     ComparedWith,
     Missing,
     Observations,
-    Permission,
     Ranking,
     Report,
     TestOutcome,
     Unchecked,
     Verdict,
+    Waiver,
 )
 from pytest_recbench.units import plural
 
@@ -36,7 +36,7 @@ _UNCHECKED = "not checked: "
 
 
 @dataclass(frozen=True)
-class Evidence:
+class TrialResult:
     """What a trial hands over: all that a result is made from, apart from how the test ends."""
 
     test_id: str
@@ -58,9 +58,9 @@ class Ending:
     """Whether the ranks got through the teardown, without which the figures are in doubt."""
 
 
-def build_result(evidence: Evidence, ending: Ending | None = None) -> BenchmarkResult:
+def build_result(trial_result: TrialResult, ending: Ending | None = None) -> BenchmarkResult:
     """Without an `ending`, the outcome is the gate's own, which is what the test is failed by."""
-    comparison, seen = evidence.comparison, evidence.observations
+    comparison, seen = trial_result.comparison, trial_result.observations
     entry, platform, metrics = comparison.current, comparison.platform, comparison.metrics
     rules, policy = comparison.rules, comparison.rules.policy
     unchecked, limits = find_gaps(comparison, seen), check_limits(comparison)
@@ -76,11 +76,11 @@ def build_result(evidence: Evidence, ending: Ending | None = None) -> BenchmarkR
     faults |= {
         name: rules.allowing_gap(name, why.gap, taken=name in metrics)
         for name, why in unchecked.items()
-        if policy.fails_gap(why.gap, evidence.compared_with)
+        if policy.fails_gap(why.gap, trial_result.compared_with)
     }
     if policy.fails_limit():
         faults |= {name: rules.allowing_limit(name) for name in broken}
-    failing = [name for name, permission in faults.items() if permission is None]
+    failing = [name for name, waiver in faults.items() if waiver is None]
     if ending is None:
         # A model that does not fit has no figures to trust or to store, whatever the options.
         ending = Ending("failed" if failing or seen.overflow else "passed")
@@ -88,18 +88,18 @@ def build_result(evidence: Evidence, ending: Ending | None = None) -> BenchmarkR
     return BenchmarkResult(
         **entry.conditions(),
         **observed,
-        id=evidence.test_id,
+        id=trial_result.test_id,
         device=platform.device,
         world_size=platform.world_size,
         platform=platform,
-        compared_with=evidence.compared_with,
+        compared_with=trial_result.compared_with,
         verdict="regressed" if seen.overflow or broken else _verdict(comparison, unchecked),
         outcome=ending.outcome,
         failing=failing,
-        allowed={name: permission for name, permission in faults.items() if permission},
+        allowed={name: waiver for name, waiver in faults.items() if waiver},
         unchecked=unchecked,
         limits=limits,
-        differences=[*evidence.differences, *comparison.differences()],
+        differences=[*trial_result.differences, *comparison.differences()],
         error=ending.error,
         complete=ending.complete,
         gate=comparison.own_rules.gate,
@@ -153,7 +153,7 @@ def build_report(
         is_due = policy.strict or (policy.enforces and test_id not in facts.optional)
         missing[test_id] = Missing(
             reason=reason,
-            allowed_by=allowance.permission if allowance else None,
+            allowed_by=allowance.waiver if allowance else None,
             fails=is_due and not allowance,
         )
     ids = {result.id for result in results}
@@ -178,7 +178,7 @@ def build_report(
         no_result=dict(facts.no_result),
         strict=policy.strict,
         counters_only=policy.mode == "counters",
-        allowances=[one.permission for one in facts.allowances],
+        allowances=[one.waiver for one in facts.allowances],
         notes=[*facts.notes, *_unused(facts.allowances, used, [*ids, *facts.no_result, *missing])],
         errors=errors,
         time=facts.time,
@@ -242,10 +242,10 @@ def _idle_sweeps(results: Sequence[BenchmarkResult], facts: RunFacts) -> Iterato
 
 
 def _unused(
-    allowances: Sequence[Allowance], used: Sequence[Permission], ids: Sequence[str]
+    allowances: Sequence[Allowance], used: Sequence[Waiver], ids: Sequence[str]
 ) -> Iterator[str]:
     for allowance in allowances:
-        if allowance.permission not in used:
+        if allowance.waiver not in used:
             matched = any(map(allowance.matches, ids))
             what = "let nothing through" if matched else "matches no benchmark of this run"
-            yield f"the allowance of {allowance.permission} {what}"
+            yield f"the allowance of {allowance.waiver} {what}"

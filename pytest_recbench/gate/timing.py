@@ -71,14 +71,18 @@ class Pair:
         if metric.name in ("step_time", "mean_step_time") and not is_plain_mean:
             return steps
         if metric.rate_of and self.candidate.time_for(metric.rate_of) == "step_time":
-            ours, theirs = (one.work()[metric.rate_of] for one in (self.candidate, self.reference))
-            return replace(steps, center=steps.center - math.log(ours / theirs))
+            candidate, reference = (
+                one.work()[metric.rate_of] for one in (self.candidate, self.reference)
+            )
+            return replace(steps, center=steps.center - math.log(candidate / reference))
         return Ratio(whole.center, steps.variance)
 
     def log_ratios(self) -> list[float]:
         """Return the logarithm of the ratio of the step times in each block."""
-        ours, theirs = (_logs(launch.series()) for launch in (self.candidate, self.reference))
-        return [a - b for a, b in zip(ours, theirs, strict=False)]
+        candidate, reference = (
+            _logs(launch.series()) for launch in (self.candidate, self.reference)
+        )
+        return [a - b for a, b in zip(candidate, reference, strict=False)]
 
 
 def interleaved(metric: Metric, pairs: Sequence[Pair]) -> Interval | None:

@@ -30,8 +30,8 @@ def find_gaps(comparison: Comparison, seen: Observations) -> dict[str, Unchecked
 
 def _when_taken(name: str, comparison: Comparison) -> Unchecked | None:
     metric = comparison.metrics[name]
-    if excuse := comparison.excuse(name):
-        return Unchecked(gap="excused", reason=excuse)
+    if exemption := comparison.exemption(name):
+        return Unchecked(gap="excused", reason=exemption)
     if metric.verdict == "new" and name not in comparison.rules.limits:
         return Unchecked(gap="new", reason="there is nothing to compare it with")
     if metric.verdict != "incomparable":
@@ -52,8 +52,8 @@ def _when_absent(name: str, comparison: Comparison, seen: Observations) -> Unche
     )
     if not (has_reference or name in seen.unavailable or name in (comparison.rules.gate or ())):
         return None
-    if excuse := comparison.excuse(name):
-        return Unchecked(gap="excused", reason=excuse)
+    if exemption := comparison.exemption(name):
+        return Unchecked(gap="excused", reason=exemption)
     lacking_too = old and name in seen.unavailable
     return Unchecked(
         gap="missing" if has_reference else "excused" if lacking_too else "new",

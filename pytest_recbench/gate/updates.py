@@ -27,7 +27,7 @@ from pytest_recbench.records.baselines import (
 )
 from pytest_recbench.records.metrics import KINDS, Kind
 from pytest_recbench.records.platform import Platform
-from pytest_recbench.records.results import BenchmarkResult, Gap, MetricResult, Permission
+from pytest_recbench.records.results import BenchmarkResult, Gap, MetricResult, Waiver
 from pytest_recbench.records.store import BaselineStore, Revision, key_platform
 
 
@@ -153,7 +153,7 @@ class ChangedFile:
 class UpdatedBaseline:
     """Allows one test's metrics to move as far as its baseline has, and no further."""
 
-    permission: Permission
+    waiver: Waiver
     kind: Kind
     old: Entry
     new: Entry
@@ -204,5 +204,5 @@ def updated_baselines(
         new = file.new.benchmarks.get(ids[1]) if file.new else None
         if old and new and old != new and recorded_on == key_platform(kind, platform):
             was, now, ours = (Identity.of(one, platform, kind) for one in (old, new, conditions))
-            permission = Permission(text="an updated baseline", source=file.name)
-            yield UpdatedBaseline(permission, kind, old, new, was != now == ours)
+            waiver = Waiver(text="an updated baseline", source=file.name)
+            yield UpdatedBaseline(waiver, kind, old, new, was != now == ours)

@@ -26,7 +26,7 @@ LEAST_CHANGE = 0.02
 
 
 @dataclass(frozen=True)
-class Step:
+class LevelShift:
     run: int
     """The first at the new level."""
     before: float
@@ -35,7 +35,7 @@ class Step:
 
 @dataclass(frozen=True)
 class Findings:
-    steps: list[Step] = field(default_factory=list)
+    steps: list[LevelShift] = field(default_factory=list)
     drift: float = 0.0
     """Over the whole series, apart from the steps, as a share of where it began."""
     outliers: list[int] = field(default_factory=list)
@@ -48,7 +48,7 @@ def find_changes(values: Sequence[float], least: float, *, exact: bool = False) 
     known = [run for run, value in enumerate(values) if math.isfinite(value)]
     if exact:
         pairs = [(b, values[a], values[b]) for a, b in pairwise(known)]
-        return Findings([Step(*pair) for pair in pairs if pair[1] != pair[2]])
+        return Findings([LevelShift(*pair) for pair in pairs if pair[1] != pair[2]])
     runs = np.array([run for run in known if values[run] > 0])
     if len(runs) < 2 * FEWEST_RUNS:
         return Findings()
@@ -60,7 +60,9 @@ def find_changes(values: Sequence[float], least: float, *, exact: bool = False) 
     starts, slope = _best_model(runs.astype(float), logs)
     parts = np.split(logs - slope * runs, starts)
     steps = [
-        Step(int(runs[start]), *(math.exp(part.mean() + slope * runs[start]) for part in sides))
+        LevelShift(
+            int(runs[start]), *(math.exp(part.mean() + slope * runs[start]) for part in sides)
+        )
         for start, sides in zip(starts, pairwise(parts), strict=True)
     ]
     drift = math.expm1(slope * (runs[-1] - runs[0]))

@@ -46,17 +46,17 @@ class RunResult(Conditions):
         return self.model_dump_json(include=fields)
 
 
-class Run(BaseModel):
+class HistoryRun(BaseModel):
     format: int
     time: datetime
     benchmarks: list[RunResult]
 
 
-def read_run(path: Path) -> Run | dict[str, Any]:
+def read_run(path: Path) -> HistoryRun | dict[str, Any]:
     """Read a report of a history. A run of pytest-benchmark is returned as its data."""
     raw = read_bytes(path)
     with contextlib.suppress(ValidationError):
-        if (run := Run.model_validate_json(raw)).format == REPORT_FORMAT:
+        if (run := HistoryRun.model_validate_json(raw)).format == REPORT_FORMAT:
             return run
     # The full reader migrates an older report, and says what is wrong with any other file.
     data = parse_json(path, raw)
@@ -65,7 +65,7 @@ def read_run(path: Path) -> Run | dict[str, Any]:
     report = parse_file(path, data)
     if not isinstance(report, Report) or report.time is None:
         raise RecbenchError(f"{path} is not the report of a run; move it out of the history")
-    return Run.model_validate_json(report.model_dump_json())
+    return HistoryRun.model_validate_json(report.model_dump_json())
 
 
 @dataclass(frozen=True)
@@ -119,7 +119,7 @@ def read_history(paths: Sequence[Path]) -> History:
     for path in paths:
         for file in sorted(path.rglob("[!.]*.json")) if path.is_dir() else [path]:
             run = read_run(file)
-            if not isinstance(run, Run):
+            if not isinstance(run, HistoryRun):
                 for key, point in _from_pytest_benchmark(file, run):
                     history[key][point.time] = point
                 continue

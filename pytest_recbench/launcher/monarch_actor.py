@@ -12,7 +12,7 @@ from monarch.actor import Actor, current_rank, endpoint
 
 from pytest_recbench.errors import RecbenchError
 from pytest_recbench.protocol.environment import SECRET_VARIABLE, SUPERVISOR_VARIABLE
-from pytest_recbench.protocol.hosts import Order
+from pytest_recbench.protocol.hosts import JobRequest
 
 _QUICK = 5.0
 _QUICK_DEATHS = 3
@@ -20,12 +20,12 @@ _QUICK_DEATHS = 3
 
 class WorkerSupervisor(Actor):  # type: ignore[misc]
     @endpoint  # type: ignore[untyped-decorator]
-    async def serve(self, order: Order) -> None:
+    async def serve(self, order: JobRequest) -> None:
         """Returns when pytest has dismissed the host."""
         await asyncio.to_thread(_supervise, order, current_rank().rank)
 
 
-def _supervise(order: Order, host: int) -> None:
+def _supervise(order: JobRequest, host: int) -> None:
     environment = {
         **os.environ,
         **order.environments[host],

@@ -97,7 +97,7 @@ class GroupFiles:
             remove_tree(Path(name))
 
 
-class Server:
+class ForkServer:
     """Serves its handle's requests until the channel closes, then kills every rank it has."""
 
     def __init__(self, channel: Channel, scratch: Path, rank_main: RankMain) -> None:
@@ -247,7 +247,7 @@ def main(fd: str, scratch: str, rank_main: str) -> None:
     redaction.learn_variables()
     channel = Channel(socket.socket(fileno=int(fd)))
     try:
-        Server(channel, Path(scratch), pkgutil.resolve_name(rank_main)).serve()
+        ForkServer(channel, Path(scratch), pkgutil.resolve_name(rank_main)).serve()
     finally:
         # While pytest lives the folder is its to remove: it may start another launcher there.
         if channel.hung_up():

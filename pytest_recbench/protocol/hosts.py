@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field
 from pytest_recbench.protocol.launching import Runtime, Spawn
 from pytest_recbench.protocol.messages import Message
 
-KEEPER_MODULE = "pytest_recbench.launcher.monarch_keeper"
+JOB_SUPERVISOR_MODULE = "pytest_recbench.launcher.monarch_supervisor"
 MESH = "hosts"
 """The name that a job must give to its hosts."""
 RELEASE = "release"
@@ -88,7 +88,7 @@ class Goodbye(Message):
     pass
 
 
-class Order(BaseModel):
+class JobRequest(BaseModel):
     job: str | None
     """As Monarch stores it, in hexadecimal. None stands for processes on this machine."""
     path: list[str]

@@ -69,7 +69,7 @@ class Job(BaseModel):
     """The paths of the test files, by their ids."""
     libraries: list[str] = []
     """Modules to import before pytest starts. The launcher has those that it may fork with."""
-    survey: list[str] | None = None
+    list_paths: list[str] | None = None
     """Paths to collect in their place, with pytest's selection, to list the benchmarks there."""
     watches_files: bool = False
     """Whether ranks note which of the project's files they open."""

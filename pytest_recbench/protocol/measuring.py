@@ -128,14 +128,14 @@ class Arrivals(Message):
     arrivals: list[list[float]]
 
 
-class Survey(Message):
+class ReadBackground(Message):
     """Asks for what goes on beside the step."""
 
     code_memory: bool = False
     """Also ask how much of libraries' code the rank has read in, which is slow to find."""
 
 
-class Surveyed(Message):
+class Background(Message):
     has_background: bool
     """Whether the rank has child processes, or Python threads besides the step's."""
     child_cpu_time: float

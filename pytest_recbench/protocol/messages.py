@@ -99,7 +99,7 @@ class Exited(Message):
 class Settle(Message):
     """Wait for the collectives that the test left under way, then send this back."""
 
-    cluttered: bool = False
+    needs_fresh_process: bool = False
     """In the answer: whether the rank holds much memory that is not the next test's own."""
 
 

@@ -23,7 +23,7 @@ def moved(job: Job, move: Move) -> Job:
         update={
             "args": [move_argument(argument) for argument in job.args],
             "files": {id_: move(path) for id_, path in job.files.items()},
-            "survey": job.survey and [move(path) for path in job.survey],
+            "list_paths": job.list_paths and [move(path) for path in job.list_paths],
             "cwd": move(job.cwd),
             "rootdir": move(job.rootdir),
         }

@@ -20,7 +20,7 @@ from pytest_recbench.rank.loops.handover import stopping_on_sigterm
 from pytest_recbench.rank.loops.programs import Script
 from pytest_recbench.rank.loops.running import iterate_batches, run_loop
 from pytest_recbench.rank.phase_clock import Phase, PhaseClock
-from pytest_recbench.rank.serving import NEVER_RUNS, Description, Server
+from pytest_recbench.rank.serving import NEVER_RUNS, Description, StepServer
 from pytest_recbench.rank.state import BuiltInStep, TestState
 from pytest_recbench.records.measurement import Measurement
 from pytest_recbench.records.metrics import Better
@@ -212,11 +212,11 @@ class Recbench:
 
     def _server(
         self, samples: int | None, cycle: int, workload: Mapping[str, Any] | None, model: object
-    ) -> Server:
+    ) -> StepServer:
         __tracebackhide__ = True
         if self._state.sandbox.job.sandbox.command:
             raise RecbenchError(programs.ONLY_A_COMMAND)
-        return Server(self._state, self._description(samples, cycle, workload, model))
+        return StepServer(self._state, self._description(samples, cycle, workload, model))
 
     def _description(
         self, samples: int | None, cycle: int, workload: Mapping[str, Any] | None, model: object

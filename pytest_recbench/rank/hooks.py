@@ -27,7 +27,7 @@ from pytest_recbench.protocol.launching import Job
 from pytest_recbench.protocol.measuring import Abandon
 from pytest_recbench.protocol.output import bounded
 from pytest_recbench.protocol.paths import redirected
-from pytest_recbench.rank import host, imports, pytest_options, survey
+from pytest_recbench.rank import host, imports, listing, pytest_options
 from pytest_recbench.rank.host import Sharing
 from pytest_recbench.rank.imports import OpenedFiles
 from pytest_recbench.rank.reporting import PhaseRecorder, Scrubber, take_out_values
@@ -182,7 +182,7 @@ class RankPlugin:
                     # NCCL holds the tensors of a collective until it has begun another.
                     timed, following = self._times_next, self._following
                     message = messages.Settle(
-                        cluttered=timed and self._leftovers.are_too_many_for(following)
+                        needs_fresh_process=timed and self._leftovers.are_too_many_for(following)
                     )
                 case _:
                     return command
@@ -208,9 +208,9 @@ class RankPlugin:
         config.pluginmanager.register(self._recorder)
         self._debug_failures = config.getoption("usepdb", False) and not self._job.no_terminal
         trace = config.getoption("trace", False) and self.world.rank == 0
-        kept = survey.selection_options(config) if self._job.survey else {}
+        kept = listing.selection_options(config) if self._job.list_paths else {}
         pytest_options.switch_off_options(config, {**self._job.options, **kept, "trace": trace})
-        paths = self._job.survey or self._job.files.values()
+        paths = self._job.list_paths or self._job.files.values()
         config.args = [path for path in paths if Path(path).exists()]
         if config.inipath:
             self._files_read.add(str(config.inipath))
@@ -272,8 +272,8 @@ class RankPlugin:
         self._clean_states["session"] = self._leaked.global_state()
         self.world.note_idle_memory()
         self._leftovers.note_idle()
-        selected = session.items if self._job.survey else []
-        benchmarks = survey.benchmarks({self._controllers_id(item): item for item in selected})
+        selected = session.items if self._job.list_paths else []
+        benchmarks = listing.benchmarks({self._controllers_id(item): item for item in selected})
         reply: messages.Message = messages.Collected(
             ids=list(items), errors=self._errors, broken=self._broken, benchmarks=benchmarks
         )

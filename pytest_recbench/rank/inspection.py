@@ -49,11 +49,11 @@ def live_plan() -> Plan:
         plans = [{name: _describe_table(one) for name, one in plan.items()} for plan in tables]
     joint: Plan = {}
     for plan in sorted(plans, key=repr):
-        joint |= told_apart(plan, joint)
+        joint |= with_unique_names(plan, joint)
     return joint
 
 
-def told_apart(plan: Plan, earlier: Plan) -> Plan:
+def with_unique_names(plan: Plan, earlier: Plan) -> Plan:
     """Two models of one class have the same table names."""
     suffix = f" ({len(earlier)})" if plan.keys() & earlier.keys() else ""
     return {table + suffix: sharding for table, sharding in plan.items()}

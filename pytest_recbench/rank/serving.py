@@ -22,10 +22,10 @@ from pytest_recbench.protocol.measuring import (
     FindSlowLine,
     Finish,
     Profiled,
+    ReadBackground,
     Ready,
     Record,
     Run,
-    Survey,
     TakeProfile,
     TakeTrace,
     TimeArrivals,
@@ -37,7 +37,7 @@ from pytest_recbench.rank.instruments import compilation
 from pytest_recbench.rank.instruments.base import Step, StepWithSetup, without_waiting
 from pytest_recbench.rank.instruments.call_sites import run_steps
 from pytest_recbench.rank.instruments.counters import count_steps, time_arrivals
-from pytest_recbench.rank.instruments.meters import survey
+from pytest_recbench.rank.instruments.meters import read_background
 from pytest_recbench.rank.instruments.profiler import take_profile, take_trace
 from pytest_recbench.rank.instruments.python import find_slow_line
 from pytest_recbench.rank.instruments.recorder import record_steps
@@ -122,7 +122,7 @@ class Description:
     model: object
 
 
-class Server:
+class StepServer:
     """Tells the controller that a step is ready, and carries out its commands until `Finish`."""
 
     def __init__(self, state: TestState, description: Description) -> None:
@@ -227,8 +227,8 @@ class Server:
                     reply = time_arrivals(step, command.steps, world)
                 case Calibrate():
                     reply = calibrate()
-                case Survey():
-                    reply = survey(command, world, state.threads_before)
+                case ReadBackground():
+                    reply = read_background(command, world, state.threads_before)
                 case FindSlowLine():
                     reply = find_slow_line(timed[None], command, world, places)
                 case Finish():

@@ -14,7 +14,7 @@ from typing import Protocol, SupportsFloat, get_args
 
 from pytest_recbench.errors import RecbenchError
 from pytest_recbench.protocol.messages import Message
-from pytest_recbench.rank.inspection import describe_plan, told_apart
+from pytest_recbench.rank.inspection import describe_plan, with_unique_names
 from pytest_recbench.rank.instruments.base import Step
 from pytest_recbench.rank.setup_cost import SetupCost
 from pytest_recbench.rank.world import World
@@ -130,7 +130,7 @@ class TestState:
         self.setup_times[activity] = self.setup_times.get(activity, 0.0) + seconds
 
     def record_plan(self, model: object) -> None:
-        self.plan |= told_apart(describe_plan(model), self.plan)
+        self.plan |= with_unique_names(describe_plan(model), self.plan)
 
 
 class BuiltInStep:

@@ -32,7 +32,7 @@ reason, such as an upgraded library.
 """
 
 
-class Permission(Stored):
+class Waiver(Stored):
     """An allowance, as reports show it."""
 
     text: str
@@ -47,12 +47,12 @@ class Missing(Stored):
     """A benchmark that the baselines or the paired revision have, and that was not checked."""
 
     reason: str
-    allowed_by: Permission | None = None
+    allowed_by: Waiver | None = None
     fails: bool = False
     """Whether it fails the run."""
 
 
-class Standing(Stored):
+class RankedVariant(Stored):
     """One variant within a ranking."""
 
     id: str
@@ -75,7 +75,7 @@ class Ranking(Stored):
 
     setting: str
     metric: RankedBy
-    ranking: list[Standing]
+    ranking: list[RankedVariant]
     left_out: dict[str, str] = {}
     """The variants that have no place, and why."""
     previous_best: str | None = None
@@ -277,7 +277,7 @@ class BenchmarkResult(Observations, Conditions):
     """Of the test, as pytest reports it. None if that was not recorded."""
     failing: list[str] = []
     """The metrics for which the gate fails the test."""
-    allowed: dict[str, Permission] = {}
+    allowed: dict[str, Waiver] = {}
     """The metrics for which it would fail, and what lets each through."""
     unchecked: dict[str, Unchecked] = {}
     limits: dict[str, Limit] = {}
@@ -322,7 +322,7 @@ class Report(Stored):
     counters_only: bool = False
     orphans: list[str] = []
     missing: dict[str, Missing] = {}
-    allowances: list[Permission] = []
+    allowances: list[Waiver] = []
     notes: list[str] = []
     """Remarks on the run as a whole, such as an allowance that matches nothing."""
     failed_otherwise: list[str] = []

@@ -15,7 +15,7 @@ from pytest_recbench.gate.allowances import exact_pattern
 from pytest_recbench.records.baselines import metric_of
 from pytest_recbench.records.platform import Platform
 from pytest_recbench.records.results import BenchmarkResult, Culprit, Report
-from pytest_recbench.report.remarks import allowances_for, how_to_allow, is_just_typical
+from pytest_recbench.report.remarks import allowances_for, how_to_allow, mean_equals_step_time
 from pytest_recbench.report.wording import (
     broken_limit,
     grouped_gaps,
@@ -204,7 +204,7 @@ def _failing_comparisons(result: BenchmarkResult) -> list[str]:
         and metric.gated
         and metric.verdict in ("regressed", "inconclusive")
     ]
-    if "step_time" in names and is_just_typical(result):
+    if "step_time" in names and mean_equals_step_time(result):
         names = [name for name in names if name != "mean_step_time"]
     return sorted(names, key=lambda name: not metric_of(name, result.metrics[name]).exact)
 

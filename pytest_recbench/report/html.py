@@ -51,18 +51,9 @@ def _templates() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.filters |= {"quantity": quantity, "percent": percent, "plural": plural}
-    modules = {
-        "account": remarks,
-        "culprits": failure,
-        "failure": failure,
-        "phase_names": phase_names,
-        "charts": charts,
-        "figures": charts,
-        "columns": table,
-        "rankings": rankings,
-        "remarks": remarks,
-    }
-    environment.globals |= {**modules, "wording": wording, "version": __version__}
+    modules = (charts, failure, rankings, remarks, table, wording)
+    environment.globals |= {module.__name__.rpartition(".")[2]: module for module in modules}
+    environment.globals |= {"phase_names": phase_names, "version": __version__}
     return environment
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from pytest_recbench.errors import RecbenchError
 from pytest_recbench.history.runs import History
 from pytest_recbench.records.files import is_stream, write_text
-from pytest_recbench.records.results import Permission, Report
+from pytest_recbench.records.results import Report, Waiver
 
 _COLUMNS = (
     *("id", "device", "world_size", "commit", "against", "metric", "unit", "value", "baseline"),
@@ -65,7 +65,7 @@ def _rows(report: Report) -> Iterator[dict[str, object]]:
 
 def _inert(cell: object) -> object:
     """A spreadsheet would run text that starts as a formula does."""
-    cell = str(cell) if isinstance(cell, Permission) else cell
+    cell = str(cell) if isinstance(cell, Waiver) else cell
     risky = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
     return f"'{cell}" if risky else cell
 

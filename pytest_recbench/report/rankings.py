@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import takewhile
 
 from pytest_recbench.records.metrics import METRICS
-from pytest_recbench.records.results import BenchmarkResult, Ranking, Report, Standing
+from pytest_recbench.records.results import BenchmarkResult, RankedVariant, Ranking, Report
 from pytest_recbench.report.table import align, short_names
 from pytest_recbench.report.wording import printable
 from pytest_recbench.units import percent, plural, quantity
@@ -88,7 +88,7 @@ def _winners(ranking: Ranking, labels: Mapping[str, str]) -> str:
     return f"{', '.join(others)} and {last} are tied for the best"
 
 
-def _figures(ranking: Ranking, one: Standing, result: BenchmarkResult) -> dict[str, str]:
+def _figures(ranking: Ranking, one: RankedVariant, result: BenchmarkResult) -> dict[str, str]:
     row = {"step": quantity(one.step_time, "s")}
     if heading := _HEADINGS.get(ranking.metric):
         row[heading] = quantity(one.value, METRICS[ranking.metric].unit)

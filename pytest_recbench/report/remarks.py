@@ -92,8 +92,8 @@ def remarks(result: BenchmarkResult) -> Iterator[str]:
         elif gap == "missing" and reason not in said_below:
             yield f"{names} not checked: {reason}"
     allowed: dict[str, list[str]] = {}
-    for name, permission in result.allowed.items():
-        allowed.setdefault(str(permission), []).append(name)
+    for name, waiver in result.allowed.items():
+        allowed.setdefault(str(waiver), []).append(name)
     for source, group in allowed.items():
         yield f"{', '.join(group)} allowed by {source}"
     gaps = [name for name in result.failing if name in result.unchecked]
@@ -108,7 +108,7 @@ def remarks(result: BenchmarkResult) -> Iterator[str]:
         metric = result.metrics[name]
         if metric.verdict == "incomparable":
             incomparable.setdefault("; ".join(metric.detail), []).append(name)
-        elif name == "mean_step_time" and is_just_typical(result):
+        elif name == "mean_step_time" and mean_equals_step_time(result):
             continue
         elif _is_worth_a_line(definition, metric, simulated=bool(result.platform.simulated)):
             verdict = metric.verdict if metric.gated else "not gated"
@@ -142,7 +142,7 @@ def _guard(recompiles: MetricResult) -> str:
     return f", first for the guard {guards[0]}" if guards else "; TORCH_LOGS=recompiles says why"
 
 
-def is_just_typical(result: BenchmarkResult) -> bool:
+def mean_equals_step_time(result: BenchmarkResult) -> bool:
     """Without stalls the mean is the typical time, and saying both would say one thing twice."""
     typical, mean = result.metrics.get("step_time"), result.metrics.get("mean_step_time")
     return bool(typical and mean and (typical.verdict, typical.value) == (mean.verdict, mean.value))

@@ -121,7 +121,7 @@ def _verdict(result: BenchmarkResult) -> str:
 
 
 @dataclass(frozen=True)
-class Line:
+class TableLine:
     text: str
     verdict: Verdict | None = None
 
@@ -160,7 +160,7 @@ def align(rows: Sequence[Row]) -> list[str]:
     ]
 
 
-def render(results: Sequence[BenchmarkResult], width: int) -> Iterator[Line]:
+def render(results: Sequence[BenchmarkResult], width: int) -> Iterator[TableLine]:
     names = short_names([result.id for result in results])
     tables: dict[Table, list[BenchmarkResult]] = {}
     for result in results:
@@ -168,7 +168,7 @@ def render(results: Sequence[BenchmarkResult], width: int) -> Iterator[Line]:
     sizes = Counter(result.world_size for result in results)
     for number, members in enumerate(tables.values()):
         if number:
-            yield Line("")
+            yield TableLine("")
         unusual = any(result.world_size != sizes.most_common(1)[0][0] for result in members)
         rows = [row_of(result, show_ranks=unusual) for result in members]
         yield from _table([names[one.id] for one in members], rows, members, width)
@@ -177,7 +177,7 @@ def render(results: Sequence[BenchmarkResult], width: int) -> Iterator[Line]:
 
 def _table(
     names: list[str], rows: list[dict[str, Cell]], results: list[BenchmarkResult], width: int
-) -> Iterator[Line]:
+) -> Iterator[TableLine]:
     """Where room is short, optional columns go first, and then names give way to figures."""
     priorities = {heading: cell.priority for heading, cell in rows[0].items()}
     if any(row["95% interval"].text for row in rows):
@@ -208,15 +208,15 @@ def _table(
     room = max(map(len, labels)) - (max(map(len, lines)) - width)
     lines = lay_out([label if len(label) <= room else " " for label in labels], level)
 
-    yield Line(lines[0])
+    yield TableLine(lines[0])
     function = None
     for name, label, line, result in zip(names, labels, lines[1:], results, strict=True):
         previous, function = function, name.partition("[")[0]
         if label != name and function != previous:
-            yield Line(function)
+            yield TableLine(function)
         if len(label) > room:
-            yield Line(label, result.verdict)
-        yield Line(line, result.verdict)
+            yield TableLine(label, result.verdict)
+        yield TableLine(line, result.verdict)
 
 
 def _case_alone(name: str) -> str:
@@ -225,7 +225,7 @@ def _case_alone(name: str) -> str:
     return f" {case.removesuffix(']')}" if case else name
 
 
-def _remarks(results: Sequence[BenchmarkResult], names: dict[str, str]) -> Iterator[Line]:
+def _remarks(results: Sequence[BenchmarkResult], names: dict[str, str]) -> Iterator[TableLine]:
     said: dict[str, list[str]] = {}
     for result in results:
         proven = [hunks for hunks in failure.causes(result) if hunks[0].confirmed]
@@ -233,10 +233,10 @@ def _remarks(results: Sequence[BenchmarkResult], names: dict[str, str]) -> Itera
         for remark in [*remarks(result), *(why or (f"why: {x}" for x in result.diagnosis[:1]))]:
             said.setdefault(printable(remark), []).append(names[result.id])
     if said:
-        yield Line("")
+        yield TableLine("")
     for remark, about in said.items():
         everyone = len(about) == len(results) > 1
-        yield Line(f"{'all' if everyone else ', '.join(about)}: {remark}")
-    yield from (Line(printable(line)) for line in how_timed(results))
+        yield TableLine(f"{'all' if everyone else ', '.join(about)}: {remark}")
+    yield from (TableLine(printable(line)) for line in how_timed(results))
     if unsure := next((r for r in results if r.verdict == "inconclusive"), None):
-        yield Line(sharper_answer(unsure))
+        yield TableLine(sharper_answer(unsure))

@@ -19,7 +19,7 @@ from pytest_recbench.sandbox import linux
 from pytest_recbench.sandbox.base import Sandbox
 from pytest_recbench.sandbox.rules import (
     ROOT,
-    Rules,
+    PathRules,
     inductor_cache,
     remove_tree,
 )
@@ -89,7 +89,7 @@ def _saved_by_torch(error: BaseException) -> Path | None:
 class LandlockSandbox(Sandbox):
     """Writes fail unless they are allowed. Once a script has begun, that holds for its test too."""
 
-    def __init__(self, job: Job, rules: Rules, why: str) -> None:
+    def __init__(self, job: Job, rules: PathRules, why: str) -> None:
         super().__init__(job)
         self._why = why
         self._allowed = [own for path, own in rules.real.items() if own == path]

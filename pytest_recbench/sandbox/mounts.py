@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 from pytest_recbench.sandbox import linux
-from pytest_recbench.sandbox.rules import ROOT, Rules
+from pytest_recbench.sandbox.rules import ROOT, PathRules
 
 _OVERLAY_OPTIONS = ("redirect_dir=on", "userxattr")
 """The first lets folders be renamed, and needs root. The second is for a user namespace."""
@@ -60,7 +60,7 @@ class Mounts:
                     raise
         return None
 
-    def build(self, rules: Rules) -> int:
+    def build(self, rules: PathRules) -> int:
         """Return a descriptor of the view's root, to which no path leads.
 
         Whatever cleared the temporary folder would otherwise walk into the view's real folders.

@@ -24,7 +24,7 @@ _CACHES = {
 
 
 @dataclass
-class Rules:
+class PathRules:
     """Of the rules for a path and its parents, the innermost applies. All paths are resolved."""
 
     private: list[Path] = field(default_factory=list)
@@ -56,10 +56,10 @@ class NewFolders:
                 self._made.pop().rmdir()
 
 
-def make_rules(job: Job, always_real: list[Path], folders: NewFolders) -> Rules:
+def make_rules(job: Job, always_real: list[Path], folders: NewFolders) -> PathRules:
     """A script may write nowhere, and a revision's other tests anywhere but in the working tree."""
     project = Path(job.project).resolve()
-    rules = Rules(private=[project, *map(Path, job.redirect.linked if job.redirect else ())])
+    rules = PathRules(private=[project, *map(Path, job.redirect.linked if job.redirect else ())])
     real = list(always_real)
     if job.sandbox.script:
         rules.private += [ROOT, Path(job.cwd), _home(), Path(tempfile.gettempdir())]
@@ -85,7 +85,7 @@ def make_rules(job: Job, always_real: list[Path], folders: NewFolders) -> Rules:
     return rules
 
 
-def _add_references_own(rules: Rules, job: Job, path: Path, *, is_folder: bool) -> None:
+def _add_references_own(rules: PathRules, job: Job, path: Path, *, is_folder: bool) -> None:
     project = Path(job.project).resolve()
     tree = Path(job.redirect.target) if job.redirect else None
     if project.is_relative_to(path):

@@ -16,7 +16,7 @@ from pytest_recbench.sandbox.landlock import LandlockSandbox
 from pytest_recbench.sandbox.rules import (
     ROOT,
     NewFolders,
-    Rules,
+    PathRules,
     inductor_cache,
     make_rules,
 )
@@ -111,7 +111,7 @@ def describe_protection() -> str:
     """Try what `make_sandbox` would, and say what becomes of a script's writes."""
     with tempfile.TemporaryDirectory(prefix="recbench-") as name:
         try:
-            view = View(Path(name).resolve() / "view", Rules())
+            view = View(Path(name).resolve() / "view", PathRules())
         except UnavailableError as error:
             why = str(error).strip()
         else:

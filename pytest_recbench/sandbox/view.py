@@ -11,7 +11,7 @@ from pathlib import Path
 from pytest_recbench.errors import RecbenchError
 from pytest_recbench.sandbox import linux
 from pytest_recbench.sandbox.mounts import Mounts
-from pytest_recbench.sandbox.rules import Rules, remove_tree
+from pytest_recbench.sandbox.rules import PathRules, remove_tree
 
 _MOUNT_TIMEOUT = 60.0
 _ON_DISK, _IN_MEMORY, _UNAVAILABLE, _FAILED = b"d", b"m", b"u", b"f"
@@ -29,7 +29,7 @@ class View:
     A process that has joined the namespaces still sees the real files, until it calls `enter`.
     """
 
-    def __init__(self, folder: Path, rules: Rules) -> None:
+    def __init__(self, folder: Path, rules: PathRules) -> None:
         self._folder, self._rules = folder, rules
         self._fds: list[int] = []
         """Of the view's root, the real root, and the namespaces."""

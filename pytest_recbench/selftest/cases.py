@@ -172,7 +172,7 @@ def test_identical(recbench: Recbench) -> None:
 def test_planted(recbench: Recbench) -> None:
     """No counter moves, so only timing can catch it, and only a profile can name its line."""
     kernel = _kernel(recbench)
-    length = known.LONG if known.CONTROL_VARIABLE in os.environ else known.SLOWED
+    length = known.LONG if known.REFERENCE_VARIABLE in os.environ else known.SLOWED
 
     def step() -> None:
         kernel(known.SHORT)

@@ -5,5 +5,5 @@ LAUNCHES = 3
 HOST_READS = 2
 SHORT, LONG, SLOWED = 1, 2, 3
 """The lengths of the planted step's two kernels, and of the second once it has been slowed."""
-CONTROL_VARIABLE = "RECBENCH_SELFTEST_CONTROL"
+REFERENCE_VARIABLE = "RECBENCH_SELFTEST_CONTROL"
 """Set on the side of a pair that runs without the planted slowdown."""

@@ -25,8 +25,8 @@ from pytest_recbench.selftest.answers import (
 from pytest_recbench.settings.communication import COLLECTIVES
 
 _FILE = "test_selftest.py"
-_CONTROL = "control-python"
-_PAIRED = f"--recbench-against-python=./{_CONTROL}"
+_REFERENCE_PYTHON = "control-python"
+_PAIRED = f"--recbench-against-python=./{_REFERENCE_PYTHON}"
 _RESOLUTION_BUDGET = 10
 _ATTEMPTS = 3
 """A busy moment can spoil a time, so such an answer is wrong only if it is wrong this often."""
@@ -108,10 +108,10 @@ class Project:
         (folder / "pytest.ini").write_text("[pytest]\n")
         # Pairing with "another" interpreter needs no git, which the machine may lack.
         python = shlex.quote(sys.executable)
-        (folder / _CONTROL).write_text(
-            f'#!/bin/sh\n{known.CONTROL_VARIABLE}=1 exec {python} "$@"\n'
+        (folder / _REFERENCE_PYTHON).write_text(
+            f'#!/bin/sh\n{known.REFERENCE_VARIABLE}=1 exec {python} "$@"\n'
         )
-        (folder / _CONTROL).chmod(0o700)
+        (folder / _REFERENCE_PYTHON).chmod(0o700)
 
     def answers(self, stage: Stage) -> Iterator[Answer]:
         results = self._run(stage.options, [test for one in stage.checks for test in one.tests])

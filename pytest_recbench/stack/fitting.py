@@ -13,7 +13,7 @@ from pytest_recbench.stack.packages import (
     FBGEMM_CPU,
     FBGEMM_CUDA,
     PARTNERS,
-    Outcome,
+    ProbeResult,
     Stack,
     series,
     torchrec_needs,
@@ -130,7 +130,7 @@ class Diagnosis:
 def diagnose(
     stack: Stack,
     driver: Driver,
-    outcome: Outcome = Outcome.UNTRIED,
+    outcome: ProbeResult = ProbeResult.UNTRIED,
     *,
     build: str | None = None,
     in_cluster: bool = False,
@@ -138,11 +138,11 @@ def diagnose(
     """`build` is what the user asked for: `cpu`, `cuda`, or an index's name such as `cu126`."""
     fitting = _Fitting(stack, driver, outcome, build)
     diagnosis = Diagnosis(stack.packages, fitting.problems())
-    unexplained = not diagnosis.problems and outcome not in (Outcome.WORKS, Outcome.UNTRIED)
+    unexplained = not diagnosis.problems and outcome not in (ProbeResult.WORKS, ProbeResult.UNTRIED)
     if unexplained:
         diagnosis.problems.append(outcome.value)
     # The same packages again can mend damaged files, but not a device that refuses them.
-    if diagnosis.problems and (not unexplained or outcome is Outcome.IMPORT):
+    if diagnosis.problems and (not unexplained or outcome is ProbeResult.IMPORT):
         try:
             diagnosis.repair = fitting.repair(unexplained=unexplained)
         except NoWheelError as error:
@@ -177,7 +177,9 @@ def wants_cuda(stack: Stack, driver: Driver, build: str | None) -> bool:
 class _Fitting:
     """Compares one stack with what its machine and its user call for."""
 
-    def __init__(self, stack: Stack, driver: Driver, outcome: Outcome, build: str | None) -> None:
+    def __init__(
+        self, stack: Stack, driver: Driver, outcome: ProbeResult, build: str | None
+    ) -> None:
         self._stack, self._packages, self._outcome = stack, stack.packages, outcome
         self.for_cuda = wants_cuda(stack, driver, build)
         # CPU ranks ask nothing of the driver's version or of the GPU.
@@ -188,7 +190,7 @@ class _Fitting:
 
     def problems(self) -> list[str]:
         found = [self._torch_problem(), self._fbgemm_problem()]
-        if "torchrec" not in self._packages and self._outcome is not Outcome.WORKS:
+        if "torchrec" not in self._packages and self._outcome is not ProbeResult.WORKS:
             found.append("TorchRec is not installed")
         found += [
             f"{name} {self._packages[name]} does not match torch {self._torch}, "
@@ -230,7 +232,7 @@ class _Fitting:
         stack, builds = self._stack, self._stack.fbgemm_builds
         if not builds:
             # A nightly, or a build from source, goes by another name or by none.
-            return None if self._outcome is Outcome.WORKS else "FBGEMM is not installed"
+            return None if self._outcome is ProbeResult.WORKS else "FBGEMM is not installed"
         if len(builds) == 2:
             return f"{FBGEMM_CUDA} and {FBGEMM_CPU} are both installed, and share one folder"
         if builds == [FBGEMM_CPU]:
@@ -244,7 +246,7 @@ class _Fitting:
                 f"and torch for {dotted(stack.torch_cuda)}"
             )
         capability = self._driver.capability
-        if self._outcome is Outcome.KERNEL and capability and self._lacks_kernels(capability):
+        if self._outcome is ProbeResult.KERNEL and capability and self._lacks_kernels(capability):
             return f"this FBGEMM has no kernels for compute capability {dotted(capability)}"
         return None
 
@@ -294,5 +296,5 @@ class _Fitting:
         if FBGEMM_CUDA in repair.remove or (repair.torch.change and self._stack.torch_cuda):
             return True
         replaced = repair.fbgemm.change and FBGEMM_CUDA in self._packages
-        shown_to_be_wrong = self._outcome is not Outcome.WORKS and bool(self.problems())
+        shown_to_be_wrong = self._outcome is not ProbeResult.WORKS and bool(self.problems())
         return replaced and not shown_to_be_wrong

@@ -121,7 +121,7 @@ def _search(package: str, file: str, pattern: bytes) -> re.Match[bytes] | None:
         return None
 
 
-class Outcome(enum.Enum):
+class ProbeResult(enum.Enum):
     """How far the stack got."""
 
     UNTRIED = "not loaded"
@@ -132,7 +132,7 @@ class Outcome(enum.Enum):
     WORKS = "torch, FBGEMM and TorchRec load"
 
 
-def probe(device: str) -> tuple[Outcome, str]:
+def probe(device: str) -> tuple[ProbeResult, str]:
     """The outcome, and the error if there is one."""
     command = [sys.executable, "-c", _SCRIPT, device]
     try:
@@ -140,13 +140,13 @@ def probe(device: str) -> tuple[Outcome, str]:
     except subprocess.TimeoutExpired as expired:
         return _last_stage(expired.stdout or b""), f"no answer within {_TIMEOUT} s"
     if done.returncode == 0:
-        return Outcome.WORKS, ""
+        return ProbeResult.WORKS, ""
     return _last_stage(done.stdout), _error(done.stderr.decode(errors="replace"), done.returncode)
 
 
-def _last_stage(output: bytes) -> Outcome:
+def _last_stage(output: bytes) -> ProbeResult:
     stages = re.findall(rb"(?m)^stage ([A-Z]+)$", output)
-    return Outcome[stages[-1].decode()] if stages else Outcome.TORCH
+    return ProbeResult[stages[-1].decode()] if stages else ProbeResult.TORCH
 
 
 def _error(output: str, status: int) -> str:

@@ -22,7 +22,7 @@ from typing import Any
 from pytest_recbench.errors import RecbenchError
 from pytest_recbench.stack.driver import find_driver, submits_jobs
 from pytest_recbench.stack.fitting import Diagnosis, Repair, Wheel, diagnose
-from pytest_recbench.stack.packages import FBGEMM_CPU, FBGEMM_CUDA, Outcome, find_stack
+from pytest_recbench.stack.packages import FBGEMM_CPU, FBGEMM_CUDA, ProbeResult, find_stack
 
 _INSTALL_TIMEOUT = 3600
 _KEY = "override-dependencies"
@@ -222,15 +222,15 @@ def describe(diagnosis: Diagnosis, build: str | None = None) -> str:
 
 
 def explain_import_failure(error: object) -> str:
-    diagnosis = _diagnose_here(Outcome.IMPORT)
+    diagnosis = _diagnose_here(ProbeResult.IMPORT)
     return f"the torch, FBGEMM and TorchRec stack does not load: {error}\n{describe(diagnosis)}"
 
 
 def explain_problems() -> str | None:
     """What the versions and the driver show to be wrong, if anything."""
-    diagnosis = _diagnose_here(Outcome.UNTRIED)
+    diagnosis = _diagnose_here(ProbeResult.UNTRIED)
     return describe(diagnosis) if diagnosis.problems else None
 
 
-def _diagnose_here(outcome: Outcome) -> Diagnosis:
+def _diagnose_here(outcome: ProbeResult) -> Diagnosis:
     return diagnose(find_stack(), find_driver(), outcome, in_cluster=submits_jobs())

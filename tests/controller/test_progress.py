@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from pytest_recbench.controller.progress import Progress, Timesheet
+from pytest_recbench.controller.progress import Progress, TimeBreakdown
 
 
 @pytest.fixture
@@ -37,9 +37,9 @@ def test_progress_is_shown_where_isatty_is_a_bool_as_in_pytest_8_4_0(pytester, c
 
 
 def test_time_is_booked_once_and_to_the_outer_activity(clock):
-    timesheet = Timesheet()
-    with timesheet.booking("warm-up"), timesheet.booking("measuring"):
+    time_breakdown = TimeBreakdown()
+    with time_breakdown.charge_to("warm-up"), time_breakdown.charge_to("measuring"):
         clock.now += 2
-    with timesheet.booking("measuring"):
+    with time_breakdown.charge_to("measuring"):
         clock.now += 5
-    assert str(timesheet).endswith(": warm-up 2.0 s, measuring 5.0 s")
+    assert str(time_breakdown).endswith(": warm-up 2.0 s, measuring 5.0 s")

@@ -70,8 +70,8 @@ def ranked(new_project):
     return project.run("--recbench-cpus=2")
 
 
-def case(standing):
-    return standing["id"].partition("[")[2].removesuffix("]")
+def case(ranked_variant):
+    return ranked_variant["id"].partition("[")[2].removesuffix("]")
 
 
 def test_the_report_ranks_the_variants_with_their_ties(ranked):

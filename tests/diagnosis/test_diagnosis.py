@@ -3,7 +3,7 @@ import random
 import pytest
 from support.records import compare, entry
 
-from pytest_recbench.diagnosis.symptoms import Clues, diagnose
+from pytest_recbench.diagnosis.symptoms import DiagnosisInput, diagnose
 from pytest_recbench.records.baselines import Reading
 from pytest_recbench.records.counts import Line, Site
 from pytest_recbench.records.profiles import Activity, Profile
@@ -38,7 +38,7 @@ def profiled(activities, seed, pace=1.0, torch="2.13.0", growth=0.0, state=None,
 def why(activities, before=None, step_time=0.025, usual=USUAL, **changes):
     old = profiled(usual, 0, step_time=0.02, **before or {})
     new = profiled(activities, 1, step_time=step_time, **changes)
-    return list(map(str, diagnose(compare(old, new), Clues())))
+    return list(map(str, diagnose(compare(old, new), DiagnosisInput())))
 
 
 def counted(unit, *lines):

@@ -15,7 +15,7 @@ from support.records import PLATFORM, VERSIONS, entry, result
 from pytest_recbench.gate.allowances import parse_allowance
 from pytest_recbench.gate.comparison import Comparison
 from pytest_recbench.gate.policy import Policy, Rules
-from pytest_recbench.gate.results import Ending, Evidence, RunFacts, build_report, build_result
+from pytest_recbench.gate.results import Ending, RunFacts, TrialResult, build_report, build_result
 from pytest_recbench.gate.updates import accept
 from pytest_recbench.records.baselines import Reading
 from pytest_recbench.records.metrics import KINDS
@@ -34,7 +34,7 @@ class Benchmark:
     def measure(self, test_id, files, rules):
         baselines = {kind: nearest(files, kind, PLATFORM, test_id) for kind in KINDS}
         comparison = Comparison(entry(**self.counts), PLATFORM, baselines, rules)
-        return build_result(Evidence(test_id, comparison))
+        return build_result(TrialResult(test_id, comparison))
 
 
 def run(suite, store, policy=DEFAULT, allowed=(), stop_after=None):

@@ -66,7 +66,7 @@ def test_a_malformed_allowance_is_refused(text, cause):
 def test_trailers_count_in_any_paragraph_and_a_malformed_one_is_named():
     message = "Widen\r\n\r\nrecbench-allow: a ops +9%\r\n\nRecbench-Allow: b 9%\n\nSigned-off-by: x"
     allowances, problems = read_trailers([("1a2b3c4d5e6f7a8b", message)])
-    assert [str(one.permission) for one in allowances] == ["commit 1a2b3c4d5e6f (a ops +9%)"]
+    assert [str(one.waiver) for one in allowances] == ["commit 1a2b3c4d5e6f (a ops +9%)"]
     assert "commit 1a2b3c4d5e6f: 'b 9%'" in problems[0]
 
 

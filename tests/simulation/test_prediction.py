@@ -17,7 +17,7 @@ from pytest_recbench.simulation.hardware import Hardware, find_hardware, read_ha
 from pytest_recbench.simulation.predict import prediction
 from pytest_recbench.simulation.predict.calibration import Example, calibrate
 from pytest_recbench.simulation.predict.prediction import predict
-from pytest_recbench.simulation.predict.schedule import Costs, Timeline
+from pytest_recbench.simulation.predict.schedule import Costs, Schedule
 
 ROUND = Hardware(
     name="round",
@@ -118,7 +118,7 @@ def test_the_busiest_rank_sets_the_step_and_waiting_for_it_is_no_communication()
 
 def test_ranks_that_would_hang_are_named():
     with pytest.raises(RecbenchError, match="rank 0 is in all_reduce on group 0, rank 1 has ended"):
-        Timeline(graph(rank(0, reduce(1)), rank(1, compute(1))))
+        Schedule(graph(rank(0, reduce(1)), rank(1, compute(1))))
 
 
 @pytest.mark.parametrize(
@@ -213,7 +213,7 @@ def test_calibrating_finds_the_size_of_the_cache():
     examples = []
     for power in range(19, 27):
         captured = rank(0, Node(kind="operator", name="copy_", bytes=2**power))
-        examples.append(Example(graph(captured), Timeline(graph(captured, **truth)).step_time))
+        examples.append(Example(graph(captured), Schedule(graph(captured, **truth)).step_time))
     ours = calibrate(ROUND, examples)
     assert ours.cache == 2**23
     assert ours.factors == pytest.approx({"cache": 0.25, "memory": 1}, rel=0.02)
@@ -264,7 +264,7 @@ def test_calibrating_recovers_the_factors_that_made_the_timings(tmp_path, capsys
         storages = [Lifetime(bytes=100), Lifetime(bytes=10 * number, born=3, freed=5)]
         captured = rank(0, *nodes, storages=storages)
         prediction.save(graph(captured, test=test), tmp_path / "graphs" / str(number))
-        time = Timeline(graph(rank(0, *nodes), factors=truth)).step_time * generator.gauss(1, 0.01)
+        time = Schedule(graph(rank(0, *nodes), factors=truth)).step_time * generator.gauss(1, 0.01)
         step = MetricResult(value=time, unit="s", verdict="new", gated=True, tolerance=0.05)
         peak = step.model_copy(update={"value": 100 + 15 * number, "unit": "B"})
         platform = Platform(device="cuda", world_size=2, gpu="Real")

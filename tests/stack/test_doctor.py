@@ -8,7 +8,7 @@ from pytest_recbench.cli import doctor
 from pytest_recbench.cli.main import main
 from pytest_recbench.stack import repairs
 from pytest_recbench.stack.driver import Driver
-from pytest_recbench.stack.packages import Outcome, Stack, find_stack, probe
+from pytest_recbench.stack.packages import ProbeResult, Stack, find_stack, probe
 from pytest_recbench.stack.repairs import Command
 
 NO_DRIVER = Driver(present=False)
@@ -97,13 +97,13 @@ def test_fbgemm_is_tried_on_the_gpu(machine, capsys):
 
 def test_a_crash_is_laid_to_the_stage_that_it_ended(machine, tmp_path):
     write(tmp_path, {"fbgemm_gpu.py": "import os; os.kill(os.getpid(), 9)"})
-    assert probe("cpu") == (Outcome.IMPORT, "exit status -9.")
+    assert probe("cpu") == (ProbeResult.IMPORT, "exit status -9.")
 
 
 def test_the_cause_of_a_failed_import_is_shown(machine, tmp_path):
     raising = "try: raise OSError('no libcudart')\nexcept OSError: raise ImportError('no load')"
     write(tmp_path, {"fbgemm_gpu.py": raising})
-    assert probe("cpu") == (Outcome.IMPORT, "ImportError: no load, from OSError: no libcudart")
+    assert probe("cpu") == (ProbeResult.IMPORT, "ImportError: no load, from OSError: no libcudart")
 
 
 def test_an_unknown_build_is_refused(capsys):

@@ -7,7 +7,7 @@ import pytest
 from pytest_recbench.stack import repairs
 from pytest_recbench.stack.driver import Driver
 from pytest_recbench.stack.fitting import diagnose
-from pytest_recbench.stack.packages import Outcome, Stack
+from pytest_recbench.stack.packages import ProbeResult, Stack
 from pytest_recbench.stack.repairs import describe
 
 NO_DRIVER = Driver(present=False)
@@ -47,12 +47,12 @@ def installing(name, diagnosis):
     [(CPU, NO_DRIVER), (CPU, LOGIN_NODE), (CUDA, H100), (CUDA, LOGIN_NODE)],
 )
 def test_a_matching_stack_needs_nothing(stack, driver):
-    found = diagnose(stack, driver, Outcome.WORKS)
+    found = diagnose(stack, driver, ProbeResult.WORKS)
     assert (found.problems, found.repair) == ([], None)
 
 
 def test_the_cuda_build_is_swapped_on_request_without_pulling_it_back_in():
-    found = diagnose(CUDA, NO_DRIVER, Outcome.IMPORT, build="cpu")
+    found = diagnose(CUDA, NO_DRIVER, ProbeResult.IMPORT, build="cpu")
     assert found.needs_build is None
     assert commands(found) == [
         "install torch==2.13.0 tensordict torchmetrics==1.0.3 tqdm pyre-extensions",
@@ -63,7 +63,7 @@ def test_the_cuda_build_is_swapped_on_request_without_pulling_it_back_in():
 
 
 def test_without_a_driver_both_ways_on_are_named():
-    text = describe(diagnose(CUDA, NO_DRIVER, Outcome.IMPORT))
+    text = describe(diagnose(CUDA, NO_DRIVER, ProbeResult.IMPORT))
     assert "`recbench doctor --fix --build cpu`" in text
     assert "login node, run the doctor on a node with GPUs, or pass --build cuda" in text
 
@@ -71,11 +71,11 @@ def test_without_a_driver_both_ways_on_are_named():
 @pytest.mark.parametrize(
     ("stack", "driver", "outcome", "build"),
     [
-        (CUDA, NO_DRIVER, Outcome.IMPORT, "cpu"),
-        (changed(CUDA, {"fbgemm-gpu-cpu": "1.8.0"}), NO_DRIVER, Outcome.WORKS, "cpu"),
-        (CUDA, OLD_DRIVER, Outcome.DEVICE, "cuda"),
-        (CUDA, LOGIN_NODE, Outcome.IMPORT, "cuda"),
-        (changed(CUDA, {"fbgemm-gpu": "2026.8.1"}), H100, Outcome.WORKS, "cuda"),
+        (CUDA, NO_DRIVER, ProbeResult.IMPORT, "cpu"),
+        (changed(CUDA, {"fbgemm-gpu-cpu": "1.8.0"}), NO_DRIVER, ProbeResult.WORKS, "cpu"),
+        (CUDA, OLD_DRIVER, ProbeResult.DEVICE, "cuda"),
+        (CUDA, LOGIN_NODE, ProbeResult.IMPORT, "cuda"),
+        (changed(CUDA, {"fbgemm-gpu": "2026.8.1"}), H100, ProbeResult.WORKS, "cuda"),
     ],
     ids=["no driver", "both builds", "old driver", "cause unknown", "a nightly that works"],
 )
@@ -84,16 +84,16 @@ def test_a_cuda_stack_that_may_be_good_is_replaced_only_on_request(stack, driver
 
 
 def test_nothing_is_installed_under_a_broken_driver():
-    found = diagnose(CUDA, BROKEN, Outcome.IMPORT)
+    found = diagnose(CUDA, BROKEN, ProbeResult.IMPORT)
     assert (found.problems[0], found.repair) == ("error 802", None)
 
 
 def test_cpu_ranks_do_not_mind_a_broken_driver():
-    assert diagnose(CPU, BROKEN, Outcome.WORKS, build="cpu").problems == []
+    assert diagnose(CPU, BROKEN, ProbeResult.WORKS, build="cpu").problems == []
 
 
 def test_a_cuda_stack_that_serves_cpu_ranks_is_kept_for_them():
-    assert diagnose(CUDA, OLD_DRIVER, Outcome.WORKS, build="cpu").repair is None
+    assert diagnose(CUDA, OLD_DRIVER, ProbeResult.WORKS, build="cpu").repair is None
 
 
 def test_a_cluster_node_without_a_driver_has_to_say_what_it_wants():
@@ -111,7 +111,7 @@ def test_a_cluster_node_without_a_driver_has_to_say_what_it_wants():
     ],
 )
 def test_torch_alone_gets_pypis_fbgemm_for_the_machine(driver, build, fbgemm):
-    found = diagnose(TORCH_ALONE, driver, Outcome.IMPORT, build=build)
+    found = diagnose(TORCH_ALONE, driver, ProbeResult.IMPORT, build=build)
     assert (found.needs_build, installing(fbgemm, found)) == (None, f"{fbgemm}==1.6.*")
 
 
@@ -127,7 +127,7 @@ def test_a_later_cuda_13_shares_pypis_fbgemm():
 
 def test_fbgemm_for_another_cuda_is_replaced_without_being_uninstalled_first():
     stack = changed(CUDA, {"torch": "2.13.0+cu126"}, torch_cuda=(12, 6))
-    found = diagnose(stack, H100, Outcome.IMPORT)
+    found = diagnose(stack, H100, ProbeResult.IMPORT)
     assert found.problems == ["FBGEMM is built for CUDA 13, and torch for 12.6"]
     assert (found.needs_build, found.repair.remove) == (None, [])
     assert installing("fbgemm-gpu", found).endswith("cu126")
@@ -160,16 +160,16 @@ def test_nothing_is_installed_that_could_not_run(driver, reason):
 
 
 def test_a_gpu_that_pypis_wheel_leaves_out_gets_pytorchs():
-    found = diagnose(CUDA, replace(H100, capability=(12, 0)), Outcome.KERNEL)
+    found = diagnose(CUDA, replace(H100, capability=(12, 0)), ProbeResult.KERNEL)
     assert found.problems == ["this FBGEMM has no kernels for compute capability 12.0"]
     assert installing("fbgemm-gpu", found) == f"fbgemm-gpu==1.8.* {INDEX}cu130"
 
 
 def test_a_build_from_source_that_runs_on_an_old_gpu_is_fine():
-    assert diagnose(CUDA, replace(H100, capability=(7, 5)), Outcome.WORKS).problems == []
+    assert diagnose(CUDA, replace(H100, capability=(7, 5)), ProbeResult.WORKS).problems == []
 
 
-@pytest.mark.parametrize("outcome", [Outcome.DEVICE, Outcome.KERNEL])
+@pytest.mark.parametrize("outcome", [ProbeResult.DEVICE, ProbeResult.KERNEL])
 def test_a_failure_on_the_device_is_not_answered_with_the_same_wheels(outcome):
     found = diagnose(CUDA, H100, outcome)
     assert (found.problems, found.repair) == ([outcome.value], None)
@@ -191,20 +191,20 @@ def test_a_mismatch_keeps_the_users_torch():
 
 
 def test_a_cpu_stack_on_a_gpu_machine_is_replaced():
-    found = diagnose(CPU, H100, Outcome.DEVICE)
+    found = diagnose(CPU, H100, ProbeResult.DEVICE)
     assert found.needs_build is None
     assert commands(found)[0] == "install --force-reinstall torch==2.13.0"
     assert "uninstall -y fbgemm-gpu-cpu" in commands(found)
 
 
 def test_a_stack_that_works_under_other_names_is_left_alone():
-    found = diagnose(Stack({"torch": "2.13.0"}, (13, 0)), H100, Outcome.WORKS)
+    found = diagnose(Stack({"torch": "2.13.0"}, (13, 0)), H100, ProbeResult.WORKS)
     assert (found.problems, found.repair) == ([], None)
 
 
 def test_the_cpu_extra_only_needs_torchrec_added():
     stack = Stack({"torch": "2.13.0", "fbgemm-gpu-cpu": "1.8.0"}, (13, 0))
-    assert "fbgemm" not in " ".join(commands(diagnose(stack, NO_DRIVER, Outcome.IMPORT)))
+    assert "fbgemm" not in " ".join(commands(diagnose(stack, NO_DRIVER, ProbeResult.IMPORT)))
 
 
 @pytest.mark.parametrize(
@@ -215,7 +215,7 @@ def test_torchrec_before_1_8_gets_iopath(torch, needed):
 
 
 def test_a_missing_requirement_of_torchrec_is_named():
-    found = diagnose(replace(CUDA, lacking=("iopath",)), H100, Outcome.IMPORT)
+    found = diagnose(replace(CUDA, lacking=("iopath",)), H100, ProbeResult.IMPORT)
     assert (found.problems, found.needs_build) == (["TorchRec needs iopath"], None)
 
 

@@ -2,7 +2,7 @@
 
 from pytest_recbench.gate.comparison import Comparison
 from pytest_recbench.gate.policy import Rules
-from pytest_recbench.gate.results import Evidence, build_result
+from pytest_recbench.gate.results import TrialResult, build_result
 from pytest_recbench.records.baselines import METHOD, Baseline, Entry, Reading, TableSharding
 from pytest_recbench.records.metrics import KINDS, METRICS
 from pytest_recbench.records.platform import Platform
@@ -58,8 +58,8 @@ def result(
     **observations,
 ):
     comparison = compare(old, new, platform=platform, **rules or {})
-    evidence = Evidence(test_id, comparison, Observations(**observations), compared_with)
-    return build_result(evidence, ending)
+    trial_result = TrialResult(test_id, comparison, Observations(**observations), compared_with)
+    return build_result(trial_result, ending)
 
 
 def plan(**tables):

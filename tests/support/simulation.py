@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 from pytest_recbench.controller.groups.failures import RanksError
 from pytest_recbench.controller.groups.starter import Test
-from pytest_recbench.controller.progress import Timesheet
+from pytest_recbench.controller.progress import TimeBreakdown
 from pytest_recbench.controller.trials.launch import Launch
 from pytest_recbench.controller.trials.trial import TrialOptions
 from pytest_recbench.gate.policy import Rules
@@ -70,7 +70,7 @@ class SimulatedSide:
             plan={},
         )
         self.test = Test("test_a.py::test_a", "cpu", 2, 300)
-        self.timesheet = Timesheet()
+        self.time_breakdown = TimeBreakdown()
         self.launches = 0
         self.commands = []
         self.measuring = False
@@ -146,8 +146,8 @@ class SimulatedSide:
             self._step += command.all_steps
             counts = {"ops": RankCount(passes=passes, steps=command.steps)}
             return [measuring.Counted(counts=counts, arrivals=[[0.0]], unavailable={})] * 2
-        if isinstance(command, measuring.Survey):
-            surveyed = measuring.Surveyed(
+        if isinstance(command, measuring.ReadBackground):
+            surveyed = measuring.Background(
                 has_background=bool(self.helpers or self.loader),
                 child_cpu_time=self.helpers * self.machine.now,
                 child_memory=0,

@@ -25,13 +25,13 @@ def measure(side, options):
 
 
 def alone(side, **options):
-    return build_result(measure(side, trial_options(**options)).evidence())
+    return build_result(measure(side, trial_options(**options)).trial_result())
 
 
 def recorded(side, **options):
     options = trial_options(**options)
     updating = replace(options, rules=replace(options.rules, policy=Policy(updating=True)))
-    result = build_result(measure(side, updating).evidence())
+    result = build_result(measure(side, updating).trial_result())
     return as_baseline_files(Report(format=REPORT_FORMAT, benchmarks=[result]))
 
 

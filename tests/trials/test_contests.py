@@ -7,7 +7,7 @@ from support.simulation import Machine, SimulatedSide, trial_options
 from support.trials import measure
 
 from pytest_recbench.controller.groups.failures import RanksError
-from pytest_recbench.controller.trials.ranking import Variant, hold_contest
+from pytest_recbench.controller.trials.ranking import Variant, time_variants
 from pytest_recbench.gate.rankings import VariantSet, build_rankings
 from pytest_recbench.gate.results import build_result
 
@@ -20,9 +20,9 @@ def rank(sides, budget=20.0, why_not_together=None):
     for name, side in zip("abcdefgh", sides, strict=False):
         side.test = replace(side.test, id=name)
         trial = measure(side, trial_options(is_ranked=True))
-        result = build_result(trial.evidence())
+        result = build_result(trial.trial_result())
         variants.append(Variant(side, side.test, trial.first.data, result, trial.sample))
-    times = hold_contest(variants, budget, lambda activity: None, why_not_together)
+    times = time_variants(variants, budget, lambda activity: None, why_not_together)
     all_ = VariantSet(setting="kind", ids=tuple(one.test.id for one in variants))
     (ranking,), _ = build_rankings([all_], [one.result for one in variants], {}, {all_: times})
     return ranking

@@ -291,14 +291,14 @@ class Cluster(HostPool):
     def _welcome(self, channel: Channel, first: Message, own_address: str) -> None:
         with self._lock:
             if isinstance(first, Join):
-                self._seat(RemoteHost(channel, first, own_address), channel)
+                self._register_host(RemoteHost(channel, first, own_address), channel)
             elif not (
                 isinstance(first, Attach)
                 and any(host.attach(first.ticket, channel) for host in self._hosts)
             ):
                 channel.close()
 
-    def _seat(self, host: RemoteHost, channel: Channel) -> None:
+    def _register_host(self, host: RemoteHost, channel: Channel) -> None:
         self._drop_lost()
         if len(self._hosts) == self._devices.hosts:
             answer: Message = Refused(reason="all the hosts that it needs have joined", retry=True)

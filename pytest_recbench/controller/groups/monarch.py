@@ -23,7 +23,7 @@ from pytest_recbench.controller.groups.hosts import Devices, HostPool
 from pytest_recbench.launcher.local import LauncherError
 from pytest_recbench.protocol.channel import Address
 from pytest_recbench.protocol.environment import free_port
-from pytest_recbench.protocol.hosts import KEEPER_MODULE, RELEASE, Admitted, Order
+from pytest_recbench.protocol.hosts import JOB_SUPERVISOR_MODULE, RELEASE, Admitted, JobRequest
 from pytest_recbench.protocol.launching import Runtime
 
 _RELEASE_TIMEOUT = 60
@@ -32,14 +32,14 @@ _RETURN_TIMEOUT = 10.0
 """A worker is back sooner if its host lives. Monarch takes a minute to notice that one does not."""
 
 
-class KeeperProcess:
+class JobSupervisorHandle:
     """Starts the job when it is made, without waiting for it."""
 
-    def __init__(self, order: Order) -> None:
+    def __init__(self, order: JobRequest) -> None:
         self._output = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
         # A session of its own keeps Ctrl-C from ending it before it has released the job.
         self._process = subprocess.Popen(
-            [sys.executable, "-m", KEEPER_MODULE],
+            [sys.executable, "-m", JOB_SUPERVISOR_MODULE],
             cwd=order.folder,
             stdin=subprocess.PIPE,
             stdout=self._output,
@@ -91,8 +91,8 @@ class MonarchPool(HostPool):
         self._admitted = admitted
         self._find_job = job
         self._cluster: Cluster | None = None
-        self._keeper: KeeperProcess | None = None
-        self._order: Order | None = None
+        self._job_supervisor: JobSupervisorHandle | None = None
+        self._order: JobRequest | None = None
         self._failure: str | None = None
         self._has_served = False
         """Whether all the hosts of the present job have joined at some time."""
@@ -136,8 +136,8 @@ class MonarchPool(HostPool):
         cluster, began = self._cluster or self._start(job), time.monotonic()
 
         def supervise(status: str) -> None:
-            assert self._keeper is not None
-            ended = self._keeper.has_ended
+            assert self._job_supervisor is not None
+            ended = self._job_supervisor.has_ended
             if self._has_served and (ended or time.monotonic() - began > _RETURN_TIMEOUT):
                 self._start_again(cluster)
             elif ended:
@@ -148,7 +148,7 @@ class MonarchPool(HostPool):
             hosts = cluster.hosts(count, supervise)
         except LauncherError as error:
             # No later test would fare better, so the job need not wait in a queue any longer.
-            self._failure = f"{error}\n{self._stop_keeper(release=False)}".strip()
+            self._failure = f"{error}\n{self._stop_job_supervisor(release=False)}".strip()
             raise LauncherError(self._failure) from None
         self._has_served = True
         return hosts
@@ -156,13 +156,13 @@ class MonarchPool(HostPool):
     def close(self) -> None:
         if self._cluster:
             self._cluster.close()
-        self._stop_keeper(release=False)
+        self._stop_job_supervisor(release=False)
 
     def _start(self, job: Any) -> Cluster:
         secret = secrets.token_hex(32)
         address = self._options.address or _own_address(self._devices, local=self._is_local)
         target = replace(address, host=socket.gethostname()) if address.is_everywhere else address
-        self._order = Order(
+        self._order = JobRequest(
             job=None if job is None else job.dumps().hex(),
             path=sys.path,
             keep=self._options.keep_job,
@@ -178,19 +178,19 @@ class MonarchPool(HostPool):
         options = replace(self._options, address=address)
         cluster = Cluster(options, secret.encode(), self._devices, self._admitted, advice)
         cluster.prepare([])
-        self._cluster, self._keeper = cluster, KeeperProcess(self._order)
+        self._cluster, self._job_supervisor = cluster, JobSupervisorHandle(self._order)
         return cluster
 
     def _start_again(self, cluster: Cluster) -> None:
         """Monarch cannot replace one host of a job, so the whole job is."""
         assert self._order is not None
         cluster.start_over()
-        self._stop_keeper(release=True)
-        self._keeper, self._has_served = KeeperProcess(self._order), False
+        self._stop_job_supervisor(release=True)
+        self._job_supervisor, self._has_served = JobSupervisorHandle(self._order), False
 
-    def _stop_keeper(self, *, release: bool) -> str:
-        keeper, self._keeper = self._keeper, None
-        return keeper.stop(release=release) if keeper else ""
+    def _stop_job_supervisor(self, *, release: bool) -> str:
+        job_supervisor, self._job_supervisor = self._job_supervisor, None
+        return job_supervisor.stop(release=release) if job_supervisor else ""
 
 
 def _own_address(devices: Devices, *, local: bool) -> Address:

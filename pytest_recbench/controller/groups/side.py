@@ -11,7 +11,7 @@ from typing import TypeVar
 from pytest_recbench.controller.groups.failures import RanksError
 from pytest_recbench.controller.groups.group import RankGroup
 from pytest_recbench.controller.groups.starter import GroupStarter, Test, check_collected
-from pytest_recbench.controller.progress import Activity, Timesheet
+from pytest_recbench.controller.progress import Activity, TimeBreakdown
 from pytest_recbench.launcher.local import LauncherError
 from pytest_recbench.launcher.process import EXIT_GRACE, describe_exit
 from pytest_recbench.protocol.channel import decode, encode
@@ -63,8 +63,8 @@ class Side:
     test unless this one failed, or changed the process's global state.
     """
 
-    def __init__(self, starter: GroupStarter, timesheet: Timesheet) -> None:
-        self.timesheet = timesheet
+    def __init__(self, starter: GroupStarter, time_breakdown: TimeBreakdown) -> None:
+        self.time_breakdown = time_breakdown
         self.remarks: list[str] = []
         """What went wrong while no test was running."""
         self.longest_wait = 0.0
@@ -102,13 +102,15 @@ class Side:
             self.dismiss()
             self._tainted, self._fit_to_time = False, True
             self._has_run = []
-            self.timesheet.groups += 1
-            with self._watching(), self.timesheet.booking("starting"):
-                self._group, self._collections = self._starter.start(test, self._make_way)
+            self.time_breakdown.groups += 1
+            with self._watching(), self.time_breakdown.charge_to("starting"):
+                self._group, self._collections = self._starter.start(
+                    test, self._await_previous_group
+                )
         self._test = test
         return self._collections[0]
 
-    def _make_way(self) -> bool:
+    def _await_previous_group(self) -> bool:
         """Wait for the last group to exit. Returns whether there was one."""
         was_there = self._leaving is not None
         self._await_exit()
@@ -128,7 +130,7 @@ class Side:
 
     def _await_exit(self) -> dict[int, int | None]:
         group, self._leaving = self._leaving, None
-        with self.timesheet.booking("starting"):
+        with self.time_breakdown.charge_to("starting"):
             unclean = group.await_exit() if group else {}
         self.remarks += group.losses if group else []
         return unclean
@@ -227,7 +229,10 @@ class Side:
         counts_kernels = isinstance(command, Count) and command.kernels
         if counts_kernels or isinstance(command, TakeProfile | TakeTrace):
             self._fit_to_time &= not DEVICE_TYPES[self.test.device].accelerator
-        with self._watching(), self.timesheet.booking(_ACTIVITIES.get(type(command), "measuring")):
+        with (
+            self._watching(),
+            self.time_breakdown.charge_to(_ACTIVITIES.get(type(command), "measuring")),
+        ):
             timeout = self.test.timeout + extra_time
             if self.test.sandbox.command:
                 if self._measuring:
@@ -277,7 +282,7 @@ class Side:
             latest = self._has_run[-1] if self._has_run else self.test.id
             self.remarks.append(f"after {latest} had ended, {faults[0]}")
             self.kill()
-        has_file = test.file in group.job.files or group.job.survey is not None
+        has_file = test.file in group.job.files or group.job.list_paths is not None
         started_alike = (group.job.world, group.job.sandbox) == (test.world, test.sandbox)
         is_unused = not self._has_run if test.fresh else test.id not in self._has_run
         is_fit = self._fit_to_time or not test.timed
@@ -290,7 +295,9 @@ class Side:
             replies = self._group.gather(_SETTLE_TIMEOUT)
         except (RanksError, LauncherError):
             return False
-        self._fit_to_time &= not any(isinstance(one, Settle) and one.cluttered for one in replies)
+        self._fit_to_time &= not any(
+            isinstance(one, Settle) and one.needs_fresh_process for one in replies
+        )
         return True
 
     def _check_code(self) -> None:

@@ -84,34 +84,36 @@ class GroupStarter:
         self._job = job
         self._observer = observer
         self._limits = limits
-        self._harmful: set[str] = set()
+        self._fatal_imports: set[str] = set()
         """Files whose import has killed or hung a rank: only their own tests get them."""
 
-    def start(self, test: Test, make_way: Callable[[], bool]) -> tuple[RankGroup, list[Collected]]:
+    def start(
+        self, test: Test, await_previous_group: Callable[[], bool]
+    ) -> tuple[RankGroup, list[Collected]]:
         """The ranks open their devices and meet while the last group exits.
 
-        `make_way` waits for that one, whose clean-up must come before any of the user's code.
+        `await_previous_group` waits for that one, whose clean-up must come before any of the user's code.
         """
         while True:
-            unwanted = self._harmful - {test.file}
+            unwanted = self._fatal_imports - {test.file}
             files = {id_: path for id_, path in self._job.files.items() if id_ not in unwanted}
             changes = {"files": files, "world": test.world, "sandbox": test.sandbox}
             job = self._job.model_copy(update=changes)
-            if job.survey:
+            if job.list_paths:
                 job.args = [*(f"--ignore={job.rootdir}/{file}" for file in unwanted), *job.args]
             try:
-                return self._attempt(test, job, make_way)
+                return self._attempt(test, job, await_previous_group)
             except RanksError as error:
-                suspects = job.survey and error.importing not in self._harmful
+                suspects = job.list_paths and error.importing not in self._fatal_imports
                 if not (error.importing and (suspects or error.importing in files)):
                     raise
-                self._harmful.add(error.importing)
+                self._fatal_imports.add(error.importing)
                 if error.importing == test.file:
                     text = f"{error.text}\n\nThis happened while {test.file} was being imported."
                     raise RanksError("failed", text) from None
 
     def _attempt(
-        self, test: Test, job: Job, make_way: Callable[[], bool]
+        self, test: Test, job: Job, await_previous_group: Callable[[], bool]
     ) -> tuple[RankGroup, list[Collected]]:
         def import_timeout(file: str) -> float:
             return round(self._limits.timeouts.get(file, test.timeout) + self._limits.allowance)
@@ -120,11 +122,11 @@ class GroupStarter:
             group = self._join(test, job)
         except RanksError:
             # The last group may have held what this one needs, such as an exclusive GPU.
-            if not make_way():
+            if not await_previous_group():
                 raise
             group = self._join(test, job)
         with _killed_on_failure(group):
-            make_way()
+            await_previous_group()
             group.broadcast(Joined())
             replies = group.gather(max(test.timeout, START_TIMEOUT), import_timeout)
         return group, [reply for reply in replies if isinstance(reply, Collected)]

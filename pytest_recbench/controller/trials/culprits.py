@@ -58,7 +58,10 @@ class Copies:
             raise OutOfBudgetError
         self.runs += 1
         self.options.progress(f"undoing hunks of the diff, run {self.runs}")
-        clock, sides = self.first.side.timesheet.budget_clock, list(map(self._new_side, undone))
+        clock, sides = (
+            self.first.side.time_breakdown.budget_clock,
+            list(map(self._new_side, undone)),
+        )
         started, started_at = clock(), time.monotonic()
         try:
             yield [(side, self._test) for side in sides]
@@ -175,7 +178,7 @@ class Clock(_Gauge):
             entrants = []
             for side, test in sides:
                 named = copies.named_as_on(side, replace(test, timed=True))
-                entrants.append(interleaving.Entrant(side, named, copies.first.data))
+                entrants.append(interleaving.Participant(side, named, copies.first.data))
                 if self._why_apart:
                     side.stop()
             lineup = interleaving.Lineup(self._why_apart, entrants[0].side)

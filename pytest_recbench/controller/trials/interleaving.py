@@ -66,7 +66,7 @@ def interleave(
     in the user's own loop, and with background work. `alike` launches take the same steps.
     """
     is_new = not launches[0].data.turns
-    surveys = [(launch.survey(), launch.steps_done) for launch in launches if is_new]
+    backgrounds = [(launch.read_background(), launch.steps_done) for launch in launches if is_new]
     background = any(launch.has_background for launch in launches)
     flowing = any(launch.ready.overlapped or launch.own_loop for launch in launches)
     per_turn = _STRETCH_BLOCKS if background or flowing else 1
@@ -94,8 +94,8 @@ def interleave(
             done += taken
             if len(launches) == 2 and done >= max(needed, fewest) and _is_sharp(launches):
                 break
-    for launch, (survey, first_step) in zip(launches, surveys, strict=True) if is_new else ():
-        launch.note_background(survey, launch.steps_done - first_step)
+    for launch, (before, first_step) in zip(launches, backgrounds, strict=True) if is_new else ():
+        launch.note_background(before, launch.steps_done - first_step)
 
 
 def _is_sharp(launches: Sequence[Launch]) -> bool:
@@ -152,7 +152,7 @@ def _taking_turns(
 
 
 @dataclass(frozen=True)
-class Entrant:
+class Participant:
     """A side, the test to launch on it, and an earlier launch that has that test's counters."""
 
     side: Side
@@ -168,7 +168,7 @@ class Lineup:
     candidate: Side | None = None
     """A side that is launched first, and whose failures are its own unless memory ran out."""
 
-    def run(self, entrants: Sequence[Entrant], measure: Measure) -> list[Launch]:
+    def run(self, entrants: Sequence[Participant], measure: Measure) -> list[Launch]:
         """Launch each in processes that have not run its test, measure it, and let it end.
 
         The caller tears the tests down.
@@ -190,7 +190,7 @@ class Lineup:
         return _one_at_a_time(entrants, measure)
 
 
-def _together(entrants: Sequence[Entrant], measure: Measure) -> list[Launch]:
+def _together(entrants: Sequence[Participant], measure: Measure) -> list[Launch]:
     # What earlier tests have left in the processes cancels only if those were the same tests.
     if len({entrant.side.tests_before(entrant.test) for entrant in entrants}) > 1:
         for entrant in entrants:
@@ -205,7 +205,7 @@ def _together(entrants: Sequence[Entrant], measure: Measure) -> list[Launch]:
     return alive
 
 
-def _one_at_a_time(entrants: Sequence[Entrant], measure: Measure) -> list[Launch]:
+def _one_at_a_time(entrants: Sequence[Participant], measure: Measure) -> list[Launch]:
     for entrant in entrants:
         entrant.side.stop()
     launches = {}

@@ -10,15 +10,15 @@ from pytest_recbench.gate.stats.step_times import RankTurn, Straggler, Turn, fin
 from pytest_recbench.protocol.measuring import (
     STRAGGLER_STEPS,
     Arrivals,
+    Background,
     Calibrate,
     Calibrated,
     Count,
     Counted,
     Ran,
+    ReadBackground,
     Ready,
     Run,
-    Survey,
-    Surveyed,
     TimeArrivals,
     counting,
     counting_further,
@@ -102,7 +102,7 @@ class Launch:
     def begin(self) -> None:
         """Take the first steps one at a time: their length is not known, and each is progress."""
         steps = steps_before_counting(self.ready.cycle, self.ready.counting_cycle)
-        with self.side.timesheet.booking("warm-up"):
+        with self.side.time_breakdown.charge_to("warm-up"):
             times = [self.run(1).seconds for _ in range(steps)]
         self.data.setup_time += times[0]
         self.data.warmup_time += sum(times)
@@ -112,7 +112,7 @@ class Launch:
         self.step_time = max(1e-8, usual) + self._untimed
 
     def warm_up(self, steps: int, stride: int) -> None:
-        with self.side.timesheet.booking("warm-up"):
+        with self.side.time_breakdown.charge_to("warm-up"):
             turn = self.run(steps, stride, reset_peak=True)
         self.data.warmup_time += turn.seconds
         self.step_time = max(1e-8, turn.seconds / steps) + self._untimed
@@ -184,15 +184,15 @@ class Launch:
         """Time a fixed workload, which shows how fast the machine is at the moment."""
         self.data.calibration = fmean(r.seconds for r in self.side.ask(Calibrate(), Calibrated))
 
-    def survey(self, *, code_memory: bool = False) -> list[Surveyed]:
+    def read_background(self, *, code_memory: bool = False) -> list[Background]:
         """Ask what the ranks' other threads and child processes have done so far."""
-        ranks = self.side.ask(Survey(code_memory=code_memory), Surveyed)
+        ranks = self.side.ask(ReadBackground(code_memory=code_memory), Background)
         self.has_background = any(rank.has_background for rank in ranks)
         return ranks
 
-    def note_background(self, before: list[Surveyed], steps: int) -> None:
+    def note_background(self, before: list[Background], steps: int) -> None:
         """Note the memory so far, and the background work in the `steps` since that survey."""
-        data, ranks = self.data, self.survey(code_memory=True)
+        data, ranks = self.data, self.read_background(code_memory=True)
         data.peaks = data.turns[-1].peaks()
         data.child_memory = max(rank.child_memory for rank in (*before, *ranks))
         data.code_memory = max(rank.code_memory for rank in ranks)

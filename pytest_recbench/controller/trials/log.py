@@ -11,13 +11,13 @@ from pytest_recbench.controller.trials.interleaving import LONG_BLOCKS, RUN_BLOC
 from pytest_recbench.controller.trials.launch import Launch
 from pytest_recbench.controller.trials.trial import NoReference, Reference, TrialOptions
 from pytest_recbench.diagnosis.sites import Symptom
-from pytest_recbench.diagnosis.symptoms import Clues, diagnose
+from pytest_recbench.diagnosis.symptoms import DiagnosisInput, diagnose
 from pytest_recbench.gate.combining import add_sample, combine
 from pytest_recbench.gate.comparison import Comparison
 from pytest_recbench.gate.counters import unstable_counters
 from pytest_recbench.gate.identity import library_changes
 from pytest_recbench.gate.launches import LaunchData
-from pytest_recbench.gate.results import Evidence
+from pytest_recbench.gate.results import TrialResult
 from pytest_recbench.gate.stats.intervals import CHECKS
 from pytest_recbench.gate.timing import Pair, Timing
 from pytest_recbench.protocol.measuring import SlowLine
@@ -212,7 +212,7 @@ class TrialLog:
             return replace(comparison, timing=replace(timing, has_commit=False))
         return comparison
 
-    def evidence(self, test_id: str) -> Evidence:
+    def trial_result(self, test_id: str) -> TrialResult:
         comparison, first, options = self.comparison(), self._first, self._options
         unavailable = dict(first.data.unavailable)
         if self._why_untimed:
@@ -248,7 +248,7 @@ class TrialLog:
             search=self.search,
             measuring_time=self.spent,
         )
-        return Evidence(test_id, comparison, observations, options.compared_with)
+        return TrialResult(test_id, comparison, observations, options.compared_with)
 
     def _remarks(self) -> list[str]:
         remarks = []
@@ -272,13 +272,13 @@ class TrialLog:
 
     def symptoms(self, comparison: Comparison) -> list[Symptom]:
         first, slow = self._first, self.slow_line
-        clues = Clues(
+        inputs = DiagnosisInput(
             stall_line=slow.line if slow else None,
             stall_is_collection=bool(slow and slow.collecting > slow.seconds / 2),
             setup_times=first.data.setup_times
             | {"work that is queued on the GPU": first.queued_setup},
         )
-        return diagnose(comparison, clues)
+        return diagnose(comparison, inputs)
 
 
 def _data(launches: Sequence[Launch]) -> list[LaunchData]:

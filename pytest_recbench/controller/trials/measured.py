@@ -24,7 +24,7 @@ from pytest_recbench.controller.trials.trial import (
 from pytest_recbench.errors import RecbenchError
 from pytest_recbench.gate.comparison import Comparison
 from pytest_recbench.gate.launches import LaunchData
-from pytest_recbench.gate.results import Evidence
+from pytest_recbench.gate.results import TrialResult
 from pytest_recbench.gate.stats.intervals import CHECKS
 from pytest_recbench.gate.stats.step_times import stall_share
 
@@ -81,8 +81,8 @@ class MeasuredTrial(Trial):
                     self._paired.explain(timed)
         self.next_run = self._next()
 
-    def evidence(self) -> Evidence:
-        return self.log.evidence(self.test.id)
+    def trial_result(self) -> TrialResult:
+        return self.log.trial_result(self.test.id)
 
     @property
     def sample(self) -> LaunchData:
@@ -195,7 +195,7 @@ class MeasuredTrial(Trial):
 
     def _sample(self, launch: Launch) -> None:
         """Time the launch alone. Where stalls could matter, go on for long enough to see them."""
-        log, clock = self.log, self.side.timesheet.budget_clock
+        log, clock = self.log, self.side.time_breakdown.budget_clock
         started = clock()
         interleave([launch], SAMPLE_BLOCKS, self._limit)
         launch.calibrate()

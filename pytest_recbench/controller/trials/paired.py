@@ -7,7 +7,7 @@ from dataclasses import replace
 from pytest_recbench.controller.groups.failures import RanksError, RunEndedError
 from pytest_recbench.controller.groups.starter import MissingTestError, Test
 from pytest_recbench.controller.trials import captures, interleaving, stopping
-from pytest_recbench.controller.trials.interleaving import Entrant, Lineup, Measure, interleave
+from pytest_recbench.controller.trials.interleaving import Lineup, Measure, Participant, interleave
 from pytest_recbench.controller.trials.launch import Launch
 from pytest_recbench.controller.trials.log import TrialLog
 from pytest_recbench.controller.trials.trial import Reference, TrialOptions, inputs_of
@@ -62,9 +62,9 @@ class PairedRuns:
     def launch_reference(self, test: Test) -> Launch:
         if self._lineup.why_apart:
             self._side.stop()
-        return interleaving.launch(self.reference.side(), self._as_theirs(test))
+        return interleaving.launch(self.reference.side(), self._for_reference(test))
 
-    def _as_theirs(self, test: Test) -> Test:
+    def _for_reference(self, test: Test) -> Test:
         return replace(test, id=self.reference.test_id or test.id)
 
     def check_reference(self, launch: Launch) -> None:
@@ -76,7 +76,7 @@ class PairedRuns:
 
     def interleave(self, test: Test) -> None:
         """Time the two sides in turns, for one run."""
-        log, clock = self._log, self._side.timesheet.budget_clock
+        log, clock = self._log, self._side.time_breakdown.budget_clock
         started, comparison = clock(), log.comparison()
 
         def measure(launches: Sequence[Launch]) -> None:
@@ -89,10 +89,10 @@ class PairedRuns:
             interleave(launches, blocks, limit, limit if len(launches) > 1 else 0)
 
         fresh = bool(log.pairs) and stopping.needs_fresh_processes(comparison, log.pairs)
-        ours, theirs = self._run_both(replace(test, fresh=fresh), measure)
+        candidate, reference = self._run_both(replace(test, fresh=fresh), measure)
         if why_apart := self._lineup.why_apart:
             log.note(f"the two sides were timed one at a time: {why_apart}")
-        log.add_run(Pair(ours.data, theirs.data, not why_apart), clock() - started)
+        log.add_run(Pair(candidate.data, reference.data, not why_apart), clock() - started)
 
     def explain(self, test: Test) -> None:
         """Profile the two sides."""
@@ -115,8 +115,8 @@ class PairedRuns:
         log, lineup = self._log, self._lineup
         counted = log.reference_counts[0].data if log.reference_counts else self._first.data
         entrants = [
-            Entrant(self._side, test, self._first.data),
-            Entrant(self.reference.side(), self._as_theirs(test), counted),
+            Participant(self._side, test, self._first.data),
+            Participant(self.reference.side(), self._for_reference(test), counted),
         ]
         if self._on_this_host and not (lineup.why_apart or log.pairs):
             lineup.why_apart = interleaving.why_too_large([log.samples[0].data] * 2)

@@ -12,8 +12,8 @@ from pytest_recbench.controller.trials.interleaving import (
     LONG_BLOCKS,
     RUN_BLOCKS,
     RUNS_PER_BUDGET,
-    Entrant,
     Lineup,
+    Participant,
     interleave,
 )
 from pytest_recbench.controller.trials.launch import Launch
@@ -26,14 +26,14 @@ from pytest_recbench.records.results import BenchmarkResult
 
 
 @dataclass(frozen=True)
-class Variant(Entrant):
+class Variant(Participant):
     """A test that has had its own trial, and a side on which to launch it again."""
 
     result: BenchmarkResult
     sample: LaunchData
 
 
-def hold_contest(
+def time_variants(
     variants: Sequence[Variant],
     budget: float,
     progress: Callable[[str], None],

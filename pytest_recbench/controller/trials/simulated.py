@@ -10,7 +10,7 @@ from pytest_recbench.controller.groups.starter import Test
 from pytest_recbench.controller.trials.launch import Launch
 from pytest_recbench.controller.trials.trial import Trial, TrialOptions
 from pytest_recbench.gate.comparison import Comparison
-from pytest_recbench.gate.results import Evidence
+from pytest_recbench.gate.results import TrialResult
 from pytest_recbench.protocol.measuring import round_up
 from pytest_recbench.records.baselines import Entry, Reading
 from pytest_recbench.records.files import file_stem
@@ -91,12 +91,12 @@ class SimulatedTrial(Trial):
         )
 
     def begin(self) -> None:
-        self._evidence = self._predict()
+        self._trial_result = self._predict()
 
-    def evidence(self) -> Evidence:
-        return self._evidence
+    def trial_result(self) -> TrialResult:
+        return self._trial_result
 
-    def _predict(self) -> Evidence:
+    def _predict(self) -> TrialResult:
         graph, ready, options = self._graph(), self._ready, self.options
         readings, simulation = predict(graph)
         if options.profile_folder:
@@ -113,7 +113,7 @@ class SimulatedTrial(Trial):
             simulation=simulation,
         )
         comparison = Comparison(entry, ready.platform, self.stored_baselines(), rules)
-        return Evidence(graph.id, comparison, observations)
+        return TrialResult(graph.id, comparison, observations)
 
     def _graph(self) -> Graph:
         first, hardware = self._capture(), self._first.hardware

@@ -18,7 +18,7 @@ from pytest_recbench.controller.trials.launch import Launch
 from pytest_recbench.diagnosis.hunks import Hunk, read_hunks
 from pytest_recbench.gate.launches import LaunchData
 from pytest_recbench.gate.policy import Rules
-from pytest_recbench.gate.results import Evidence
+from pytest_recbench.gate.results import TrialResult
 from pytest_recbench.protocol.messages import Imports, ListImports
 from pytest_recbench.protocol.paths import is_data
 from pytest_recbench.records.baselines import Baseline, BaselineFile
@@ -195,7 +195,7 @@ class Trial(ABC):
         raise NotImplementedError
 
     @abstractmethod
-    def evidence(self) -> Evidence: ...
+    def trial_result(self) -> TrialResult: ...
 
     @property
     def sample(self) -> LaunchData:

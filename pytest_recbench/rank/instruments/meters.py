@@ -13,7 +13,7 @@ from unittest import mock
 import psutil
 
 from pytest_recbench._compat.torch_runtime import DataLoaderIterator
-from pytest_recbench.protocol.measuring import Survey, Surveyed
+from pytest_recbench.protocol.measuring import Background, ReadBackground
 from pytest_recbench.rank import host
 from pytest_recbench.rank.instruments.base import Meter
 from pytest_recbench.rank.instruments.python import OLDEST_GENERATION
@@ -136,7 +136,9 @@ class PeakMemory(Meter):
         return {"peak_memory": on_device, "host_memory": on_host, "device_memory": on_device}
 
 
-def survey(command: Survey, world: World, threads_before: Mapping[int, int]) -> Surveyed:
+def read_background(
+    command: ReadBackground, world: World, threads_before: Mapping[int, int]
+) -> Background:
     """Find the rank's background work. Finding children is too slow to do it in every turn.
 
     A thread that has not run since the test began, as some plugins have one, is none.
@@ -149,7 +151,7 @@ def survey(command: Survey, world: World, threads_before: Mapping[int, int]) -> 
             # A forked worker shares most of its pages with the rank, and those count once.
             memory += child.memory_full_info().uss
     ended = os.times()
-    return Surveyed(
+    return Background(
         has_background=bool(children)
         or bool(host.thread_switches().items() - threads_before.items()),
         child_cpu_time=cpu_time + ended.children_user + ended.children_system,

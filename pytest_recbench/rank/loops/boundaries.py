@@ -50,11 +50,13 @@ _OPTIMIZER_STEP = Optimizer.profile_hook_step(lambda: None).__code__
 def keeping_modes_in_effect() -> Iterator[None]:
     with contextlib.ExitStack() as patches:
         for guard in dispatch.KEY_GUARDS:
-            patches.enter_context(mock.patch.object(guard, "__exit__", _mending(guard.__exit__)))
+            patches.enter_context(
+                mock.patch.object(guard, "__exit__", _restoring_keys(guard.__exit__))
+            )
         yield
 
 
-def _mending(plain: Callable[..., object]) -> Callable[..., None]:
+def _restoring_keys(plain: Callable[..., object]) -> Callable[..., None]:
     def leave(*args: object) -> None:
         plain(*args)
         for key in dispatch.MODE_KEYS:
@@ -65,7 +67,7 @@ def _mending(plain: Callable[..., object]) -> Callable[..., None]:
 
 
 @dataclass(frozen=True)
-class Target:
+class StepFunction:
     """A function whose return ends a step."""
 
     function: FunctionType
@@ -81,22 +83,22 @@ class Target:
             )
 
 
-def target_of(given: object) -> Target:
+def target_of(given: object) -> StepFunction:
     if isinstance(given, torch.nn.Module):
         return target_of(given.forward)
     if isinstance(given, partial):
         return target_of(given.func)
     if inspect.ismethod(given):
-        return Target(target_of(given.__func__).function, given.__self__)
+        return StepFunction(target_of(given.__func__).function, given.__self__)
     if isinstance(given, FunctionType):
-        return Target(given)
+        return StepFunction(given)
     raise RecbenchError(
         f"step_on takes a function or method written in Python, or its name, and not {given!r}"
     )
 
 
 @contextlib.contextmanager
-def looking_for(name: str, found: Callable[[Target], None]) -> Iterator[None]:
+def looking_for(name: str, found: Callable[[StepFunction], None]) -> Iterator[None]:
     """Watch calls until that function has its first. A script's own do not exist before it runs."""
     parts = name.replace(":", ".").removesuffix("()").split(".")
     previous = sys.getprofile()
@@ -106,7 +108,7 @@ def looking_for(name: str, found: Callable[[Target], None]) -> Iterator[None]:
         if event == "call" and frame.f_code.co_name == parts[-1] and _is_named(frame, parts):
             sys.setprofile(previous)
             for function in _functions_with(frame.f_code):
-                found(Target(function))
+                found(StepFunction(function))
 
     sys.setprofile(on_event)
     try:
@@ -214,7 +216,7 @@ class Boundaries:
 
         self._after_each_call(vars(torch.GradScaler)["step"], after)
 
-    def _watch_target(self, target: Target) -> None:
+    def _watch_target(self, target: StepFunction) -> None:
         label = f"{target.function.__qualname__.rpartition('<locals>.')[2]}()"
         self._watch(
             target.function,

@@ -30,7 +30,7 @@ from pytest_recbench.rank.loops.handover import stopping_on_sigterm
 from pytest_recbench.rank.loops.intercepting import intercepting
 from pytest_recbench.rank.loops.running import run_loop
 from pytest_recbench.rank.loops.surroundings import working_in
-from pytest_recbench.rank.serving import Description, Server
+from pytest_recbench.rank.serving import Description, StepServer
 from pytest_recbench.rank.state import TestState
 from pytest_recbench.records.measurement import Measurement
 from pytest_recbench.settings.values import command_words
@@ -185,7 +185,7 @@ def run_script(
             script.run,
             script.name,
             step_on,
-            Server(state, description),
+            StepServer(state, description),
             state,
             at_first_step=lambda: leave_if(_read_by_torch() != before),
             at_own_group=lambda: leave_if(True),

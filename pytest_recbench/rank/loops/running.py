@@ -14,7 +14,7 @@ from pytest_recbench.rank.instruments.base import Step
 from pytest_recbench.rank.loops import surroundings
 from pytest_recbench.rank.loops.boundaries import NAME_THE_STEP, Boundaries, StepOn
 from pytest_recbench.rank.loops.handover import EnoughSteps, Handover, Stopper, follows_the_stop
-from pytest_recbench.rank.serving import Server
+from pytest_recbench.rank.serving import StepServer
 from pytest_recbench.rank.state import TestState
 from pytest_recbench.records.measurement import Measurement
 from pytest_recbench.units import plural
@@ -28,7 +28,7 @@ def run_loop(
     loop: Callable[[], object],
     name: str,
     step_on: StepOn | None,
-    server: Server,
+    server: StepServer,
     state: TestState,
     at_first_step: Callable[[], None] = lambda: None,
     at_own_group: Callable[[], None] = lambda: None,
@@ -82,7 +82,9 @@ def run_loop(
     raise loop_ended(name, handover.steps)
 
 
-def serve_loop(step: Step, ends_with: str | None, server: Server, state: TestState) -> Measurement:
+def serve_loop(
+    step: Step, ends_with: str | None, server: StepServer, state: TestState
+) -> Measurement:
     """Measure a loop that is waiting at its first boundary."""
     __tracebackhide__ = True
     state.plan = state.plan or live_plan()
@@ -137,7 +139,7 @@ def loop_ended(name: str, measured: int) -> RecbenchError:
 
 
 def iterate_batches(
-    loader: Iterable[_Batch], server: Server, state: TestState
+    loader: Iterable[_Batch], server: StepServer, state: TestState
 ) -> Generator[_Batch, None, Measurement]:
     """Fetching a batch is part of its step, and so is starting the loader again."""
     __tracebackhide__ = True

@@ -12,7 +12,7 @@ from pytest_recbench.records.platform import DEVICE_TYPES
 from pytest_recbench.simulation.graph import Graph, Node
 from pytest_recbench.simulation.hardware import FACTORS, Hardware
 from pytest_recbench.simulation.predict import memory
-from pytest_recbench.simulation.predict.schedule import Timeline
+from pytest_recbench.simulation.predict.schedule import Schedule
 
 _ROUNDS = 4
 _PULL = 0.05
@@ -35,8 +35,8 @@ class Example:
     process_memory: float = 0.0
     """What a CPU rank's interpreter and libraries take, if its report says."""
 
-    def timeline(self, hardware: Hardware) -> Timeline:
-        return Timeline(self.graph.model_copy(update={"hardware": hardware}))
+    def timeline(self, hardware: Hardware) -> Schedule:
+        return Schedule(self.graph.model_copy(update={"hardware": hardware}))
 
 
 def calibrate(start: Hardware, examples: Sequence[Example]) -> Hardware:

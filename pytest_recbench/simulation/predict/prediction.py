@@ -22,7 +22,7 @@ from pytest_recbench.records.profiles import thin_memory_curve
 from pytest_recbench.records.results import DeviceForecast, Simulation, Stretch
 from pytest_recbench.simulation.graph import GRAPH_FILE, Graph, Node, RankGraph, Shard
 from pytest_recbench.simulation.predict import memory
-from pytest_recbench.simulation.predict.schedule import Timeline
+from pytest_recbench.simulation.predict.schedule import Schedule
 from pytest_recbench.units import name_ranks
 
 _CURVE_POINTS = 120
@@ -34,7 +34,7 @@ TRACE_FILE = "simulated.trace.json.gz"
 
 
 def predict(graph: Graph) -> tuple[dict[str, Reading], Simulation]:
-    timeline = Timeline(graph)
+    timeline = Schedule(graph)
     path = _critical_path(timeline)
     usages = [memory.usage(graph, rank) for rank in graph.ranks]
     fullest = max(usages, key=lambda usage: usage.peaks[usage.rank])
@@ -92,7 +92,7 @@ def counters(ranks: Sequence[RankGraph], cycle: int) -> dict[str, Reading]:
     return {name: one.model_copy(update={"by_rank": []}) for name, one in readings.items()}
 
 
-def _critical_path(timeline: Timeline) -> list[Stretch]:
+def _critical_path(timeline: Schedule) -> list[Stretch]:
     totals: dict[tuple[str, str, bool], float] = defaultdict(float)
     for node, part, seconds in timeline.critical_path():
         if part == "host":

@@ -149,7 +149,7 @@ class _Arrival:
 _Run = Generator[_Arrival, Moment, None]
 
 
-class Timeline:
+class Schedule:
     """Plays a graph out on its hardware, and so finds the step time and the critical path.
 
     Each captured rank advances until it reaches a collective, which starts once the rest of its

@@ -131,7 +131,7 @@ class TrainingProcess:
         # Only now, since launchers and workers have no use for these.
         from pytest_recbench.rank.loops.commands.worlds import TrainingWorld
         from pytest_recbench.rank.loops.running import serve_loop
-        from pytest_recbench.rank.serving import Description, Server
+        from pytest_recbench.rank.serving import Description, StepServer
         from pytest_recbench.rank.state import TestState
         from pytest_recbench.sandbox.base import Sandbox
         from pytest_recbench.settings.vocabulary import Settings, SettingsUsage
@@ -155,7 +155,7 @@ class TrainingProcess:
             {},
             given.criteria,
         )
-        server = Server(state, Description(given.samples, given.cycle, given.workload, None))
+        server = StepServer(state, Description(given.samples, given.cycle, given.workload, None))
         return serve_loop(step, self._boundaries.label, server, state)
 
     def exchange(self, message: messages.Message) -> messages.Message:

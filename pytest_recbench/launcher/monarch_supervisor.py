@@ -20,7 +20,7 @@ from monarch.job import ProcessJob, job_loads
 
 from pytest_recbench.errors import RecbenchError
 from pytest_recbench.launcher.monarch_actor import WorkerSupervisor
-from pytest_recbench.protocol.hosts import MESH, RELEASE, Order
+from pytest_recbench.protocol.hosts import MESH, RELEASE, JobRequest
 
 _CHECK_INTERVAL = 1.0
 _SUBMIT_TIMEOUT = 30.0
@@ -30,8 +30,8 @@ _KEPT_JOB = Path(".monarch/recbench/state.pkl")
 """Not Monarch's default place, where it would end a user's own job for differing from ours."""
 
 
-class Keeper:
-    def __init__(self, order: Order) -> None:
+class JobSupervisor:
+    def __init__(self, order: JobRequest) -> None:
         self._order = order
         sys.path += order.path
         hosts = {MESH: len(order.environments)}
@@ -89,30 +89,32 @@ class Keeper:
             self._served.wait(_STOP_TIMEOUT)
 
 
-def _await_the_end(keeper: Keeper, pytest: int) -> NoReturn:
+def _await_the_end(job_supervisor: JobSupervisor, pytest: int) -> NoReturn:
     # A process that pytest has forked could hold the input open after pytest's own end.
     while os.getppid() == pytest:
         if select.select([sys.stdin], [], [], _CHECK_INTERVAL)[0]:
-            keeper.end(release=sys.stdin.readline().strip() == RELEASE)
-    keeper.end(release=False)
+            job_supervisor.end(release=sys.stdin.readline().strip() == RELEASE)
+    job_supervisor.end(release=False)
 
 
 def main() -> None:
     pytest = os.getppid()
     # Unbuffered, so that a second line is left for `select` to find.
-    keeper = Keeper(Order.model_validate_json(sys.stdin.buffer.raw.readline()))  # type: ignore[union-attr]
+    job_supervisor = JobSupervisor(JobRequest.model_validate_json(sys.stdin.buffer.raw.readline()))  # type: ignore[union-attr]
 
     def end_soon(*, release: bool, error: object = None) -> None:
-        threading.Thread(target=keeper.end, kwargs={"release": release, "error": error}).start()
+        threading.Thread(
+            target=job_supervisor.end, kwargs={"release": release, "error": error}
+        ).start()
 
     monarch.actor.unhandled_fault_hook = lambda failure: end_soon(release=True, error=failure)
     signal.signal(signal.SIGTERM, lambda *_: end_soon(release=False))
-    watcher = threading.Thread(target=_await_the_end, args=(keeper, pytest))
+    watcher = threading.Thread(target=_await_the_end, args=(job_supervisor, pytest))
     watcher.start()
     try:
-        keeper.serve()
+        job_supervisor.serve()
     except BaseException as error:  # A panic in Monarch's Rust code is no `Exception`.
-        keeper.end(release=True, error=error)
+        job_supervisor.end(release=True, error=error)
 
 
 if __name__ == "__main__":
