@@ -1,7 +1,4 @@
-"""Steps and drift in a series of runs, with outliers set aside.
-
-What a series of runs shows, in words.
-"""
+"""Find step changes, drift and outliers in a series of runs, and describe them in words."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -17,34 +14,41 @@ from pytest_recbench.units import percent, plural, quantity
 
 FEWEST_RUNS = 3
 """A new level must hold for this many runs. Anything shorter is an outlier."""
-_OUTLIER_SPREADS = 3.5
+_OUTLIER_STDDEVS = 3.5
 _PENALTY = 4.0
-"""For each step, in variances times the logarithm of the number of runs."""
-_LEAST_SPREAD = 0.001
+"""The cost of adding a step, in variances times the logarithm of the number of runs."""
+_MIN_STDDEV = 0.001
 _Array = NDArray[np.float64]
 LEAST_CHANGE = 0.02
 
 
 @dataclass(frozen=True)
 class LevelShift:
+    """A step change in a series."""
+
     run: int
-    """The first at the new level."""
+    """The index of the first run at the new level."""
     before: float
     after: float
 
 
 @dataclass(frozen=True)
 class Findings:
+    """The changes found in one series. Runs are given by their index."""
+
     steps: list[LevelShift] = field(default_factory=list)
     drift: float = 0.0
-    """Over the whole series, apart from the steps, as a share of where it began."""
+    """The relative change over the whole series, apart from the steps."""
     outliers: list[int] = field(default_factory=list)
     unconfirmed: list[int] = field(default_factory=list)
-    """The latest runs, if they stand apart: an outlier, or the start of a step."""
+    """Outliers at the end of the series, which may yet prove to be the start of a step."""
 
 
 def find_changes(values: Sequence[float], least: float, *, exact: bool = False) -> Findings:
-    """Changes smaller than the share `least` are left out. Values that are NaN are skipped."""
+    """Find the steps, drift and outliers in `values`, skipping any that are NaN.
+
+    Relative changes below `least` are left out. With `exact`, every change is a step.
+    """
     known = [run for run, value in enumerate(values) if math.isfinite(value)]
     if exact:
         pairs = [(b, values[a], values[b]) for a, b in pairwise(known)]
@@ -53,10 +57,10 @@ def find_changes(values: Sequence[float], least: float, *, exact: bool = False) 
     if len(runs) < 2 * FEWEST_RUNS:
         return Findings()
     logs = np.log(np.asarray(values, dtype=float)[runs])
-    apart = _stand_apart(logs)
-    last_usual = runs[~apart][-1]
-    odd = [int(run) for run in runs[apart]]
-    runs, logs = runs[~apart], logs[~apart]
+    is_outlier = _outlier_mask(logs)
+    last_usual = runs[~is_outlier][-1]
+    outlier_runs = [int(run) for run in runs[is_outlier]]
+    runs, logs = runs[~is_outlier], logs[~is_outlier]
     starts, slope = _best_model(runs.astype(float), logs)
     parts = np.split(logs - slope * runs, starts)
     steps = [
@@ -69,30 +73,39 @@ def find_changes(values: Sequence[float], least: float, *, exact: bool = False) 
     return Findings(
         steps=[step for step in steps if abs(step.after / step.before - 1) >= least],
         drift=drift if abs(drift) >= least else 0.0,
-        outliers=[run for run in odd if run < last_usual],
-        unconfirmed=[run for run in odd if run > last_usual],
+        outliers=[run for run in outlier_runs if run < last_usual],
+        unconfirmed=[run for run in outlier_runs if run > last_usual],
     )
 
 
-def _spread(logs: _Array) -> float:
-    """From differences between neighbours, which steps and drift hardly touch."""
+def _noise_stddev(logs: _Array) -> float:
+    """Estimate the noise's standard deviation from differences between neighbouring runs.
+
+    Steps and drift hardly affect those differences.
+    """
     jumps = np.abs(np.diff(logs))
     rough = np.median(jumps) / 0.6745
-    usual = jumps[jumps <= _OUTLIER_SPREADS * rough]
-    return max(_LEAST_SPREAD, math.sqrt(float(np.mean(usual**2)) / 2))
+    usual = jumps[jumps <= _OUTLIER_STDDEVS * rough]
+    return max(_MIN_STDDEV, math.sqrt(float(np.mean(usual**2)) / 2))
 
 
-def _stand_apart(logs: _Array) -> NDArray[np.bool_]:
-    """A running median follows a step at once, and ignores what is shorter than half its window."""
+def _outlier_mask(logs: _Array) -> NDArray[np.bool_]:
+    """Return a mask of the values that are far from the running median.
+
+    That median follows a step at once, and ignores anything shorter than half its window.
+    """
     window = 2 * FEWEST_RUNS - 1
     starts = np.clip(np.arange(len(logs)) - window // 2, 0, len(logs) - window)
     levels = np.median(np.lib.stride_tricks.sliding_window_view(logs, window), axis=1)[starts]
-    return np.asarray(np.abs(logs - levels) > _OUTLIER_SPREADS * _spread(logs))
+    return np.asarray(np.abs(logs - levels) > _OUTLIER_STDDEVS * _noise_stddev(logs))
 
 
 def _best_model(runs: _Array, logs: _Array) -> tuple[list[int], float]:
-    """Levels alone, or levels on a common slope: whichever explains more for its penalty."""
-    penalty = _PENALTY * _spread(logs) ** 2 * math.log(len(logs))
+    """Return the index at which each new level starts, and the slope common to all levels.
+
+    The slope is zero unless it improves the fit by more than its penalty.
+    """
+    penalty = _PENALTY * _noise_stddev(logs) ** 2 * math.log(len(logs))
     cost, starts = _partition(logs, penalty)
     models = [(cost, starts, 0.0)]
     for guess in {(), tuple(starts)}:
@@ -102,7 +115,8 @@ def _best_model(runs: _Array, logs: _Array) -> tuple[list[int], float]:
             if tuple(found) == guess:
                 break
             guess = tuple(found)
-        models.append((cost + 0.75 * penalty, found, slope))  # a slope has no place to be fitted
+        # A slope costs less than a step, since it has no position to fit.
+        models.append((cost + 0.75 * penalty, found, slope))
     return min(models)[1:]
 
 
@@ -112,7 +126,10 @@ def _common_slope(runs: _Array, logs: _Array, starts: Sequence[int]) -> float:
 
 
 def _partition(logs: _Array, penalty: float) -> tuple[float, list[int]]:
-    """The division into levels with the least squared error plus penalty, found exactly."""
+    """Split into the levels with the least squared error plus penalty, by dynamic programming.
+
+    Return that cost, and the index at which each level after the first starts.
+    """
     centred = logs - logs.mean()
     sums, squares = (np.concatenate([[0.0], np.cumsum(a)]) for a in (centred, centred**2))
     best, previous = np.full(len(sums), np.inf), np.zeros(len(sums), dtype=int)
@@ -131,6 +148,7 @@ def _partition(logs: _Array, penalty: float) -> tuple[float, list[int]]:
 
 
 def findings(key: SeriesKey, points: Sequence[Point], least: float = LEAST_CHANGE) -> Findings:
+    """Find the changes in one series. For a counter that jitters, keep only the large steps."""
     values = [point.value for point in points]
     found, metric = find_changes(values, least, exact=key.exact), key.definition
     if not metric.jitters:
@@ -144,6 +162,7 @@ def findings(key: SeriesKey, points: Sequence[Point], least: float = LEAST_CHANG
 
 
 def describe(key: SeriesKey, points: Sequence[Point], found: Findings) -> Iterator[str]:
+    """Yield a line of text for each step, for any drift, and for any unconfirmed change."""
     unit = key.definition.unit
     for step in found.steps:
         earlier, first = points[step.run - 1], points[step.run]

@@ -1,6 +1,6 @@
-"""A history folder: one report for each run, so that merging two folders never conflicts.
+"""Write runs to a history folder, and read them back as one series for each metric.
 
-Reading only what a history needs of a report, which is a twentieth of it.
+Each run is a report in a file of its own, so merging two folders never conflicts.
 """
 
 import contextlib
@@ -29,7 +29,7 @@ class RunMetric(Figure):
     gated: bool
 
     def as_key(self) -> object:
-        """What tells a recorded metric from another of the same name."""
+        """Return what distinguishes a recorded metric from another of the same name."""
         return self.recorded and (self.unit, self.recorded.better, self.recorded.exact)
 
 
@@ -41,12 +41,14 @@ class RunResult(Conditions):
     metrics: dict[str, RunMetric]
 
     def as_key(self) -> str:
-        """Text that is equal for the same workload on the same platform."""
+        """Return text that is equal for the same workload on the same platform."""
         fields = {"id", "platform", "settings", "samples", "workload", "method"}
         return self.model_dump_json(include=fields)
 
 
 class HistoryRun(BaseModel):
+    """The fields of a report that a history needs, which are about a twentieth of it."""
+
     format: int
     time: datetime
     benchmarks: list[RunResult]
@@ -70,7 +72,7 @@ def read_run(path: Path) -> HistoryRun | dict[str, Any]:
 
 @dataclass(frozen=True)
 class SeriesKey:
-    """Runs are one series if they are of the same workload on the same platform."""
+    """Identifies a series: one metric of the same workload on the same platform."""
 
     id: str
     metric: str
@@ -90,6 +92,8 @@ class SeriesKey:
 
 
 class Point(NamedTuple):
+    """One run's value in a series."""
+
     time: datetime
     commit: str
     value: float
@@ -113,8 +117,9 @@ def append_run(folder: Path, report: Report) -> None:
 
 
 def read_history(paths: Sequence[Path]) -> History:
+    """Read files and folders of runs, and return each series in order of time."""
     history: dict[SeriesKey, dict[datetime, Point]] = defaultdict(dict)
-    # A key takes longer to make than a point, and most runs repeat the keys of the one before.
+    # Cache each series: a `SeriesKey` is slow to build, and most runs repeat the same keys.
     known: dict[tuple[object, ...], dict[datetime, Point]] = {}
     for path in paths:
         for file in sorted(path.rglob("[!.]*.json")) if path.is_dir() else [path]:
@@ -123,7 +128,7 @@ def read_history(paths: Sequence[Path]) -> History:
                 for key, point in _from_pytest_benchmark(file, run):
                     history[key][point.time] = point
                 continue
-            time = _aware(run.time)
+            time = _with_timezone(run.time)
             for result in run.benchmarks:
                 benchmark, commit = result.as_key(), result.commit or "no commit"
                 for name, metric in result.metrics.items():
@@ -145,10 +150,11 @@ def _from_pytest_benchmark(file: Path, data: Mapping[str, Any]) -> list[tuple[Se
 
 
 def _medians(data: Mapping[str, Any]) -> Iterator[tuple[SeriesKey, Point]]:
+    """Yield the median of each benchmark in a run of pytest-benchmark, as its `step_time`."""
     machine, commit = data["machine_info"], data.get("commit_info") or {}
     processor = (machine.get("cpu") or {}).get("brand_raw") or machine.get("machine")
     platform = f"{processor}, {machine.get('python_implementation')} (pytest-benchmark)"
-    time = _aware(datetime.fromisoformat(data["datetime"].replace("Z", "+00:00")))
+    time = _with_timezone(datetime.fromisoformat(data["datetime"].replace("Z", "+00:00")))
     name = str(commit.get("id", "no commit"))[:12]
     if commit.get("dirty"):
         name += "-dirty"
@@ -158,5 +164,5 @@ def _medians(data: Mapping[str, Any]) -> Iterator[tuple[SeriesKey, Point]]:
         yield key, Point(time, name, float(benchmark["stats"]["median"]), versions)
 
 
-def _aware(time: datetime) -> datetime:
+def _with_timezone(time: datetime) -> datetime:
     return time if time.tzinfo else time.replace(tzinfo=timezone.utc)

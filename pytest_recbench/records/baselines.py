@@ -1,7 +1,4 @@
-"""A benchmark's readings, the conditions that they were taken under, and a file of baselines.
-
-A sharding plan: how each embedding table is divided, and where its parts are.
-"""
+"""The data model of a baseline file: readings, their conditions, and sharding plans."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -32,20 +29,22 @@ from pytest_recbench.units import name_ranks
 
 BASELINE_FORMAT = 3
 METHOD = 1
-"""Raised when a change to the measuring makes new figures incomparable with stored ones."""
+"""The version of the measuring method. Raise it when new figures cannot be compared with old."""
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 
 class TableSharding(BaseModel):
+    """How one embedding table is sharded, and which ranks hold its shards."""
+
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     sharding: str
     kernel: str
     ranks: tuple[int, ...]
-    """Those that hold a part, each once and in order. Empty if the plan names none."""
+    """The ranks that hold a shard, each once and in order. Empty if the plan names none."""
     shards: int
-    """More than there are ranks if some rank holds several."""
+    """The number of shards, which exceeds that of ranks if some rank holds several."""
 
     def __str__(self) -> str:
         words = [self.sharding, self.kernel]
@@ -57,23 +56,24 @@ class TableSharding(BaseModel):
 
 
 Plan = dict[str, TableSharding]
-"""By the table's path within the model."""
+"""A sharding plan, keyed by each table's path within the model."""
 
 
 class Stored(BaseModel):
-    """A part of a file. A field that is not known would be lost when the file is rewritten."""
+    """The base of stored models. It rejects unknown fields, which a rewrite would lose."""
 
     model_config = ConfigDict(extra="forbid")
 
 
 class Stalls(Stored):
-    """The code's own slow steps, and how far they were looked for."""
+    """The slow steps that the code itself causes, and over how many steps they were looked for."""
 
     horizon: int
-    """The steps in a row that were timed: the longest period that could have been seen."""
+    """The number of consecutive steps timed, which is the longest period that could be seen."""
     seconds: Amount = 0.0
     """What one stall costs. Zero if there is none."""
     period: int | None = None
+    """The steps from one stall to the next, if they recur regularly."""
 
 
 class Recording(Stored):
@@ -99,12 +99,13 @@ class Reading(Figure):
     first: Amount | None = None
     """The value of the first baseline, once it has been replaced."""
     launches: list[Amount] = []
+    """The value in each launch."""
     sample: list[Positive] = []
-    """Of `step_time`: its value in each block of steps that ran with nothing beside them."""
+    """For `step_time`: its value in each block of steps timed with no other side running."""
     calibration: Positive | None = None
-    """Of `step_time`: the seconds that a fixed workload took after those steps."""
+    """For `step_time`: the seconds that a fixed workload took after those steps."""
     reused: bool = False
-    """Of `setup_time`: its first launch followed other tests, whose caches may have helped."""
+    """For `setup_time`: whether its first launch followed other tests, whose caches may help."""
     idle: Amount | None = None
     """The part of a CPU rank's peak memory that it held before any test."""
     shared: Amount | None = None
@@ -118,19 +119,20 @@ class Reading(Figure):
     stalls: Stalls | None = None
     by_rank: list[Amount] = []
     costly_by_rank: list[Amount] = []
-    """A counter without its `free` parts. There is one figure if all ranks have the same."""
+    """By rank, a counter without its `free` parts. One figure if all ranks have the same."""
     free: list[str] = []
+    """The parts of a counter that cost nothing, such as views among the operators."""
     backward: Amount | None = None
-    """Of `ops`: those that run in a backward pass."""
+    """For `ops`: how many operators run in a backward pass."""
     passes: int = 2
-    """Of a counter without `by_pass`: how many passes had its value."""
+    """For a counter without `by_pass`: how many passes had its value."""
     by_pass: list[Amount] = []
-    """A counter that varies, as with ragged batches: each pass's value, without `free` parts."""
+    """Each pass's value without `free` parts, if the counter varies, as with ragged batches."""
     period: int | None = None
-    """After how many passes those repeat, if they do."""
+    """The number of passes after which `by_pass` repeats, if it does."""
     sites: list[Site] = []
     parts: dict[str, Amount] = {}
-    """A counter, by operator or kind of collective."""
+    """The value broken down, such as a counter by operator or kind of collective."""
     shardings: Plan = {}
     """The sharding plan."""
     retired: dict[str, JsonValue] = {}
@@ -142,7 +144,7 @@ class Reading(Figure):
 
 
 def metric_of(name: str, reading: Figure | None = None) -> Metric:
-    """A built-in metric or a phase is known by its name, and a recorded one by its reading."""
+    """Return a metric's definition: by name, or from `reading` if the test recorded it."""
     if reading and (how := reading.recorded):
         return recorded_metric(name, reading.unit, how.better, exact=how.exact)
     return phase_metric(name) if name.startswith(PHASE) else METRICS[name]
@@ -164,13 +166,13 @@ class Batches(Stored):
     """What one step trains on."""
 
     count: int
-    """Its forward passes that were each followed by a backward pass."""
+    """The number of forward passes that were each followed by a backward pass."""
     rows: Amount
     """The first dimension of their inputs, added up."""
 
 
 class Conditions(Stored):
-    """What ran, and with what."""
+    """The settings, workload and software with which a benchmark was measured."""
 
     settings: dict[str, JsonValue] = {}
     samples: int | None = None
@@ -200,6 +202,7 @@ class Conditions(Stored):
         return redaction.masked_data(workload)
 
     def conditions(self) -> dict[str, Any]:
+        """Return the fields of `Conditions` alone, without those of a subclass."""
         return {name: getattr(self, name) for name in Conditions.model_fields}
 
 
@@ -208,7 +211,7 @@ class Entry(Conditions):
 
     metrics: dict[str, Reading]
     not_taken: list[str] = []
-    """Metrics that the latest update did not take. Any readings are kept for their return."""
+    """Metrics that the latest update did not take. Old readings are kept in case they return."""
     profile: Profile | None = None
 
     @field_validator("metrics")
@@ -221,7 +224,7 @@ class Entry(Conditions):
         return metrics
 
     def of_kind(self, kind: Kind) -> "Entry":
-        """The part that goes into that kind of baseline file."""
+        """Return a copy with only the metrics for that kind of baseline file, and no profile."""
         metrics = {
             name: self.metrics[name]
             for name, metric in metrics_of(self.metrics).items()

@@ -1,4 +1,4 @@
-"""What one rank counted, and where in the source it happened."""
+"""What one rank counted, and the call sites that the counts come from."""
 
 from collections.abc import Mapping, Sequence
 
@@ -22,7 +22,7 @@ class Line(BaseModel):
 
 
 class Site(BaseModel):
-    """How much of a counter comes from one place."""
+    """A call site, with what it adds to a counter."""
 
     model_config = ConfigDict(extra="forbid")
 
@@ -31,9 +31,9 @@ class Site(BaseModel):
     library: Line | None = None
     """For a collective or a host read, the innermost line of a library other than torch."""
     parts: dict[str, float]
-    """Per step, by operator or kind. In a reading it is the mean of the ranks."""
+    """The amount per step, by operator or kind. In a reading it is the mean of the ranks."""
     shapes: dict[str, str] = {}
-    """Of `ops`: the shapes that the step first meets here, by operator and argument."""
+    """For `ops`: the input shapes that the step first meets here, by operator and argument."""
 
     @property
     def total(self) -> float:
@@ -46,21 +46,22 @@ class RankCount(BaseModel):
     passes: Sequence[Mapping[str, float]]
     """Each pass's total, by part. A part without a name is not shown."""
     steps: int = 1
-    """In a pass."""
+    """The number of steps in a pass."""
     first_in_a_row: int = 0
-    """The index from which no other steps lie between the passes."""
+    """The index from which the passes are consecutive, with no other steps between them."""
     sites: list[Site] = []
     free: list[str] = []
     """The parts that cost nothing, such as views among the operators."""
     backward: float | None = None
-    """Of the operators: how many of each step's run in a backward pass."""
+    """For `ops`: how many of each step's operators run in a backward pass."""
 
     @classmethod
     def constant(cls, value: int) -> "RankCount":
-        """For a metric that is not per step."""
+        """Return a count of a single value, for a metric that is not per step."""
         return cls(passes=[{"": value}])
 
     def followed_by(self, later: "RankCount") -> "RankCount":
+        """Return `later` with this count's passes put before its own."""
         passes, free = [*self.passes, *later.passes], sorted({*self.free, *later.free})
         changes = {"passes": passes, "first_in_a_row": len(self.passes), "free": free}
         return later.model_copy(update=changes)

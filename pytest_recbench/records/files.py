@@ -1,7 +1,4 @@
-"""Reading and writing stored files.
-
-The JSON documents in a file, an archive or a folder, compressed or not.
-"""
+"""Read and write baseline files and reports, and read JSON documents from archives."""
 
 import bz2
 import contextlib
@@ -37,13 +34,13 @@ _CONFLICT = re.compile(
     rb"^<{7}[^\n]*\n(.*?)(?:^\|{7}.*?)?^={7}\r?\n(.*?)^>{7}[^\n]*\n?", re.MULTILINE | re.DOTALL
 )
 MAX_DOCUMENT = 2**30
-"""After decompression."""
+"""The largest JSON document that is read, in bytes after decompression."""
 _OPENERS: dict[bytes, Callable[[Any], Any]] = {
     b"\x1f\x8b": gzip.open,
     b"BZh": bz2.open,
     b"\xfd7zXZ": lzma.open,
 }
-_DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, tarfile.TarError, zipfile.BadZipFile)
+_READ_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError, tarfile.TarError, zipfile.BadZipFile)
 
 
 class DuplicateKeyError(KeyError):
@@ -51,7 +48,7 @@ class DuplicateKeyError(KeyError):
 
 
 def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """For `json.loads`, which would keep the last of two equal keys."""
+    """Build a dict for `json.loads`, and raise on a duplicate key instead of keeping the last."""
     data = dict(pairs)
     if len(data) < len(pairs):
         raise DuplicateKeyError(Counter(key for key, _ in pairs).most_common(1)[0][0])
@@ -63,6 +60,7 @@ def read_file(path: Path) -> BaselineFile | Report:
 
 
 def parse_file(path: Path, data: Any) -> BaselineFile | Report:
+    """Validate JSON data as a baseline file or a report, after upgrading an older format."""
     if isinstance(data, dict) and data.get("kind") == "trace":
         raise RecbenchError(f"{path} is a trace. Replay it with the `trace` setting.")
     is_baselines = isinstance(data, dict) and "kind" in data
@@ -88,6 +86,7 @@ def parse_old_baselines(path: Path, raw: bytes) -> BaselineFile | None:
 
 
 def check_format(name: object, data: Any, newest: int) -> None:
+    """Raise unless `data` has a format version from 1 to `newest`."""
     version = data.get("format") if isinstance(data, dict) else None
     if type(version) is not int or version < 1:
         raise RecbenchError(f"{name} is not a recbench file: it has no format version.")
@@ -131,6 +130,7 @@ def parse_json(path: Path, raw: bytes) -> Any:
 
 
 def write_file(path: Path, content: BaseModel, *, compact: bool = False) -> None:
+    """Write a model as JSON that diffs well. `compact` leaves out fields at their defaults."""
     data = content.model_dump(mode="json", exclude_defaults=compact)
     write_text(path, _layout(data) + "\n")
 
@@ -141,7 +141,7 @@ def write_text(path: Path, text: str) -> None:
 
 
 def is_stream(path: Path) -> bool:
-    """Whether it can only be added to, as a pipe, a device or /dev/stdout can."""
+    """Return whether `path` can only be appended to, like a pipe, a device or /dev/stdout."""
     if not path.exists() or path.is_dir():
         return False
     # A shell's `> log` makes /dev/stdout a link to a plain file, which the shell still holds open.
@@ -151,19 +151,19 @@ def is_stream(path: Path) -> bool:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """Replaces a file in one step, so that a reader sees the old one or the new one.
+    """Open a file to be replaced atomically, so that a reader sees the old one or the new one.
 
-    A link stays a link, and a stream is written through.
+    A symlink stays a symlink, and a stream is written to directly.
     """
     try:
-        with _stream(path) if is_stream(path) else _replacement(path) as file:
+        with _open_stream(path) if is_stream(path) else _atomic_file(path) as file:
             yield file
     except OSError as error:
         raise RecbenchError(f"cannot write {path}: {error.strerror}") from None
 
 
 @contextlib.contextmanager
-def _replacement(path: Path) -> Iterator[IO[bytes]]:
+def _atomic_file(path: Path) -> Iterator[IO[bytes]]:
     path = Path(os.path.realpath(path))
     temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -177,8 +177,8 @@ def _replacement(path: Path) -> Iterator[IO[bytes]]:
         temporary.unlink(missing_ok=True)
 
 
-def _stream(path: Path) -> IO[bytes]:
-    """A plain `open` of a pipe would wait for ever if nothing reads it."""
+def _open_stream(path: Path) -> IO[bytes]:
+    """Open a stream for appending, with a timeout: `open` hangs on a pipe that nothing reads."""
     deadline = time.monotonic() + _READER_TIMEOUT
     while True:
         try:
@@ -195,13 +195,13 @@ def _stream(path: Path) -> IO[bytes]:
 
 
 def file_stem(test_id: str) -> str:
-    """A name for a benchmark's files that is safe, readable, and no other benchmark's."""
+    """Return a name for a benchmark's files that is safe, readable and unique."""
     name = re.sub(r"[^A-Za-z0-9_.-]+", "_", test_id.partition("::")[2] or test_id).strip("_.-")
     return f"{name[:100]}-{hashlib.sha256(test_id.encode()).hexdigest()[:6]}"
 
 
 def _layout(value: Any, indent: str = "") -> str:
-    """JSON with each innermost object on one line, so that a diff shows one line per figure."""
+    """Format JSON with each innermost object on one line, so a diff has one line per figure."""
     inner = indent + "  "
     if isinstance(value, dict) and any(map(_holds_object, value.values())):
         lines = [f"{inner}{_inline(key)}: {_layout(item, inner)}" for key, item in value.items()]
@@ -222,7 +222,7 @@ def _inline(value: Any) -> str:
 
 
 def whole_numbers(value: Any) -> Any:
-    """JSON data as files hold it, with 2 in place of 2.0."""
+    """Return JSON data with whole floats as integers (2 for 2.0), as files store them."""
     if isinstance(value, dict):
         return {key: whole_numbers(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -231,13 +231,16 @@ def whole_numbers(value: Any) -> Any:
 
 
 def read_documents(path: Path) -> Iterator[tuple[str, Any]]:
-    """Each with its file's name, one at a time. Nothing is unpacked to disk."""
+    """Yield the file name and data of each JSON document in a file, an archive or a folder.
+
+    Documents may be compressed. They are read one at a time, and nothing is unpacked to disk.
+    """
     found = False
     try:
         for name, stream in _streams(path):
             found = True
             yield name, _parse(name, stream)
-    except _DAMAGE as error:
+    except _READ_ERRORS as error:
         reason = getattr(error, "strerror", None) or f"it is damaged or cut short ({error})"
         raise RecbenchError(f"cannot read {path}: {reason}") from None
     if not found:
@@ -250,6 +253,7 @@ def _is_json(name: str) -> bool:
 
 
 def _streams(path: Path) -> Iterator[tuple[str, IO[bytes]]]:
+    """Yield the name and open stream of each JSON file at `path`."""
     if path.is_dir():
         for file in sorted(path.iterdir()):
             if _is_json(file.name) and file.is_file():
@@ -274,6 +278,7 @@ def _streams(path: Path) -> Iterator[tuple[str, IO[bytes]]]:
 
 
 def _parse(name: str, stream: IO[bytes]) -> Any:
+    """Parse one JSON document, decompressing it if its first bytes call for that."""
     start = stream.read(8)
     stream.seek(0)
     for magic, opener in _OPENERS.items():

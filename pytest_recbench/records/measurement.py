@@ -1,4 +1,4 @@
-"""One launch in more detail than the gate needs, and what `recbench(step)` returns of it."""
+"""Details of a benchmark's timing, and the `Measurement` that `recbench(step)` returns."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
@@ -9,6 +9,8 @@ from pytest_recbench.records.metrics import METRICS
 
 
 class RankFigures(Stored):
+    """One rank's times per step and peak memory."""
+
     step_time: float
     cpu_time: float
     device_time: float | None = None
@@ -17,7 +19,7 @@ class RankFigures(Stored):
 
 
 class Histogram(Stored):
-    """In equal bins. The last also counts all that took longer."""
+    """A histogram of step times in equal bins. The last bin also counts all above `high`."""
 
     low: float
     high: float
@@ -30,8 +32,9 @@ class RunTimes(Stored):
     candidate: list[float]
     reference: list[float]
     together: bool
+    """False if one side's launch had ended before the other's began."""
     seconds: float
-    """What the run took of the budget."""
+    """The seconds of the budget that the run used."""
 
 
 class TimingDetail(Stored):
@@ -50,17 +53,19 @@ class TimingDetail(Stored):
 
 
 class Transfer(Stored):
-    """What a collective's bandwidths are worked out from."""
+    """The size and bus factor from which a collective's bandwidths are computed."""
 
     bytes: int
     bus_factor: float
 
 
 class OverlapDetail(Stored):
+    """The seconds that two overlapping activities take, each alone and both together."""
+
     alone: dict[str, float]
     together: float
     share: float
-    """Of the shorter activity, hidden behind the other."""
+    """The fraction of the shorter activity that is hidden behind the other."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Reading the files of earlier releases. No other module knows their formats."""
+"""Upgrade the files of earlier releases. No other module knows their formats."""
 
 import copy
 import re
@@ -18,10 +18,13 @@ _ACTIVITY_FIELDS = (
     *("seconds", "calls", "allocated", "kept", "rank", "operators"),
 )
 _TABLE = re.compile(r"(\w+), (\w+)(?:, (\d+) shards)?(?:, ranks? ([\d, -]+))?")
-_MOST_RANKS = 2**20
+_MAX_RANK = 2**20
 _ADDED_COUNTERS = ("child_retained_bytes", "peak_tensor_bytes")
 _CHANGED_ON_GPUS = {"host_reads", "peak_memory", "algorithm_bandwidth", "bus_bandwidth"}
-"""Format 2 counted no synchronizations or pools of graphs, and took bandwidths over `step_time`."""
+"""Metrics whose meaning on GPUs differs from that in format 2.
+
+Format 2 counted no synchronizations or CUDA graph pools, and took bandwidths over `step_time`.
+"""
 
 
 def upgrade(data: dict[str, Any]) -> None:
@@ -32,14 +35,14 @@ def upgrade(data: dict[str, Any]) -> None:
         return
     _mask_credentials(data)
     for entry in _entries(data):
-        # An update kept the entries that it did not touch, so each says for itself how old it is.
+        # An update kept the entries that it did not touch, so each carries its own version.
         platform = entry.get("platform") or data["platform"]
         if entry.pop("instruments", 1) == 1:
             _mark_outdated(entry, platform)
         elif platform["device"] == "cuda" and not platform.get("simulated"):
             for name in _CHANGED_ON_GPUS & entry["metrics"].keys():
                 entry["metrics"][name]["outdated"] = True
-        _name_fields(entry)
+        _convert_to_named_fields(entry)
         _retire_fields(entry)
         if is_report:
             _merge_gaps(entry)
@@ -55,6 +58,7 @@ def upgrade(data: dict[str, Any]) -> None:
 
 
 def upgrade_graph(data: dict[str, Any]) -> None:
+    """Upgrade a stored simulation graph in place."""
     if isinstance(conditions := data.get("conditions"), dict):
         conditions.pop("instruments", None)
 
@@ -62,20 +66,20 @@ def upgrade_graph(data: dict[str, Any]) -> None:
 def _mark_outdated(entry: dict[str, Any], platform: dict[str, Any]) -> None:
     """Mark the first release's figures that mean something else today.
 
-    Its times and memory left out the collector, loaders, child processes and other streams. It
-    counted fewer kinds of host read, and did not tell views from other operators.
+    Its times and memory left out garbage collection, loaders, child processes and other streams.
+    It counted fewer kinds of host read, and did not tell views from other operators.
     """
     for name, reading in entry["metrics"].items():
         is_measured = not (METRICS[name].exact or platform.get("simulated"))
         reading["outdated"] = is_measured or name in ("host_reads", "ops")
 
 
-def _name_fields(entry: dict[str, Any]) -> None:
-    """A plan was held as sentences, and each activity of a profile as a list."""
+def _convert_to_named_fields(entry: dict[str, Any]) -> None:
+    """Give named fields to a plan stored as sentences and to activities stored as lists."""
     for reading in entry["metrics"].values():
         if tables := reading.pop("tables", None):
             reading.setdefault("shardings", {name: _table(text) for name, text in tables.items()})
-        # A config file's line may hold a script's arguments.
+        # Drop the text of a config file's line, which may hold a script's arguments.
         for line in filter(None, (site.get("line") for site in reading.get("sites", ()))):
             line["code"] = "" if line["file"].endswith(CONFIG_SUFFIXES) else line.get("code", "")
     profile = entry.get("profile") or {}
@@ -84,7 +88,7 @@ def _name_fields(entry: dict[str, Any]) -> None:
 
 
 def _retire_fields(entry: dict[str, Any]) -> None:
-    """Set aside what only the earlier estimators read, and derive what today's one does."""
+    """Move fields that only earlier estimators read to `retired`, and derive the current ones."""
     (entry.get("timing") or {}).pop("settled", None)  # A result's notes say the same.
     for name, reading in entry["metrics"].items():
         names = ["drift", "work", "in_graph", "raw_change", "stalls"]
@@ -107,7 +111,7 @@ def _retire_fields(entry: dict[str, Any]) -> None:
 
 
 def _merge_gaps(result: dict[str, Any]) -> None:
-    """There were seven kinds of gap."""
+    """Map the seven old reasons why a metric went unchecked onto the three values of `Gap`."""
     retired = {
         "unstable_most": result.pop("unstable_most", None),
         "unchecked": result.get("unchecked"),
@@ -123,7 +127,10 @@ def _merge_gaps(result: dict[str, Any]) -> None:
 
 
 def _retire_unstable(entry: dict[str, Any]) -> None:
-    """A counter that varied has no sample to compare with, and two were not counted at all."""
+    """Mark as not taken the counters that an old baseline has no reading for.
+
+    Those are the counters that varied, which left no sample, and two that were not counted at all.
+    """
     fields = ("unstable", "unstable_most")
     entry["retired"] = {name: one for name in fields if (one := entry.pop(name, None))}
     unstable = entry["retired"].get("unstable", {})
@@ -131,7 +138,10 @@ def _retire_unstable(entry: dict[str, Any]) -> None:
 
 
 def _mask_credentials(data: dict[str, Any]) -> None:
-    """Released formats hold a script's arguments as text, also in ids and in lines of code."""
+    """Mask credentials from a script's arguments, which old formats hold as plain text.
+
+    They also appear in test ids and in lines of code.
+    """
     arguments = [entry.get("settings", {}).get("args") for entry in _entries(data)]
     benchmarks = data["benchmarks"]
     ids = benchmarks if isinstance(benchmarks, dict) else [one["id"] for one in benchmarks]
@@ -160,14 +170,14 @@ def _entries(data: dict[str, Any]) -> Iterator[dict[str, Any]]:
 
 
 def _table(text: str) -> dict[str, Any]:
-    """From a sentence such as 'column_wise, fused, 8 shards, ranks 0, 2-4'."""
+    """Parse a table's sharding from text such as 'column_wise, fused, 8 shards, ranks 0, 2-4'."""
     match = _TABLE.fullmatch(text)
     if match is None:
         raise ValueError(f"{text!r} is not a table's sharding")
     sharding, kernel, shards, spans = match.groups()
     ranks: list[int] = []
     for first, last in re.findall(r"(\d+)(?:-(\d+))?", spans or ""):
-        if int(last or first) > _MOST_RANKS:
+        if int(last or first) > _MAX_RANK:
             raise ValueError(f"{text!r} names a rank that no job has")
         ranks += range(int(first), int(last or first) + 1)
     return {"sharding": sharding, "kernel": kernel, "ranks": ranks, "shards": shards or len(ranks)}

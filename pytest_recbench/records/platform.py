@@ -1,9 +1,11 @@
-"""What makes two machines comparable. Host names and clock speeds are left out on purpose.
+"""Describe the kinds of device, and the platform that a benchmark ran on, without torch.
 
-What sets each kind of device apart, as far as that can be said without torch.
+A `Platform` holds what makes two machines comparable. It leaves out host names and clock speeds on
+purpose.
 
-The rest is its class in `rank.devices`. Other code asks these two. It names a kind only where the
-user chooses one.
+All that differs between kinds of device is in `DeviceType` or, if it needs torch, in the device's
+class in `rank.devices`. Other code asks those two, and names a kind only where the user chooses
+one.
 """
 
 import re
@@ -19,7 +21,7 @@ from pytest_recbench.units import plural
 
 @dataclass(frozen=True, kw_only=True)
 class EmbeddingSupport:
-    """What TorchRec and FBGEMM can do on a kind of device. The defaults say: everything."""
+    """What TorchRec and FBGEMM can do on a kind of device. The defaults mean full support."""
 
     fused_optimizers: tuple[str, ...] | None = None
     """The sparse optimizers that its kernels have, or None if they have them all."""
@@ -45,19 +47,19 @@ class DeviceType:
 
     name: DeviceKind
     noun: str
-    """What messages call one of them."""
+    """What messages call one such device."""
     backend: str
-    """Of the default process group."""
+    """The backend of the default process group."""
     count_option: str
-    """The option that asks for a number of them."""
+    """The command-line option that sets how many to use."""
     accelerator: bool
-    """It has memory of its own, and goes on working after the host's call has returned."""
+    """Whether it has memory of its own, and runs asynchronously to the host."""
     forks_with_torchrec: bool
-    """Whether a process that has imported TorchRec may still fork ranks. With torch, it may."""
+    """Whether a process that has imported TorchRec may fork ranks. Importing torch is safe."""
     environment: Mapping[str, str]
     """Variables that its ranks must start with."""
     default_settings: Mapping[str, int]
-    """In place of the usual defaults, so that the built-in workloads keep it busy."""
+    """Overrides of the default settings, so that the built-in workloads keep the device busy."""
     matrix_side: int
     """The default size of the square matrices that are multiplied beside a collective."""
     embeddings: EmbeddingSupport
@@ -105,7 +107,7 @@ CUDA = DeviceType(
 )
 DEVICE_TYPES: Mapping[str, DeviceType] = {device.name: device for device in (CPU, CUDA)}
 WITH_EVERY_SHARDING = CUDA
-"""TorchRec's sharders list all their sharding types only when they are asked about this one."""
+"""The device type for which TorchRec's sharders list all their sharding types."""
 
 
 class Platform(BaseModel):
@@ -120,7 +122,7 @@ class Platform(BaseModel):
     cpu: str | None = None
     cores: int | None = None
     threads: int | None = None
-    """torch's intra-op threads on each rank, before the code under test has had its say."""
+    """torch's intra-op threads on each rank, before the code under test can change them."""
     simulated: str | None = None
     """The name of the hardware, if the figures are predictions."""
 
@@ -129,11 +131,11 @@ class Platform(BaseModel):
         return DEVICE_TYPES[self.device]
 
     def repeats(self, metric: Metric) -> bool:
-        """Whether the metric comes out the same in every run here, as all predictions do."""
+        """Return whether the metric is the same in every run here, as all predictions are."""
         return metric.exact or self.simulated is not None
 
     def for_counters(self) -> "Platform":
-        """Without the fields that only set the machine's speed."""
+        """Return a copy without the fields that only affect the machine's speed."""
         return self.model_copy(update={"cpu": None, "cores": None, "threads": None})
 
     def differences(self, current: "Platform") -> list[str]:
@@ -145,6 +147,7 @@ class Platform(BaseModel):
 
     @property
     def slug(self) -> str:
+        """The platform as a file name, such as `cpu-x2`."""
         parts = [
             self.simulated and f"simulated {self.simulated}",
             self.device,
@@ -175,7 +178,7 @@ class Platform(BaseModel):
 
 
 def joint_platform(ranks: Sequence[Platform]) -> Platform:
-    """Hosts may differ. Then all their models are named, and the least of their cores."""
+    """Combine the ranks' platforms. If hosts differ, name all models and take the fewest cores."""
 
     def names(field: str) -> str | None:
         return " + ".join(sorted({getattr(rank, field) or "" for rank in ranks})) or None

@@ -1,4 +1,4 @@
-"""Where a step's time went: a profile small enough to store."""
+"""A summary of where a step's time went, small enough to store in a report."""
 
 import math
 from collections.abc import Sequence
@@ -32,7 +32,7 @@ class Activity(BaseModel):
     rank: int | None = None
     """Set if no other rank spends half as long on it."""
     operators: dict[str, float] = {}
-    """The seconds of those that take longest."""
+    """The seconds of its slowest operators, by name."""
 
 
 class RankProfile(BaseModel):
@@ -42,7 +42,7 @@ class RankProfile(BaseModel):
     """Seconds per step, by SPENT_ON."""
     phases: dict[str, float]
     memory: list[tuple[float, int]] = []
-    """Seconds, and the most bytes in use since the point before."""
+    """Points of (seconds, peak bytes in use since the previous point)."""
 
 
 class Profile(BaseModel):
@@ -50,7 +50,7 @@ class Profile(BaseModel):
 
     steps: int
     breakdown: list[Activity]
-    """The longest first."""
+    """The step's activities, longest first."""
     own_time: list[float]
     """By rank: the seconds per step that are neither communication nor waiting."""
     growth: float = 0.0
@@ -58,17 +58,17 @@ class Profile(BaseModel):
     thread_time: float | None = None
     """CPU seconds per timed step of Python threads other than the step's. None if not measured."""
     state: dict[str, str] = {}
-    """Of the devices: clocks, throttling, other processes."""
+    """The state of the devices: clocks, throttling, other processes."""
     ranks: list[RankProfile] = []
 
     @property
     def cut(self) -> float:
-        """An activity of up to these seconds may be missing from the breakdown."""
+        """The cut-off in seconds: an activity no longer than this may be missing."""
         return self.breakdown[-1].seconds if len(self.breakdown) >= MOST_ACTIVITIES else 0.0
 
 
 def thin_memory_curve(curve: Sequence[tuple[float, int]], points: int) -> list[tuple[float, int]]:
-    """At most `points` of (time, bytes): the highest of each stretch, so that the peak stays."""
+    """Downsample a (time, bytes) curve to at most `points`, keeping each interval's peak."""
     length = max(1, math.ceil(len(curve) / points))
     stretches = (curve[start : start + length] for start in range(0, len(curve), length))
     return [max(stretch, key=lambda point: point[1]) for stretch in stretches]

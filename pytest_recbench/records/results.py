@@ -1,10 +1,6 @@
-"""Results, and the report that holds them. They are frozen: `gate.results` alone makes them.
+"""The data model of a report: benchmark results, rankings, simulations and waivers.
 
-What a run's account says beyond its results: what was allowed, and what went missing.
-
-How the variants of a test with `versus=` compare with each other.
-
-What a simulated result says beyond its metrics.
+Results are frozen, and only `gate.results` builds them.
 """
 
 from dataclasses import dataclass
@@ -27,13 +23,13 @@ TestOutcome = Literal["passed", "failed", "skipped", "xfailed"]
 Gap = Literal["new", "missing", "excused"]
 """Why a gated metric was not checked.
 
-It has no reference; it has one, and was not compared with it; or it cannot fail for a stated
-reason, such as an upgraded library.
+`new`: it has no reference. `missing`: it has one, but was not compared with it. `excused`: it is
+exempt for a stated reason, such as an upgraded library.
 """
 
 
 class Waiver(Stored):
-    """An allowance, as reports show it."""
+    """The user's statement that a change is intended (an allowance), as reports show it."""
 
     text: str
     source: str
@@ -57,7 +53,7 @@ class RankedVariant(Stored):
 
     id: str
     place: int
-    """Variants that cannot be told apart share one, as in 1, 1, 3."""
+    """Its position from 1. Variants that cannot be told apart share one, as in 1, 1, 3."""
     tied: bool
     """Whether it shares the first place with another."""
     change: float
@@ -65,9 +61,9 @@ class RankedVariant(Stored):
     interval: tuple[float, float]
     step_time: float
     value: float
-    """Of the metric that the ranking is by."""
+    """Its value of the ranking's `metric`."""
     efficiency: float | None = None
-    """Over `world_size`: what a rank gets done, relative to a rank of the smallest world."""
+    """In a sweep of `world_size`: a rank's work rate, relative to that in the smallest world."""
 
 
 class Ranking(Stored):
@@ -79,14 +75,14 @@ class Ranking(Stored):
     left_out: dict[str, str] = {}
     """The variants that have no place, and why."""
     previous_best: str | None = None
-    """The variant that was clearly better than today's best, in what the run is compared with."""
+    """The variant that clearly beat the current best in the baselines or the reference."""
     launches: int = 0
-    """Of each variant. Predictions have none."""
+    """The number of launches of each variant. Zero for predictions."""
     notes: list[str] = []
 
 
 class Stretch(NamedTuple):
-    """All of one kind of work on the critical path, per step."""
+    """The total time per step of one kind of work on a simulation's critical path."""
 
     phase: str
     name: str
@@ -100,13 +96,13 @@ class Stretch(NamedTuple):
 
 
 class DeviceForecast(BaseModel):
-    """Of the ranks that one captured rank stands for."""
+    """The predicted compute time and memory of the ranks that one captured rank stands for."""
 
     model_config = ConfigDict(extra="forbid")
 
     ranks: str
     rank: int
-    """The fullest of them, whose memory this is."""
+    """The one of those ranks that needs the most memory. The memory figures are its own."""
     busy: float
     """Seconds of compute per step."""
     at_peak: dict[str, int]
@@ -114,15 +110,17 @@ class DeviceForecast(BaseModel):
 
 
 class Simulation(BaseModel):
+    """What a simulation predicts besides its metrics."""
+
     model_config = ConfigDict(extra="forbid")
 
     calibrated: bool
     room: int
-    """A device's memory, without what is reserved."""
+    """A device's usable memory in bytes, without what is reserved."""
     memory_range: tuple[int, int] | None = None
-    """What the fullest device needs: its live tensors, and the most that it may come to."""
+    """The bytes that the fullest device needs: from its live tensors alone to an upper bound."""
     critical_path: list[Stretch]
-    """The longest first."""
+    """The work on the critical path, longest first."""
     exposed_communication: float
     imbalance: float
     """How much longer the busiest rank computes than the average one."""
@@ -149,7 +147,7 @@ BASELINES = ComparedWith("baselines", "baseline")
 
 
 class MetricResult(Reading):
-    """A reading, with what the gate made of it."""
+    """A reading, with the gate's verdict on it."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -163,7 +161,7 @@ class MetricResult(Reading):
     interleaved: bool = False
     """Whether the verdict rests on interleaved runs, and not on stored figures."""
     judged: tuple[float, float] | None = None
-    """What was compared, before and now, where that is not `baseline` and `value`."""
+    """The (reference, candidate) values compared, if they are not `baseline` and `value`."""
     detail: list[str] = []
     """What differs, or why nothing could be compared."""
 
@@ -184,28 +182,28 @@ class Limit(Stored):
     value: float
     unit: str
     is_floor: bool
-    """Whether the metric must reach it, and not stay below it."""
+    """True for a lower limit, False for an upper one."""
     kept: bool | None
-    """None if the metric was not taken."""
+    """Whether the metric is within the limit. None if the metric was not taken."""
 
 
 class Culprit(Stored):
     """A hunk of the diff that caused a failure, or is suspected of it."""
 
     path: str
-    """Within the repository."""
+    """The file's path within the repository."""
     line: int
     confirmed: bool
-    """Whether undoing it was measured, and surely helped."""
+    """Whether undoing it was measured, and clearly helped."""
     diff: list[str] = []
     """Its first lines, each after `-` or `+`. None are given for a whole file."""
     cause: int = 0
     """Hunks with the same number were undone together."""
     metric: str | None = None
     values: tuple[float, float] | None = None
-    """Of that metric, without the hunk and with it."""
+    """The values of `metric` without the hunk and with it."""
     share: float | None = None
-    """Of the regression."""
+    """The fraction of the regression that it explains."""
 
 
 SearchEnd = Literal[
@@ -221,7 +219,7 @@ class SearchRecord(Stored):
     """The commit that the diff is from."""
     hunks: int
     open_hunks: int
-    """Those among which it was still looking."""
+    """The number of hunks that were still suspected when the search ended."""
     runs: int
     seconds: float
     other_differences: list[str] = []
@@ -245,7 +243,7 @@ class Observations(Stored):
     timed_against: str | None = None
     """The baseline's commit, if that ran beside the working tree."""
     code_changed: bool = False
-    """Whether something that it reads differs from the baseline's commit."""
+    """Whether something that the benchmark reads differs from the baseline's commit."""
     transfer: Transfer | None = None
     overlap: OverlapDetail | None = None
     setup_times: dict[str, float] = {}
@@ -274,11 +272,11 @@ class BenchmarkResult(Observations, Conditions):
     compared_with: ComparedWith
     verdict: Verdict
     outcome: TestOutcome | None = None
-    """Of the test, as pytest reports it. None if that was not recorded."""
+    """The test's outcome, as pytest reports it. None if that was not recorded."""
     failing: list[str] = []
     """The metrics for which the gate fails the test."""
     allowed: dict[str, Waiver] = {}
-    """The metrics for which it would fail, and what lets each through."""
+    """The metrics that would fail the test, each with the waiver that lets it pass."""
     unchecked: dict[str, Unchecked] = {}
     limits: dict[str, Limit] = {}
     differences: list[str] = []
@@ -302,7 +300,7 @@ class BenchmarkResult(Observations, Conditions):
         return [name for name, limit in self.limits.items() if limit.kept is False]
 
     def entry(self) -> Entry:
-        """The readings and conditions alone, in the form in which a baseline holds them."""
+        """Return the readings and conditions alone, in the form in which a baseline holds them."""
         readings = {name: metric.reading() for name, metric in self.metrics.items()}
         return Entry(**self.conditions(), metrics=readings, profile=self.profile)
 
@@ -312,7 +310,7 @@ class BenchmarkResult(Observations, Conditions):
 
 
 class Report(Stored):
-    """One run."""
+    """All the results of one invocation of pytest."""
 
     format: int
     benchmarks: list[BenchmarkResult]
@@ -330,10 +328,10 @@ class Report(Stored):
     no_result: dict[str, str] = {}
     """For each test on ranks that was skipped or failed before it had a result, the reason."""
     errors: list[str] = []
-    """What fails the run as a whole, whatever became of its tests."""
+    """Errors that fail the run as a whole, whatever the outcomes of its tests."""
     time: datetime | None = None
     finished: bool = True
-    """False while the run goes on, and for good if it was interrupted or killed."""
+    """False during the run. It stays False if the run was interrupted or killed."""
 
     @property
     def failed(self) -> bool:

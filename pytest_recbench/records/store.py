@@ -23,19 +23,21 @@ from pytest_recbench.redaction import MASK
 
 LOCK_TIMEOUT = 60.0
 Revision = Callable[[Entry | None], Entry | None]
-"""Makes a benchmark's new entry from its present one. None leaves it as it is."""
+"""A function from a benchmark's stored entry to its new one, or to None to leave it as it is."""
 
 
 def key_platform(kind: Kind, platform: Platform) -> Platform:
+    """Return the platform under which that kind of baseline is filed."""
     return platform.for_counters() if kind == "counters" else platform
 
 
 def nearest(
     files: Iterable[BaselineFile], kind: Kind, platform: Platform, test_id: str
 ) -> Baseline | None:
-    """This platform's baseline or else the closest one's, so that the difference can be named.
+    """Return the test's baseline for this platform, or else for the most similar one.
 
-    Predictions and measurements never meet.
+    The fallback lets a report name how the platforms differ. Simulated and measured platforms never
+    match each other.
     """
     wanted = key_platform(kind, platform)
     found = [
@@ -57,12 +59,12 @@ def nearest(
 
 
 class BaselineStore:
-    """Reads the folder without a lock, and changes one file at a time under one."""
+    """A baseline folder. Reads take no lock, and changes are made file by file under one."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._parsed: dict[Path, tuple[bytes, BaselineFile | Report]] = {}
-        """Every change reads the whole folder again, and mostly finds the same bytes."""
+        """A cache of parsed files, since every change reads the whole folder again."""
 
     def path(self, kind: Kind, platform: Platform) -> Path:
         return self.folder / kind / f"{key_platform(kind, platform).slug}.json"
@@ -81,7 +83,7 @@ class BaselineStore:
         return files
 
     def revise(self, kind: Kind, platform: Platform, revisions: Mapping[str, Revision]) -> None:
-        """Store what each revision makes of the present entry of its test id."""
+        """Apply each function in `revisions` to the entry of its test id, and store the results."""
         platform = key_platform(kind, platform)
         with self._locked():
             self._remove_credentials()
@@ -93,16 +95,16 @@ class BaselineStore:
                 write_file(path, file, compact=True)
 
     def _remove_credentials(self) -> None:
-        """Write those files anew whose arguments the reader has masked, of whichever platform."""
+        """Rewrite any platform's file that holds credentials which were masked on reading."""
         for path, file in self.load().items():
-            now = {id_: (one.settings, one.workload) for id_, one in file.benchmarks.items()}
-            if MASK in repr(now) or any("args" in settings for settings, _ in now.values()):
+            masked = {id_: (one.settings, one.workload) for id_, one in file.benchmarks.items()}
+            if MASK in repr(masked) or any("args" in settings for settings, _ in masked.values()):
                 stored = parse_json(path, self._parsed[path][0])["benchmarks"].items()
-                if now != {i: (e.get("settings", {}), e.get("workload", {})) for i, e in stored}:
+                if masked != {i: (e.get("settings", {}), e.get("workload", {})) for i, e in stored}:
                     write_file(path, file, compact=True)
 
     def _file_for(self, kind: Kind, platform: Platform) -> tuple[Path, BaselineFile]:
-        """The one that checks read, even if it has been renamed."""
+        """Return the platform's file and its path, even if renamed, or else a new empty file."""
         files, path = self.load(), self.path(kind, platform)
         for found, file in files.items():
             if (file.kind, file.platform) == (kind, platform):
@@ -117,7 +119,7 @@ class BaselineStore:
         return path, empty
 
     def remove(self, is_unwanted: Callable[[str, BaselineFile], bool]) -> list[tuple[Path, str]]:
-        """Returns the file and the test id of each baseline that was removed."""
+        """Remove the unwanted baselines, and return the file and the test id of each."""
         removed: list[tuple[Path, str]] = []
         if not self.folder.is_dir():
             return removed
@@ -143,7 +145,7 @@ class BaselineStore:
                     write_file(path, file.model_copy(update={"benchmarks": entries}), compact=True)
 
     def resolve_conflicts(self) -> list[str]:
-        """Give each file with git's conflict markers the baselines of both sides, and say so."""
+        """Merge both sides of each file with git's conflict markers. Return lines for the user."""
         remarks = []
         for path in self._paths():
             sides = [parse_old_baselines(path, raw) for raw in conflict_sides(read_bytes(path))]

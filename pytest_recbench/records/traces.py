@@ -1,6 +1,7 @@
-"""A trace: what each rank handed to which collective, in what order, and when it waited.
+"""The data model of a communication trace: each rank's collectives and waits, in order.
 
-torch's communication operators, known by the names in their schemas.
+It also turns calls of torch's communication operators into entries of a trace, going by the
+operator and argument names in their schemas.
 """
 
 import hashlib
@@ -80,7 +81,10 @@ _IN_PLACE = ("all_reduce", "reduce", "broadcast")
 
 
 class Call(Stored):
-    """Sizes count elements. `root` and `peer` are positions within the group."""
+    """One entry of a trace: a communication call, or a wait for one.
+
+    Sizes count elements. `root` and `peer` are positions within the group.
+    """
 
     op: Op
     step: Index = 0
@@ -94,16 +98,18 @@ class Call(Stored):
     peer: Index | None = None
     tag: Index = 0
     entry: Index | None = None
-    """Of a wait: the position, in this rank's list, of the call that it waits for."""
+    """For a wait: the position, in this rank's list, of the call that it waits for."""
     node: int | None = None
-    """Where another tool's file has this call."""
+    """The id or position of this call in the file that it was imported from."""
     gap: Gap = 0.0
     """The seconds that the rank spent on other work before this entry."""
     gap_after: Gap = 0.0
-    """Of a step's last entry: the seconds that it then worked until the step ended."""
+    """For a step's last entry: the seconds of other work between it and the step's end."""
 
 
 class Trace(Stored):
+    """A trace file: the members of each process group, and the calls of each rank."""
+
     format: int
     kind: Literal["trace"]
     id: str | None = None
@@ -112,7 +118,7 @@ class Trace(Stored):
     ranks: Annotated[list[list[Call]], Field(min_length=1)]
 
     def digest(self, *, gaps: bool = False) -> str:
-        """Of the traffic alone, or with its gaps, whatever file it came from."""
+        """Return a hash of the traffic, with its gaps if asked, whatever file it came from."""
         fields = {"node"} if gaps else {"node", "gap", "gap_after"}
         ignored = {"id": True, "format": True, "ranks": {"__all__": {"__all__": fields}}}
         text = self.model_dump_json(exclude=ignored, exclude_defaults=True)  # type: ignore[arg-type]
@@ -124,16 +130,17 @@ class Membership(BaseModel, frozen=True):
 
     name: str
     ranks: tuple[int, ...] = ()
-    """Empty for all of them."""
+    """The ranks in the group. Empty means the whole world."""
 
 
 class RankCalls(BaseModel):
-    """One rank's part, whose calls number the groups in its own way."""
+    """One rank's part of a trace. Each call's `group` is an index into this rank's `groups`."""
 
     calls: list[Call] = []
     groups: list[Membership] = []
 
     def add(self, call: Call, group: Membership) -> int:
+        """Append a call on `group`, and return its position."""
         if group not in self.groups:
             self.groups.append(group)
         call.group = self.groups.index(group)
@@ -146,7 +153,7 @@ class RankCalls(BaseModel):
 
 @dataclass
 class Imported:
-    """One file of another tool's."""
+    """One rank's calls, as read from another tool's trace file."""
 
     part: RankCalls
     rank: int | None = None
@@ -155,7 +162,7 @@ class Imported:
 
 
 def require_replayable_length(entries: int) -> None:
-    """Readers ask before they build anything, since that takes a kilobyte for each entry."""
+    """Raise if a trace is too long. Call it before building entries, which take 1 kB each."""
     if entries > MAX_ENTRIES:
         raise RecbenchError(
             f"it holds {entries:,} entries, and the limit is {MAX_ENTRIES:,}; record fewer steps"
@@ -163,6 +170,7 @@ def require_replayable_length(entries: int) -> None:
 
 
 def assemble(parts: Sequence[RankCalls], steps: int, id_: str | None = None) -> Trace:
+    """Join the ranks' parts into one trace, with one numbering of the process groups."""
     everyone = tuple(range(len(parts)))
     numbers: dict[tuple[str, tuple[int, ...]], int] = {}
     ranks = []
@@ -180,6 +188,7 @@ def assemble(parts: Sequence[RankCalls], steps: int, id_: str | None = None) -> 
 
 
 def dtype_name(spelling: str) -> str:
+    """Return torch's name for a dtype as another tool spells it."""
     name = spelling.strip().lower().removeprefix("c10::").removeprefix("torch.")
     if (name := _DTYPE_NAMES.get(name, name)) not in ITEM_SIZES:
         raise RecbenchError(f"its dtype {spelling!r} is none of {', '.join(ITEM_SIZES)}")
@@ -187,7 +196,7 @@ def dtype_name(spelling: str) -> str:
 
 
 def schedule(calls: Sequence[Call], steps: int) -> list[list[tuple[int, bool]]]:
-    """For each step, (position of a call, whether to wait for it or else issue it).
+    """Return each step's order of replay, as (a call's position, False to issue or True to wait).
 
     A call that the trace never waits for is waited for at the end of its step.
     """
@@ -207,6 +216,8 @@ def schedule(calls: Sequence[Call], steps: int) -> list[list[tuple[int, bool]]]:
 
 @dataclass(frozen=True)
 class TensorFacts:
+    """The shape and dtype of a tensor argument."""
+
     shape: tuple[int, ...]
     dtype: str
 
@@ -216,7 +227,7 @@ class TensorFacts:
 
 
 def kind_of(operator: str) -> Op | None:
-    """Of a name such as `c10d::allreduce_`."""
+    """Return the kind of an operator such as `c10d::allreduce_`, or None if it is no known kind."""
     namespace, _, name = operator.partition("::")
     if namespace not in _NAMESPACES:
         return None
@@ -225,7 +236,7 @@ def kind_of(operator: str) -> Op | None:
 
 
 def describe(operator: str, arguments: Mapping[str, Any]) -> Call:
-    """From the arguments by name, with `TensorFacts` in place of tensors."""
+    """Build the `Call` for an operator from its named arguments, with `TensorFacts` for tensors."""
     kind = kind_of(operator)
     assert kind is not None
     if "any_source" in operator or "batch_p2p" in operator:
@@ -237,8 +248,8 @@ def describe(operator: str, arguments: Mapping[str, Any]) -> Call:
     dtypes = {tensor.dtype for tensor in inputs + outputs}
     if len(dtypes) != 1:
         raise RecbenchError(f"{operator} has {'several dtypes' if dtypes else 'no tensor sizes'}")
-    given, taken = ([tensor.elements for tensor in side] for side in (inputs, outputs))
-    call = Call(op=kind, dtype=dtypes.pop(), input=sum(given), output=sum(taken))
+    input_sizes, output_sizes = ([tensor.elements for tensor in side] for side in (inputs, outputs))
+    call = Call(op=kind, dtype=dtypes.pop(), input=sum(input_sizes), output=sum(output_sizes))
     if kind in _IN_PLACE:
         call.output = call.input
     if kind in ROOTED:
@@ -249,11 +260,11 @@ def describe(operator: str, arguments: Mapping[str, Any]) -> Call:
         call.peer, call.tag = arguments.get("src"), arguments.get("tag", 0)
         call.input, call.output = 0, call.input
     elif operator == "c10d::allgather_":
-        call.output_splits = taken
+        call.output_splits = output_sizes
     elif operator == "c10d::reduce_scatter_":
-        call.input_splits = given
+        call.input_splits = input_sizes
     elif operator == "c10d::alltoall_":
-        call.input_splits, call.output_splits = given, taken
+        call.input_splits, call.output_splits = input_sizes, output_sizes
     elif kind == "all_to_all" and inputs and outputs:
         call.input_splits = _in_elements(arguments.get("input_split_sizes"), inputs[0])
         call.output_splits = _in_elements(arguments.get("output_split_sizes"), outputs[0])
@@ -261,6 +272,7 @@ def describe(operator: str, arguments: Mapping[str, Any]) -> Call:
 
 
 def _in_elements(rows: list[int] | None, tensor: TensorFacts) -> list[int]:
+    """Convert split sizes from rows of `tensor` to elements."""
     return [count * math.prod(tensor.shape[1:]) for count in rows or []]
 
 

@@ -1,6 +1,6 @@
-"""The names that settings take, with the other spellings that TorchRec and FBGEMM use.
+"""The names that settings accept, and the registry of models for the `model` setting.
 
-The models that the `model` setting can name.
+The spellings that TorchRec and FBGEMM use are accepted as aliases.
 """
 
 from collections.abc import Callable
@@ -142,7 +142,7 @@ _Factory = TypeVar("_Factory", bound=Callable[..., Any])
 
 
 def register_model(name: str) -> Callable[[_Factory], _Factory]:
-    """Lets `model=name` build with the decorated `factory(tables, settings)`.
+    """Register the decorated `factory(tables, settings)` as the builder for `model=name`.
 
     It gets TorchRec's table configs, and returns a module that maps a batch to one logit for each
     sample. Its embedding collections belong on the meta device.
@@ -161,11 +161,12 @@ def register_model(name: str) -> Callable[[_Factory], _Factory]:
 
 
 def _origin(factory: Callable[..., Any]) -> tuple[str, str]:
-    """Identifies a factory in a way that stays equal when its module is imported again."""
+    """Return a key for a factory that stays equal when its module is imported again."""
     return factory.__module__, getattr(factory, "__qualname__", "")
 
 
 def model_name(value: Any) -> str:
+    """Validate and normalise the name of a built-in or registered model."""
     known = [*BUILT_IN, *REGISTERED]
     if plain_name(value) not in known:
         raise ValueError(unknown_name("model", value, known))

@@ -15,7 +15,7 @@ _UNITS = {"k": 1, "m": 2, "g": 3, "t": 4, "": 0}
 
 
 def parse_bytes(value: Any) -> Any:
-    """`4M` and `4MiB` are powers of two, as in nccl-tests, and `4MB` is one of ten."""
+    """Parse a size in bytes. `4M` and `4MiB` are binary, as in nccl-tests, and `4MB` is decimal."""
     pattern = r"\s*(\d[\d_]*(?:\.\d+)?(?:e\+?\d{1,2})?)\s*(?:([kmgt])(i?b)?|b?)\s*"
     if not (found := re.fullmatch(pattern, str(value), re.IGNORECASE)):
         raise ValueError('write a number of bytes, such as 1024 or "4MiB"')
@@ -32,7 +32,7 @@ Bytes = Annotated[
 
 
 def size_label(size: int) -> str:
-    """The size in the largest unit that divides it."""
+    """Format a size in the largest unit that divides it."""
     for unit, factor in (("TiB", 2**40), ("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
         if size % factor == 0:
             return f"{size // factor}{unit}"
@@ -136,6 +136,7 @@ class Groups(Group):
         return self
 
     def members(self, world_size: int, host_size: int) -> list[list[int]]:
+        """Return the ranks of each group, where a host has `host_size` ranks."""
         if self.ranks:
             if (highest := max(map(max, self.ranks))) >= world_size:
                 raise RecbenchError(f"groups names rank {highest}; set world_size={highest + 1}")
@@ -152,7 +153,7 @@ class Groups(Group):
         return [list(range(first * size, (first + 1) * size)) for first in range(count)]
 
 
-_Beside = Literal[_Collective, "matmul", "embedding", "none"]
+_OverlapName = Literal[_Collective, "matmul", "embedding", "none"]
 
 
 class Overlap(Group):
@@ -160,7 +161,9 @@ class Overlap(Group):
 
     short_for = "name"
 
-    name: Annotated[_Beside, choice("overlap", _Beside, gemm="matmul", **_SPELLINGS)] = "none"
+    name: Annotated[_OverlapName, choice("overlap", _OverlapName, gemm="matmul", **_SPELLINGS)] = (
+        "none"
+    )
     size: Bytes | None = None
     groups: Groups | None = None
     dim: Count | None = None

@@ -1,6 +1,6 @@
-"""Config files: one more layer of settings, in our vocabulary or in TorchRec's layout.
+"""Read config files as a layer of settings, and build their JSON Schema for editors.
 
-A JSON Schema of config files, for editors.
+A file may use recbench's own settings, or the YAML layout of TorchRec's benchmark.
 """
 
 import difflib
@@ -27,9 +27,9 @@ class ConfigFile:
 
     layer: Layer
     ignored: str
-    """Names the keys of TorchRec's that have no meaning here."""
+    """Text that lists the TorchRec keys which have no meaning here."""
     unsupported: list[str]
-    """What the file asks for and recbench lacks. Its tests do not run."""
+    """Features that the file asks for and recbench lacks. With any, its tests do not run."""
 
 
 def read_config(path: Path) -> ConfigFile:
@@ -46,16 +46,21 @@ def read_config(path: Path) -> ConfigFile:
         if value is None and key not in torchrec_layout.SECTIONS:
             raise RecbenchError(f"{path}: {key} has no value; give it one, or remove it")
     sections = {key: document.pop(key) for key in torchrec_layout.SECTIONS if key in document}
-    theirs = torchrec_layout.translate(sections, str(path))
-    layer = parse_layer({**theirs.values, **document}, str(path))
+    translated = torchrec_layout.translate(sections, str(path))
+    layer = parse_layer({**translated.values, **document}, str(path))
     lacking = [f"{name}: a section that recbench does not know" for name in unknown_sections]
     return ConfigFile(
-        anchored(layer, path.parent), _by_section(theirs.ignored), lacking + theirs.unsupported
+        anchored(layer, path.parent),
+        _by_section(translated.ignored),
+        lacking + translated.unsupported,
     )
 
 
 def _take_unknown_sections(document: dict[str, Any]) -> list[str]:
-    """In TorchRec's layout, a further section is a feature that we lack, and no mistake."""
+    """Remove the unknown sections of a file in TorchRec's layout, and return their names.
+
+    Unless it looks like a typo, such a section is an unsupported feature and not an error.
+    """
     if document.keys().isdisjoint(torchrec_layout.SECTIONS):
         return []
     unknown = [key for key in document if str(key)[:1].isupper() and not is_misspelt(key, _KEYS)]
@@ -63,6 +68,7 @@ def _take_unknown_sections(document: dict[str, Any]) -> list[str]:
 
 
 def _by_section(paths: list[str]) -> str:
+    """Format dotted keys grouped by section, as in `RunOptions (name, loglevel)`."""
     sections: dict[str, list[str]] = {}
     for section, _, key in (path.rpartition(".") for path in paths):
         sections.setdefault(section, []).append(key)
@@ -70,7 +76,10 @@ def _by_section(paths: list[str]) -> str:
 
 
 def looks_like_config(document: Any) -> bool:
-    """Other tools' files may be named bench_*.json too. A misspelt key still counts as ours."""
+    """Return whether a document has a key that is, or nearly is, a setting or a section.
+
+    Other tools' files may be named bench_*.json too.
+    """
     keys = list(document)[: len(_KEYS)] if isinstance(document, Mapping) else []
     return any(difflib.get_close_matches(key, _KEYS, 1, cutoff=0.8) for key in keys)
 

@@ -1,6 +1,6 @@
-"""YAML and JSON files as plain data. YAML's scalars stay text: the vocabulary knows the types.
+"""Read YAML and JSON files as plain data, and track which of a config's keys were used.
 
-Reading another tool's config so that every key is accounted for.
+YAML's scalars stay text, since the settings' validators know their types.
 """
 
 import difflib
@@ -19,7 +19,7 @@ from pytest_recbench.records.files import DuplicateKeyError, unique_keys
 
 MAX_BYTES = 2**20
 MAX_VALUES = 200_000
-"""Counted after aliases are expanded, since with them a short file can describe a huge one."""
+"""The most values in a YAML file after expanding aliases, which can make a short file huge."""
 _MAX_DEPTH = 100
 _TOO_DEEP = "it is nested too deeply, or refers to itself"
 _TOO_LARGE = f"it expands to more than the limit of {MAX_VALUES:,} values"
@@ -70,7 +70,7 @@ def _from_yaml(raw: bytes) -> Any:
 
 
 def _check_size(raw: bytes) -> None:
-    """Before any node is built, as libyaml would overflow the C stack on deep nesting."""
+    """Reject oversized YAML before any node is built: deep nesting overflows libyaml's C stack."""
     depth = values = 0
     for event in yaml.parse(raw, yaml.CSafeLoader):
         values += isinstance(event, yaml.NodeEvent)
@@ -139,8 +139,10 @@ class Translation:
 
 
 class Section:
-    """Each key is taken, ignored or refused. On leaving the block any other is refused too, since
-    TorchRec gains keys with every feature, unless it looks like a slip for one that we know.
+    """A context manager for reading one mapping of a TorchRec config, accounting for every key.
+
+    Each key is taken, ignored, or refused as unsupported. On exit, any other key is refused too,
+    since TorchRec gains keys with every feature. One that looks like a typo of a known key raises.
     """
 
     def __init__(self, translation: Translation, path: str, content: Any) -> None:
@@ -167,6 +169,7 @@ class Section:
         return list(self._content)
 
     def take(self, key: str, kind: Any, default: Any = None) -> Any:
+        """Return the key's value validated as type `kind`, or `default` if it is absent."""
         self._known.add(key)
         if key not in self._content:
             return default
@@ -176,7 +179,7 @@ class Section:
             raise self.error(key, error.errors()[0]["msg"].removeprefix("Value error, ")) from None
 
     def supported(self, key: str, kind: Any, default: Any = None) -> Any:
-        """As `take`, for a name of which TorchRec knows more than we do."""
+        """Like `take`, but record an invalid value as unsupported, since TorchRec may know it."""
         try:
             return self.take(key, kind, default)
         except RecbenchError as error:
@@ -184,20 +187,23 @@ class Section:
             return default
 
     def section(self, key: str, content: Any = None) -> "Section":
+        """Return the nested section at `key`, or one that holds `content` if that is given."""
         content = self.take(key, Any) if content is None else content
         return Section(self._translation, f"{self._path}.{key}", content)
 
     def ignore(self, keys: Iterable[str]) -> None:
+        """Record those of `keys` that are present as having no effect."""
         for key in keys:
             if self.take(key, Any) is not None:
                 self._translation.ignored.append(f"{self._path}.{key}")
 
     def refuse(self, key: str, feature: str) -> None:
+        """Record that `key` asks for an unsupported feature."""
         self._known.add(key)
         self._translation.unsupported.append(f"{self._path}.{key}: {feature}")
 
     def lacks(self, key: str, feature: str, kind: Any = Any, default: Any = None) -> None:
-        """Refuses the key unless it has the value that switches the feature off."""
+        """Refuse `key` unless it is empty or equals `default`, which turns the feature off."""
         if self.take(key, kind, default) not in (default, {}, []):
             self.refuse(key, feature)
 

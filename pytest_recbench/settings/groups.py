@@ -1,4 +1,7 @@
-"""Settings that hold several values. Most can also be given as a name alone."""
+"""Settings with fields of their own, such as `optimizer`. Most also accept a name alone.
+
+The docstrings of `Group`'s subclasses are published as descriptions in the config schema.
+"""
 
 import re
 from collections.abc import Mapping
@@ -32,13 +35,13 @@ class Group(BaseModel):
         return value
 
     def given(self) -> dict[str, Any]:
-        """What differs from the defaults, apart from the name."""
+        """Return the fields that differ from their defaults, apart from the name."""
         fields = type(self).model_fields
         return {k: v for k, v in self if v != fields[k].default and k != self.short_for}
 
     @model_serializer
     def stored(self) -> Any:
-        """The value for a baseline.
+        """Return the value as a baseline stores it.
 
         Defaults are left out, so that a field added later changes no benchmark's identity.
         """
@@ -71,7 +74,7 @@ class Zch(Group):
     ttl: Count = 1
 
     @model_validator(mode="after")
-    def _suits_its_kind(self) -> "Zch":
+    def _check_options(self) -> "Zch":
         keys, policies = _ZCH_OPTIONS[self.name]
         if self.name == "none" and self.given():
             raise ValueError("give its name too: sorted or hashed")

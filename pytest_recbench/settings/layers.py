@@ -19,8 +19,9 @@ from pytest_recbench.settings.groups import Group
 from pytest_recbench.settings.vocabulary import LIST_VALUED, Settings, adapter, validate
 
 MAX_SWEEP = 10_000
-_BY_KEY = ("tolerance", "limits", "env")
+_MERGED_BY_KEY = ("tolerance", "limits", "env")
 Layer = dict[str, Any]
+"""The settings from one source, by name. Each value is validated, and may be a `Sweep`."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Sweep:
 
 
 def parse_layer(values: Mapping[str, Any], source: str) -> Layer:
+    """Validate settings, and turn lists into sweeps. `source` names their origin in errors."""
     return {name: _parse_value(name, value, source) for name, value in values.items()}
 
 
@@ -53,7 +55,7 @@ def _parse_value(name: str, value: Any, source: str) -> Any:
 
 
 def parse_assignments(lines: Iterable[str], source: str) -> Layer:
-    """`KEY=VALUE` lines, where a value may be `[a, b]` or `{key: value}`."""
+    """Parse `KEY=VALUE` lines, where a value may be `[a, b]` or `{key: value}`."""
     layers = []
     for line in lines:
         name, equals, text = (part.strip() for part in line.partition("="))
@@ -71,7 +73,7 @@ def parse_assignments(lines: Iterable[str], source: str) -> Layer:
 
 
 def anchored(layer: Layer, folder: Path) -> Layer:
-    """The layer, with its relative paths resolved against `folder`."""
+    """Return the layer with its relative paths resolved against `folder`."""
 
     def anchor(name: str, value: Any) -> Any:
         if isinstance(value, Sweep):
@@ -84,18 +86,18 @@ def anchored(layer: Layer, folder: Path) -> Layer:
 
 
 def merge(layers: Iterable[Layer]) -> Layer:
-    """Later layers win. Tolerances, limits and variables merge key by key."""
+    """Merge layers so that later ones win. `tolerance`, `limits` and `env` merge key by key."""
     merged: Layer = {}
     for layer in layers:
         for name, value in layer.items():
             below = merged.get(name)
-            both_by_key = name in _BY_KEY and {type(below), type(value)} == {dict}
+            both_by_key = name in _MERGED_BY_KEY and {type(below), type(value)} == {dict}
             merged[name] = {**merged[name], **value} if both_by_key else value
     return merged
 
 
 def override(layer: Layer, overrides: Layer) -> Layer:
-    """As `merge`, but a swept setting stays in the test id, and so keeps its baseline."""
+    """Like `merge`, but keep an overridden sweep in the test id, so that its baseline is found."""
     merged = merge([layer, overrides])
     for name, value in overrides.items():
         if isinstance(layer.get(name), Sweep) and not isinstance(value, Sweep):
@@ -104,7 +106,7 @@ def override(layer: Layer, overrides: Layer) -> Layer:
 
 
 def combinations(layer: Layer) -> dict[str, Layer]:
-    """The swept values of each test, by id. Empty when nothing is swept."""
+    """Return each combination of swept values, by parameter id. Empty when nothing is swept."""
     names = [name for name in Settings.model_fields if isinstance(layer.get(name), Sweep)]
     if not names:
         return {}
@@ -120,6 +122,7 @@ def combinations(layer: Layer) -> dict[str, Layer]:
 
 
 def _label(name: str, value: Any) -> str:
+    """Return the part of a test id that stands for one swept value."""
     if name == "tables" and isinstance(value, dict):
         return (
             f"tables:{len(value)}x{hashlib.sha256(adapter(name).dump_json(value)).hexdigest()[:6]}"

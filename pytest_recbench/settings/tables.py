@@ -1,4 +1,4 @@
-"""The tables that the settings describe, each with every value filled in."""
+"""Resolve the settings into a list of embedding tables, with every default filled in."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ class TableSpec:
     weighted: bool
     zch: Zch
     given: Table
-    """As the user wrote it, with its constraints."""
+    """The table as the user wrote it, with its sharding constraints."""
 
     @property
     def ids(self) -> int:

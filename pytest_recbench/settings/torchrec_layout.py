@@ -1,8 +1,6 @@
-"""The YAML layout of TorchRec's benchmark_train_pipeline.py, as our settings.
+"""Translate the YAML layout of TorchRec's benchmark_train_pipeline.py into settings.
 
-A key that is left out has the default that it has there.
-
-The tables of TorchRec's YAML layout, and their constraints.
+A key that is left out gets the default that it has in TorchRec.
 """
 
 from collections.abc import Callable, Mapping
@@ -89,14 +87,14 @@ def _managed_collisions(section: Section) -> dict[str, Any] | None:
             return None
         config.lacks("input_hash_size", "hashing of ids before they are mapped", Whole, 0)
         config.ignore(_UNREAD_ZCH_KEYS)
-        # Its batches have no more ids than rows.
+        # TorchRec's batches have no more ids than rows.
         zch = {"name": config.take("mc_type", choices.ZchName, "hashed"), "ids_per_row": 1}
         if zch["name"] == "hashed":
             return zch | _hashed_options(config)
         config.ignore(
             sorted(set(config.keys()) - {"mc_type", "input_hash_size", *_UNREAD_ZCH_KEYS})
         )
-        return zch | {"eviction": "distance_lfu", "interval": 1000}  # TorchRec fixes both.
+        return zch | {"eviction": "distance_lfu", "interval": 1000}  # TorchRec hard-codes both.
 
 
 def _hashed_options(config: Section) -> dict[str, Any]:
@@ -114,7 +112,7 @@ def _hashed_options(config: Section) -> dict[str, Any]:
 
 def _refuse_special_tables(section: Section) -> None:
     section.lacks("stash_weights", "stashing of weights", bool, False)
-    section.ignore(["total_num_buckets"])  # of the kinds of table refused here
+    section.ignore(["total_num_buckets"])  # only used by unsupported kinds of table
 
 
 def read_constraints(constraints: Section, tables: Tables) -> None:
@@ -133,6 +131,7 @@ def read_constraints(constraints: Section, tables: Tables) -> None:
 
 
 def _only(given: Section, key: str, kind: Any) -> Any:
+    """Return the single name listed under `key`, if any. A list of several is unsupported."""
     names = given.supported(key, list[kind], [])
     if len(names) > 1:
         given.refuse(key, "a choice of several; name one, or leave the choice to the planner")
@@ -197,7 +196,7 @@ def _model(section: Section, values: Values) -> None:
         elif model == "sparsenn_mixed":
             hidden = config.take("dense_arch_hidden_sizes", list[Count], [])
             values["dense_layers"] = [*hidden, 8]
-        elif model == "dlrm":  # we add the last layers, which have no choice of size
+        elif model == "dlrm":  # recbench adds the last layers, whose sizes are fixed
             values["dense_layers"] = config.take("dense_arch_layer_sizes", Sizes, (20, 0))[:-1]
             values["over_layers"] = config.take("over_arch_layer_sizes", Sizes, (5, 1))[:-1]
         elif model == "deepfm":
@@ -285,6 +284,7 @@ SECTIONS: dict[str, Callable[[Section, Values], None]] = {
 
 
 def translate(sections: Mapping[str, Any], source: str) -> Translation:
+    """Convert a file's TorchRec sections into settings. `source` names the file in errors."""
     translation = Translation(source)
     if not sections:
         return translation

@@ -1,7 +1,4 @@
-"""Single values as people write them: `1e6`, `100_000`, `ROW-WISE`, `yes`, `5%`.
-
-Absolute limits as people write them: `50ms`, `70GiB`, `10k`.
-"""
+"""Types that parse single settings as people write them: `1e6`, `ROW-WISE`, `5%`, `50ms`."""
 
 import difflib
 import math
@@ -19,7 +16,7 @@ from pytest_recbench.records.metrics import METRICS, PHASE
 
 LARGEST = 2**53
 MAX_CYCLE = 10_000
-"""In steps. Counting alone takes seven cycles, and no budget can cut one short."""
+"""The longest cycle, in steps. Counting alone takes seven cycles, and no budget cuts one short."""
 RECORDED_NAME = r"[A-Za-z_][\w./@-]*"
 _AMOUNT = re.compile(r"\s*((?:\d[\d_]*\.?\d*|\.\d+)(?:[eE][+-]?\d{1,3})?)\s*(.*?)\s*")
 _TENS = {"": 1.0, "k": 1e3, "K": 1e3, "M": 1e6, "G": 1e9, "T": 1e12}
@@ -33,10 +30,13 @@ _SIZES = {
 
 
 def plain_name(value: Any) -> str:
+    """Normalise a name to lower case with underscores."""
     return str(value).strip().lower().replace("-", "_")
 
 
 def choice(kind: str, choices: Any, **aliases: str) -> BeforeValidator:
+    """Return a validator that accepts the names in the `Literal` type `choices`, and aliases."""
+
     def normalise(value: Any) -> str:
         name = aliases.get(plain_name(value), plain_name(value))
         if name not in get_args(choices):
@@ -58,7 +58,10 @@ def _number(value: Any) -> Any:
 
 
 def metric_name(name: Any) -> str:
-    """Which figures a test records is not known until it runs, so only slips are refused here."""
+    """Validate a metric's name, rejecting only malformed names and typos of built-in ones.
+
+    Which figures a test records is not known until it runs.
+    """
     if isinstance(name, str) and (name in METRICS or re.fullmatch(rf"{PHASE}\S.*", name)):
         return name
     if isinstance(name, str) and re.fullmatch(RECORDED_NAME, name) and not built_in_like(name):
@@ -67,7 +70,10 @@ def metric_name(name: Any) -> str:
 
 
 def built_in_like(name: str) -> str | None:
-    """The metric that this is, or could be a slip for. `step_time_cold` is meant as another."""
+    """Return the built-in metric that `name` is, or may be a typo of.
+
+    A built-in name with a suffix, such as `step_time_cold`, is taken as a different metric.
+    """
     alike = difflib.get_close_matches(plain_name(name), METRICS, 1, cutoff=0.85)
     return alike[0] if alike and not name.startswith(f"{alike[0]}_") else None
 
@@ -134,7 +140,7 @@ def _variables(value: Any) -> dict[str, str | None]:
 
 
 def as_assignments(variables: Mapping[str, str | None]) -> list[str]:
-    """Write variables as the arguments of `env` would have them."""
+    """Format variables as arguments of the `env` command."""
     ordered = sorted(variables.items())
     return [f"--unset={name}" if text is None else f"{name}={text}" for name, text in ordered]
 
@@ -160,7 +166,7 @@ def _budget(value: Any) -> Any:
 
 
 def _schema(kind: str) -> WithJsonSchema:
-    """A JSON schema that also allows a string, because YAML reads `1e6` as one."""
+    """Return a number's JSON schema that also allows a string, because YAML reads `1e6` as one."""
     return WithJsonSchema(
         {"type": [kind, "string"], "minimum": 0, "pattern": "^[0-9][0-9_.eE+-]*$"}
     )
@@ -206,7 +212,7 @@ Paths = Annotated[
     Field(max_length=1000),
     WithJsonSchema({"type": ["array", "string"], "items": {"type": "string"}}),
 ]
-"""Kept as text, since a slash at the end says that a path is a folder."""
+"""File and folder paths, kept as text since a trailing slash marks a folder."""
 CommandLine = Annotated[
     str,
     BeforeValidator(_command_line),
@@ -231,7 +237,7 @@ Arguments = Annotated[
 
 
 def _suffixes(name: str) -> tuple[Mapping[str, float], str]:
-    """Those that the metric's limit may have, and an example."""
+    """Return the unit suffixes that the metric's limit may have, with factors, and an example."""
     unit = METRICS[name].unit if name in METRICS else "s" if name.startswith(PHASE) else None
     if unit == "s":
         # A bare 50 could be seconds or milliseconds, and a wrong guess would never fail.

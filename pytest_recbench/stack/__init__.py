@@ -1,7 +1,7 @@
-"""Whether torch, FBGEMM and TorchRec fit each other and the machine, and how to mend them.
+"""Check that torch, FBGEMM and TorchRec fit each other and the machine, and fix them if not.
 
-`driver` and `packages` find out what there is, and `probe` whether it runs. `fitting` decides from
-those what should be installed, and `installers` how. Nothing here imports torch.
+`driver` and `packages` find out what is installed and whether it runs. `fitting` decides from that
+what should be installed, and `repairs` how. Nothing here imports torch.
 """
 
 from pytest_recbench.stack.driver import visible_gpus

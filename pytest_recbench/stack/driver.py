@@ -1,4 +1,4 @@
-"""What NVIDIA's driver says: that it is absent, is broken, or has so many GPUs."""
+"""Ask NVIDIA's driver whether it is present and works, and how many GPUs it has."""
 
 import json
 import os
@@ -29,7 +29,8 @@ _CAUSES = {
     "library path, or upgrade the driver.",
     999: "the cause is unknown. See that the module nvidia_uvm is loaded, and read `dmesg`.",
 }
-# Only the first two calls are needed. The attributes 75 and 76 are the compute capability.
+# The script that queries the driver. Only `cuInit` and `cuDeviceGetCount` must exist.
+# The attributes 75 and 76 are the compute capability.
 _ASK = """
 import ctypes, json, sys
 from ctypes import byref
@@ -53,20 +54,23 @@ print(json.dumps({"status": status, "gpus": count.value, "version": version.valu
 
 @dataclass(frozen=True)
 class Driver:
-    """A driver that is present, has no fault and no GPUs is typical of a login node."""
+    """The state of NVIDIA's driver. On a login node it is often present and sound, with no GPUs."""
 
     present: bool
     gpus: int = 0
     fault: str | None = None
     """Why it does not work, and what to do."""
     cuda: tuple[int, int] | None = None
-    """The newest CUDA that it was made for. It runs every build of that major version or older."""
+    """The newest CUDA version that it supports. It runs builds of that major version or older."""
     capability: tuple[int, int] | None = None
     """The compute capability of the first GPU."""
 
 
 def visible_gpus() -> int:
-    """A broken driver is an error, since its machine probably has GPUs."""
+    """Return the number of visible GPUs.
+
+    A broken driver raises unless the GPUs are hidden, since its machine probably has some.
+    """
     driver = find_driver()
     if driver.fault and not gpus_are_hidden():
         raise RecbenchError(
@@ -81,13 +85,13 @@ def gpus_are_hidden() -> bool:
 
 
 def submits_jobs() -> bool:
-    """Whether this machine belongs to a cluster, whose other nodes may have GPUs."""
+    """Return whether a job scheduler is installed, so that other nodes may have GPUs."""
     return any(map(shutil.which, _SCHEDULERS))
 
 
 @cache
 def find_driver() -> Driver:
-    """Asks in a child process, so that this one never initialises CUDA and can still fork."""
+    """Query the driver in a child process, so that this one never initialises CUDA and can fork."""
     command = [sys.executable, "-I", "-S", "-c", _ASK, _LIBRARY]
     try:
         done = subprocess.run(
@@ -131,7 +135,10 @@ def _broken(cause: str) -> Driver:
 
 
 def _module_is_missing() -> bool:
-    """The library then answers as it does on a login node, so only the PCI bus tells them apart."""
+    """Return whether the PCI bus has an NVIDIA GPU that the `nvidia` kernel module is not driving.
+
+    libcuda then reports no device, as it does on a login node, so only the bus tells them apart.
+    """
     try:
         modules = {
             (device / "driver").resolve().name

@@ -1,8 +1,7 @@
-"""Decides what is wrong with a stack and what should be installed. It reads and runs nothing.
+"""Decide what is wrong with the installed packages, and which builds suit the driver and GPU.
 
-Which published builds of torch and FBGEMM suit a driver and a GPU.
-
-PyPI has one CUDA build of each, for CUDA 13. The others are on PyTorch's indexes, such as `cu126`.
+This module reads and runs nothing. PyPI has one CUDA build each of torch and FBGEMM, for CUDA 13.
+The others are on PyTorch's indexes, such as `cu126`.
 """
 
 import re
@@ -23,7 +22,7 @@ Cuda = tuple[int, int]
 PYPI_CUDA: Cuda = (13, 0)
 _LEGACY_CUDA: Cuda = (12, 6)
 OLDEST_DRIVER = {12: 525, 13: 580}
-"""For each major version of CUDA."""
+"""The oldest driver that runs each major version of CUDA."""
 _AMPERE, _BLACKWELL = 8, 10
 _EXACT_CAPABILITIES, _BLACKWELL_RTX = ((9, 0), (10, 0)), (12, 0)
 """Kernels for these are built as 9.0a and so on, which no later GPU runs."""
@@ -44,7 +43,7 @@ class Wheel:
     name: str
     version: str
     index: str | None = None
-    """One of PyTorch's, or None for the installer's usual index."""
+    """The name of one of PyTorch's indexes, or None for the installer's usual index."""
     change: bool = False
     """Whether to install it even if a build of that version is there."""
 
@@ -67,7 +66,7 @@ def cuda_of_index(name: str) -> Cuda | None:
 
 
 def cuda_for(driver: Driver) -> Cuda:
-    """The build of torch to install. A driver that does not tell its version gets PyPI's."""
+    """Return the CUDA version of the torch build to install. If the driver's is unknown, PyPI's."""
     if driver.cuda is None or driver.cuda >= PYPI_CUDA:
         return PYPI_CUDA
     too_new_a_gpu = driver.capability is not None and driver.capability[0] >= _BLACKWELL
@@ -80,13 +79,13 @@ def cuda_for(driver: Driver) -> Cuda:
 
 
 def has_kernels_for(capability: tuple[int, int], *, from_pypi: bool) -> bool:
-    """Tell whether FBGEMM's wheel runs there. It holds no PTX, and PyPI's is cut down in size."""
+    """Return whether FBGEMM's wheel runs on such a GPU. It has no PTX, and PyPI's is cut down."""
     exactly = _EXACT_CAPABILITIES if from_pypi else (*_EXACT_CAPABILITIES, _BLACKWELL_RTX)
     return capability[0] == _AMPERE or capability in exactly
 
 
 def fbgemm_index(torch_cuda: Cuda, driver: Driver) -> str | None:
-    """Where the FBGEMM for that torch and this GPU is."""
+    """Return the PyTorch index with the FBGEMM for that torch and this GPU, or None for PyPI."""
     if driver.capability and not has_kernels_for(driver.capability, from_pypi=False):
         raise NoWheelError(
             "FBGEMM's wheels need compute capability 8.x, 9.0, 10.0 or 12.0, and this GPU has "
@@ -117,14 +116,14 @@ class Repair:
 
 @dataclass
 class Diagnosis:
-    """The problems of a stack, and their repair if packages can mend them."""
+    """The problems of a stack, and their repair if installing packages can fix them."""
 
     packages: dict[str, str]
     problems: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     repair: Repair | None = None
     needs_build: str | None = None
-    """The `--build` without which the repair is not made, as it might harm a good CUDA stack."""
+    """The `--build` that the user must pass to confirm a repair that may harm a CUDA stack."""
 
 
 def diagnose(
@@ -135,13 +134,16 @@ def diagnose(
     build: str | None = None,
     in_cluster: bool = False,
 ) -> Diagnosis:
-    """`build` is what the user asked for: `cpu`, `cuda`, or an index's name such as `cu126`."""
+    """List the stack's problems, and plan a repair where one can help.
+
+    `build` is what the user asked for: `cpu`, `cuda`, or an index's name such as `cu126`.
+    """
     fitting = _Fitting(stack, driver, outcome, build)
     diagnosis = Diagnosis(stack.packages, fitting.problems())
     unexplained = not diagnosis.problems and outcome not in (ProbeResult.WORKS, ProbeResult.UNTRIED)
     if unexplained:
         diagnosis.problems.append(outcome.value)
-    # The same packages again can mend damaged files, but not a device that refuses them.
+    # Reinstalling the same packages can fix damaged files, but not a device that cannot run them.
     if diagnosis.problems and (not unexplained or outcome is ProbeResult.IMPORT):
         try:
             diagnosis.repair = fitting.repair(unexplained=unexplained)
@@ -165,7 +167,10 @@ def diagnose(
 
 
 def wants_cuda(stack: Stack, driver: Driver, build: str | None) -> bool:
-    """Where a driver is, FBGEMM's CUDA build serves CPU ranks too, and so it is kept."""
+    """Return whether the stack should use CUDA builds.
+
+    Where there is a driver, FBGEMM's CUDA build serves CPU ranks too, so an installed one is kept.
+    """
     usable = driver.present and not stack.has_cpu_torch
     if build == "cpu":
         return usable and FBGEMM_CUDA in stack.packages
@@ -175,18 +180,18 @@ def wants_cuda(stack: Stack, driver: Driver, build: str | None) -> bool:
 
 
 class _Fitting:
-    """Compares one stack with what its machine and its user call for."""
+    """Checks one stack against its machine and the build that the user asked for."""
 
     def __init__(
         self, stack: Stack, driver: Driver, outcome: ProbeResult, build: str | None
     ) -> None:
         self._stack, self._packages, self._outcome = stack, stack.packages, outcome
         self.for_cuda = wants_cuda(stack, driver, build)
-        # CPU ranks ask nothing of the driver's version or of the GPU.
+        # For CPU ranks, the driver's version and the GPU's model do not matter.
         self._driver = Driver(driver.present) if build == "cpu" else driver
-        self._asked = cuda_of_index(build or "")
+        self._requested_cuda = cuda_of_index(build or "")
         self._torch = self._packages.get("torch")
-        self._partner = PARTNERS.get(series(self._torch or DEFAULT_TORCH))
+        self._partner_series = PARTNERS.get(series(self._torch or DEFAULT_TORCH))
 
     def problems(self) -> list[str]:
         found = [self._torch_problem(), self._fbgemm_problem()]
@@ -194,7 +199,7 @@ class _Fitting:
             found.append("TorchRec is not installed")
         found += [
             f"{name} {self._packages[name]} does not match torch {self._torch}, "
-            f"which needs {self._partner}"
+            f"which needs {self._partner_series}"
             for name in (*self._stack.fbgemm_builds, "torchrec")
             if self._torch and self._mismatches(name)
         ]
@@ -204,7 +209,7 @@ class _Fitting:
 
     def _mismatches(self, name: str) -> bool:
         version = self._packages.get(name)
-        return bool(version and self._partner and series(version) != self._partner)
+        return bool(version and self._partner_series and series(version) != self._partner_series)
 
     def _torch_problem(self) -> str | None:
         cuda, driver = self._stack.torch_cuda, self._driver
@@ -214,10 +219,10 @@ class _Fitting:
             return None
         if cuda is None:
             return "torch is a CPU build, which cannot use GPUs"
-        if self._asked:
-            if cuda == self._asked:
+        if self._requested_cuda:
+            if cuda == self._requested_cuda:
                 return None
-            return f"torch is built for CUDA {dotted(cuda)}, not {dotted(self._asked)}"
+            return f"torch is built for CUDA {dotted(cuda)}, not {dotted(self._requested_cuda)}"
         # The driver of a login node need not be that of the nodes which run the stack.
         if driver.gpus and driver.cuda and driver.cuda[0] < cuda[0]:
             oldest = OLDEST_DRIVER.get(cuda[0])
@@ -255,9 +260,11 @@ class _Fitting:
         return not has_kernels_for(capability, from_pypi=from_pypi)
 
     def repair(self, *, unexplained: bool = False) -> Repair:
-        """`unexplained` asks for FBGEMM and TorchRec anew, though their versions look right."""
-        if self._partner is None:
-            pairs = ", ".join(f"torch {ours} with {theirs}" for ours, theirs in PARTNERS.items())
+        """Plan the repair. `unexplained` reinstalls FBGEMM and TorchRec even if they match."""
+        if self._partner_series is None:
+            pairs = ", ".join(
+                f"torch {known} with {partner}" for known, partner in PARTNERS.items()
+            )
             raise NoWheelError(
                 f"no FBGEMM or TorchRec is known for torch {self._torch}; known are {pairs}"
             )
@@ -273,26 +280,26 @@ class _Fitting:
         return Repair(
             remove,
             torch,
-            Wheel(name, f"{self._partner}.*", index, change),
-            Wheel("torchrec", f"{self._partner}.*", change=unexplained),
-            torchrec_needs(self._partner),
+            Wheel(name, f"{self._partner_series}.*", index, change),
+            Wheel("torchrec", f"{self._partner_series}.*", change=unexplained),
+            torchrec_needs(self._partner_series),
         )
 
     def _torch_wheel(self) -> tuple[Wheel, Cuda | None]:
-        """The user's version of torch, and the CUDA that FBGEMM is to be built for, if any."""
+        """Return a wheel of the user's torch version, and the CUDA for FBGEMM's build, if any."""
         version = (self._torch or DEFAULT_TORCH).partition("+")[0]
         if not self.for_cuda:
             return Wheel("torch", version), None
         if not self._torch_problem():
             return Wheel("torch", version), self._stack.torch_cuda
-        cuda = self._asked or cuda_for(self._driver)
+        cuda = self._requested_cuda or cuda_for(self._driver)
         if cuda == PYPI_CUDA and self._stack.torch_cuda is None:
             return Wheel("torch", version, change=True), cuda
         index = index_name(cuda)
         return Wheel("torch", f"{version}+{index}", index, change=True), cuda
 
     def endangers_cuda(self, repair: Repair) -> bool:
-        """Whether it takes away a CUDA build that may be good, here or on another node."""
+        """Return whether `repair` removes a CUDA build that may work, here or on another node."""
         if FBGEMM_CUDA in repair.remove or (repair.torch.change and self._stack.torch_cuda):
             return True
         replaced = repair.fbgemm.change and FBGEMM_CUDA in self._packages

@@ -1,6 +1,7 @@
-"""Which torch, FBGEMM and TorchRec are installed, read from their files without importing them.
+"""Find which torch, FBGEMM and TorchRec are installed, and test whether they run.
 
-Runs the stack on a device, in a process of its own, since a mismatch can crash it.
+Versions are read from their files without importing them. The test runs in a child process, since a
+mismatch can crash it.
 """
 
 import enum
@@ -21,7 +22,7 @@ FBGEMM_CUDA, FBGEMM_CPU = "fbgemm-gpu", "fbgemm-gpu-cpu"
 PARTNERS = {"2.11": "1.6", "2.12": "1.7", "2.13": "1.8", "2.14": "1.9"}
 """The FBGEMM and TorchRec series that belongs to each series of torch."""
 _TIMEOUT = 600
-# It names each stage before it begins. `tolist` waits for the device, where errors come late.
+# The probe prints each stage's name first. `tolist` waits for the device, whose errors come late.
 _SCRIPT = """
 import sys
 def stage(name):
@@ -69,7 +70,7 @@ def installed() -> dict[str, str]:
 
 @cache
 def versions() -> dict[str, str]:
-    """As stored with every result."""
+    """Return the versions that are stored with every result."""
     builds = (FBGEMM_CUDA, FBGEMM_CPU)
     found = {"fbgemm" if name in builds else name: v for name, v in installed().items()}
     return {**found, "python": platform.python_version(), "recbench": __version__}
@@ -91,12 +92,13 @@ def find_stack() -> Stack:
 
 
 def torchrec_needs(torchrec_series: str) -> list[str]:
-    """Its requirements other than FBGEMM, of which it always asks for the CUDA build."""
+    """Return TorchRec's requirements except FBGEMM, of which it always names the CUDA build."""
     needs = ["tensordict", "torchmetrics==1.0.3", "tqdm", "pyre-extensions"]
     return [*needs, "iopath"] if torchrec_series in ("1.6", "1.7") else needs
 
 
 def series(version: str) -> str:
+    """Return the major and minor version, such as `2.13` for `2.13.0+cpu`."""
     return ".".join(re.findall(r"\d+", version)[:2])
 
 
@@ -111,7 +113,7 @@ def _versions_of(names: Iterable[str]) -> dict[str, str]:
 
 
 def _search(package: str, file: str, pattern: bytes) -> re.Match[bytes] | None:
-    """Looks in a file at the top of an importable package."""
+    """Search for `pattern` in a file at the top of a package, without importing it."""
     spec = util.find_spec(package)
     if spec is None or spec.origin is None:
         return None
@@ -122,7 +124,7 @@ def _search(package: str, file: str, pattern: bytes) -> re.Match[bytes] | None:
 
 
 class ProbeResult(enum.Enum):
-    """How far the stack got."""
+    """The stage at which the probe failed, or that it passed or was not run."""
 
     UNTRIED = "not loaded"
     TORCH = "torch cannot be imported"
@@ -133,7 +135,7 @@ class ProbeResult(enum.Enum):
 
 
 def probe(device: str) -> tuple[ProbeResult, str]:
-    """The outcome, and the error if there is one."""
+    """Run the stack on `device` in a child process. Return the outcome, and any error's text."""
     command = [sys.executable, "-c", _SCRIPT, device]
     try:
         done = subprocess.run(command, capture_output=True, timeout=_TIMEOUT)
@@ -141,7 +143,9 @@ def probe(device: str) -> tuple[ProbeResult, str]:
         return _last_stage(expired.stdout or b""), f"no answer within {_TIMEOUT} s"
     if done.returncode == 0:
         return ProbeResult.WORKS, ""
-    return _last_stage(done.stdout), _error(done.stderr.decode(errors="replace"), done.returncode)
+    return _last_stage(done.stdout), _summarise_error(
+        done.stderr.decode(errors="replace"), done.returncode
+    )
 
 
 def _last_stage(output: bytes) -> ProbeResult:
@@ -149,8 +153,11 @@ def _last_stage(output: bytes) -> ProbeResult:
     return ProbeResult[stages[-1].decode()] if stages else ProbeResult.TORCH
 
 
-def _error(output: str, status: int) -> str:
-    """The first line of each exception in the chain. A CUDA error goes on with general advice."""
+def _summarise_error(output: str, status: int) -> str:
+    """Summarise a failed probe's stderr by the first line of each exception in the chain.
+
+    The further lines of a CUDA error are only general advice.
+    """
     exceptions = re.findall(r"(?m)^[\w.]*(?:Error|Exception)\b.*", output)
     if status > 0 and exceptions:
         return ", from ".join(reversed(exceptions))
