@@ -1,1 +1,1 @@
-"""Many GPUs on one CPU. A run reaches it through `SimulatedTrial` and `SimulatedWorld`."""
+"""Simulating many GPUs on one CPU. The entry points are `SimulatedTrial` and `SimulatedWorld`."""

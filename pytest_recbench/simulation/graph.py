@@ -1,6 +1,6 @@
-"""A captured step: what each representative rank ran, in order, and on which tensors.
+"""The graph of a captured step, and the messages that ask a simulated rank for it.
 
-What a simulated trial and a simulated rank say to each other.
+A graph lists what each representative rank ran, in order, and on which tensors.
 """
 
 from pathlib import Path
@@ -21,7 +21,7 @@ GRAPH_FORMAT = 1
 GRAPH_FILE = "graph.json"
 MAIN_STREAM = "compute"
 NodeKind = Literal["operator", "lookup", "collective", "host", "wait", "read", "synchronize"]
-"""`host` launches nothing. `wait` holds a stream up; `read` and `synchronize` hold the host up."""
+"""`host` launches no kernel. `wait` blocks a stream; `read` and `synchronize` block the host."""
 Role = Literal["weights", "optimizer state", "activations", "buffers"]
 
 
@@ -35,7 +35,7 @@ class TensorUse(NamedTuple):
 
 
 class Node(BaseModel):
-    """One operator, lookup, collective or wait. `Timeline` fills in its `start` and `end`."""
+    """One operator, lookup, collective or wait. `Schedule` fills in its `start` and `end`."""
 
     kind: NodeKind
     name: str
@@ -44,7 +44,7 @@ class Node(BaseModel):
     stream: str = MAIN_STREAM
     """A collective is issued from this stream, and runs on its process group's own."""
     after: list[int] = []
-    """The nodes whose results it needs."""
+    """The indices of the nodes whose results it needs."""
     inputs: list[TensorUse] = []
     outputs: list[TensorUse] = []
     flops: int = 0
@@ -57,14 +57,14 @@ class Node(BaseModel):
     """The bytes that it allocates and frees again within itself."""
     group: str | None = None
     sends: list[int] = []
-    """Bytes, by position in the group. Empty where all get the same."""
+    """Bytes sent to each member of the group. Empty for collectives such as all-reduce."""
     receives: list[int] = []
     start: float | None = None
     end: float | None = None
 
     @property
     def signature(self) -> str:
-        """The key of a hardware file's `operators`."""
+        """The name with the inputs' dtypes and shapes: a key of `Hardware.operators`."""
         shapes = (f"{use.dtype}[{','.join(map(str, use.shape))}]" for use in self.inputs)
         return " ".join([self.name, *shapes])
 
@@ -75,9 +75,9 @@ class Lifetime(BaseModel):
     bytes: int
     role: Role = "buffers"
     born: int | None = None
-    """The node that allocates it, unless it is older than the capture."""
+    """The index of the node that allocates it, or None if it is older than the capture."""
     freed: int | None = None
-    """The first node that runs without it."""
+    """The index of the first node that runs after it is freed."""
 
 
 class RankGraph(BaseModel):
@@ -107,7 +107,7 @@ class Shard(BaseModel):
 
 
 class Graph(Stored):
-    """Two cycles of steps. The first only brings the streams into their steady state."""
+    """Two captured cycles of steps. The first only brings the streams into their steady state."""
 
     format: int
     kind: Literal["graph"]
@@ -120,6 +120,7 @@ class Graph(Stored):
     shards: list[Shard] = Field(default=[])
 
     def counts(self, node: Node) -> bool:
+        """Return whether the node is in the second cycle, from which the figures are taken."""
         return node.step >= self.cycle
 
 
@@ -138,7 +139,7 @@ class Capture(Message):
     """Asks a simulated rank to run steps, and to record them as a graph."""
 
     first: int
-    """Steps to run before those that are written down."""
+    """The number of warm-up steps to run before the recorded ones."""
     steps: int
 
 
@@ -153,14 +154,14 @@ class Captured(Message):
 
 
 class SimulatedRank(BaseModel):
-    """The rank of a simulated world that a lone CPU process plays."""
+    """Which rank of which simulated world a single CPU process is to play."""
 
     hardware: Hardware
     world_size: int
     hosts: int
     rank: int = 0
     broadcasts: dict[str, list[str]] = {}
-    """What rank 0 sent, in base64, by process group."""
+    """What rank 0 broadcast, in base64, by process group."""
 
     def as_world(self) -> WorldSpec:
         name = "pytest_recbench.simulation.capture.simulated_world:SimulatedWorld"

@@ -19,7 +19,7 @@ from pytest_recbench.settings.values import Amount, Count, Positive, choice
 
 HARDWARE_FORMAT = 1
 COST_MODEL = 2
-"""Raised when a change to capturing or costing makes predictions incomparable with stored ones."""
+"""Increment this when a change to capturing or costing invalidates stored predictions."""
 PRESETS = Path(__file__).with_name("presets")
 
 Math = Literal["fp64", "fp32", "tf32", "fp16", "bf16", "fp8"]
@@ -33,6 +33,7 @@ FACTORS = (
         for part in ("latency", "transfer")
     ),
 )
+"""The names of the multipliers that calibration fits, one for each part of a node's cost."""
 _TIME_UNITS = {"ns": 1e9, "us": 1e6, "µs": 1e6, "μs": 1e6, "ms": 1e3, "s": 1}
 
 
@@ -70,9 +71,9 @@ class Link(Group):
     """A connection between devices, within a host or between hosts."""
 
     bandwidth: Rate
-    """Of one device, in one direction."""
+    """Bytes per second for one device, in one direction."""
     latency: Seconds
-    """For each hop."""
+    """Seconds for each hop."""
 
 
 class Hardware(Group):
@@ -88,24 +89,25 @@ class Hardware(Group):
     """Bytes that the backend holds for each byte of the largest all-gather or reduce-scatter."""
     memory_bandwidth: Rate
     cache: BytesOrZero = 0
-    """A kernel that moves no more than this has the factor `cache` in place of `memory`."""
+    """A kernel that moves at most this many bytes is scaled by the factor `cache`, not `memory`."""
     flops: Annotated[
         dict[Annotated[Math, choice("type", Math)], Positive], AfterValidator(_has_fp32)
     ]
     operator_overhead: Seconds
     kernel_latency: Seconds = 0.0
     matmul_latency: Seconds | None = None
-    """In place of `kernel_latency`, for a matrix product."""
+    """Replaces `kernel_latency` for a matrix product."""
     devices_per_host: Count
     host_memory: Bytes
     host_bandwidth: Rate
     collective_latency: Seconds
     low_latency_bandwidth: Rate | None = None
-    """The most that NCCL's LL protocol carries. Without it, one protocol serves all sizes."""
+    """The bandwidth limit of NCCL's LL protocol. If None, one protocol serves all sizes."""
     within_host: Link
     between_hosts: Link
     factors: dict[Annotated[str, AfterValidator(_factor)], Positive] = Field(default={})
     operators: dict[str, Seconds] = Field(default={})
+    """Measured seconds by `Node.signature`, which replace the estimate for those nodes."""
     calibrated: bool = False
     sources: tuple[str, ...] = ()
 
@@ -116,8 +118,8 @@ class Hardware(Group):
         return self
 
     def digest(self) -> str:
-        """A hash of every figure that bears on a prediction."""
-        figures = {k: v for k, v in self.model_dump().items() if k not in _NO_FIGURES}
+        """Return a hash of every figure that affects a prediction."""
+        figures = {k: v for k, v in self.model_dump().items() if k not in _DESCRIPTIVE_FIELDS}
         return hashlib.sha256(yaml.safe_dump([COST_MODEL, figures]).encode()).hexdigest()[:12]
 
     def hosts_for(self, devices: int) -> int:
@@ -129,11 +131,11 @@ class Hardware(Group):
         return max(1, devices // self.devices_per_host)
 
 
-_NO_FIGURES = ("name", "sources", "calibrated")
+_DESCRIPTIVE_FIELDS = ("name", "sources", "calibrated")
 
 
 def find_hardware(name: str, start: Path) -> Hardware:
-    """A preset's name, or a path relative to `start`."""
+    """Read the preset called `name`, or else the file at that path, relative to `start`."""
     presets = {path.stem: path for path in PRESETS.glob("*.yaml")}
     path = presets.get(name.strip().lower(), start / Path(name).expanduser())
     if not path.exists() and not path.suffix:

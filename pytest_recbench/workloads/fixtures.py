@@ -53,7 +53,7 @@ def _recbench_train_step(
 
     state = _recbench_state
     if state.usage.view.pipeline.name != "plain" and not state.world.device.uses_host_memory:
-        # Copying them to the GPU is one of the things that a pipeline overlaps.
+        # Keep the batches on the host, since a pipeline overlaps their copy to the GPU.
         batches = [batch.pin_memory() for batch in make_ring(state)]
     else:
         batches = request.getfixturevalue("_recbench_batches")

@@ -1,8 +1,7 @@
-"""What a simulated step does with values that were not computed, once it reads them on the host.
+"""Detecting where a simulated step branches on a value that the simulation did not compute.
 
-They read as 0. That is harmless in a log, but a branch on one could skip the backward pass.
-
-Telling from a program's source whether a comparison can change the work of its step.
+Such values read as 0. That is harmless in a log, but a branch on one could skip the backward pass.
+The source of each condition is inspected, to let through those that cannot change the step's work.
 """
 
 import ast
@@ -31,12 +30,12 @@ _ARITHMETIC = (*_BINARY, *(f"r{name}" for name in _BINARY), "neg", "pos", "abs",
 
 
 def is_comparing(frame: FrameType) -> bool:
-    """Whether the frame itself compares, and not a function such as `max` or a dict's lookup."""
+    """Return whether the frame's own code compares, rather than `max` or a dict lookup."""
     return _operation(frame) in ("COMPARE_OP", "CONTAINS_OP")
 
 
 def picks_a_value(frame: FrameType) -> bool:
-    """Whether it is `min` or `max` that asks for the truth of a tensor."""
+    """Return whether the frame is in a call of `min` or `max`, which only selects a value."""
     line = linecache.getline(frame.f_code.co_filename, frame.f_lineno)
     return "CALL" in _operation(frame) and bool(re.search(r"(?<![.\w])(min|max)\(", line))
 
@@ -47,9 +46,9 @@ def _operation(frame: FrameType) -> str:
 
 @cache
 def harmless(file: str) -> dict[int, bool | None]:
-    """The lines of conditions that only raise, or only keep the better of two values.
+    """Find the conditions in `file` that only raise, or only keep the better of two values.
 
-    Each comes with the answer that a healthy run gives, if that is known.
+    Map each of their lines to the answer that a healthy run gives, or to None if that is unknown.
     """
     answers: dict[int, bool | None] = {}
     for node in ast.walk(ast.parse("".join(linecache.getlines(file)))):
@@ -67,11 +66,14 @@ def harmless(file: str) -> dict[int, bool | None]:
 
 
 def _answer(condition: ast.expr, *, wanted: bool) -> bool | None:
-    """What each comparison in it must give. None if they differ, as in `not a < b or c < d`."""
+    """Return what every comparison in `condition` must give for the whole to be `wanted`.
+
+    Return None if they would have to differ, as in `not a < b or c < d`.
+    """
     if isinstance(condition, ast.UnaryOp) and isinstance(condition.op, ast.Not):
         return _answer(condition.operand, wanted=not wanted)
     if isinstance(condition, ast.BoolOp):
-        # A part such as `math.isfinite(loss)` answers for itself.
+        # Skip parts such as `math.isfinite(loss)`, which give the healthy answer unaided.
         comparing = [part for part in condition.values if _has_comparison(part)]
         answers = {_answer(part, wanted=wanted) for part in comparing or condition.values}
         return answers.pop() if len(answers) == 1 else None
@@ -83,7 +85,7 @@ def _has_comparison(node: ast.expr) -> bool:
 
 
 def _keeps_an_operand(branch: ast.If) -> bool:
-    """As in `if loss < best: best = loss`."""
+    """Return whether the `if` only assigns between its operands: `if loss < best: best = loss`."""
     if branch.orelse or not isinstance(branch.test, ast.Compare):
         return False
     operands = {ast.unparse(one) for one in (branch.test.left, *branch.test.comparators)}
@@ -95,9 +97,10 @@ def _keeps_an_operand(branch: ast.If) -> bool:
 
 
 class BranchGuard:
-    """Stops the test where the user's code branches on such a value, and notes a library's branch.
+    """Fails the test if the user's code branches on an uncomputed value.
 
-    A number from `item` or `tolist` remembers that it is unknown, through arithmetic too.
+    A library's branch only adds a note. To follow such values, `item` and `tolist` return
+    subclasses of int and float, which survive arithmetic and report when they are compared.
     """
 
     def __init__(self, places: Places, note: Callable[[str], None]) -> None:
@@ -107,6 +110,7 @@ class BranchGuard:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
+        """Patch the tensor methods that read values. On exit, raise for any refused branch."""
         __tracebackhide__ = True
         with contextlib.ExitStack() as patches:
             for name in ("item", "tolist", "__bool__"):
@@ -119,25 +123,30 @@ class BranchGuard:
                     raise self._refusal  # The program may have caught it, and gone on.
 
     def saw_read(self, tensor: torch.Tensor) -> None:
-        """For every read, also by `float` or `numpy`, whose results cannot be followed."""
+        """Add a note if the tensor that was read on the host is a placeholder.
+
+        This sees every read, including those by `float` and `numpy`, whose results cannot be
+        followed.
+        """
         if is_placeholder(tensor):
             line = self._places.line(next(filter(None, self._places.here()), None))
             where = f", at {line}" if line else ""
             self._note(f"the step reads results on the host, and in a simulation they are 0{where}")
 
     def _reader(self, name: str) -> Callable[[torch.Tensor], Any]:
+        """Wrap a method of `Tensor`, so that the uncomputed values it returns are followed."""
         plain = getattr(torch.Tensor, name)
 
         def read(tensor: torch.Tensor) -> Any:
             __tracebackhide__ = True
             value = plain(tensor)
-            # No mode is active during the simulation's own reads.
+            # Skip the simulation's own reads, during which no dispatch mode is active.
             if not (dispatch.active_modes() and _is_unknown(tensor)):
                 return value
             if not isinstance(value, bool) or picks_a_value(_caller()):
                 return self._as_unknown(value)
             taken = self._branch(_caller(), value)
-            # The result of `item` may yet be compared, so only a condition's own answer is known.
+            # Replace only the result of `__bool__`: that of `item` may yet be compared.
             return taken if name == "__bool__" else value
 
         return read
@@ -149,6 +158,8 @@ class BranchGuard:
         return unknown(value) if unknown else value
 
     def _unknown_type(self, kind: type) -> type:
+        """Make the subclass of int or float that marks a number as uncomputed."""
+
         def arithmetic(plain: Any) -> Any:
             return lambda *operands: self._as_unknown(plain(*operands))
 
@@ -176,7 +187,10 @@ class BranchGuard:
         return type(kind.__name__, (kind,), methods)
 
     def _branch(self, frame: FrameType, value: Any) -> Any:
-        """What a condition that reads as `value` is taken to be."""
+        """Return the answer for a condition on an uncomputed value, which evaluated to `value`.
+
+        Raise if the branch is in the user's code and could change the step's work.
+        """
         __tracebackhide__ = True
         file, number = frame.f_code.co_filename, frame.f_lineno
         if not self._unknown_types:
@@ -204,5 +218,5 @@ def _is_unknown(tensor: Any) -> bool:
 
 
 def _caller() -> FrameType:
-    """The frame that called the function which calls this."""
+    """Return the frame that called the caller of this function."""
     return inspect.currentframe().f_back.f_back  # type: ignore[union-attr,return-value]

@@ -1,6 +1,7 @@
-"""Where a program names a CUDA device, a simulated rank uses the CPU that plays it.
+"""Running code that names CUDA on a simulated rank, which has only a CPU.
 
-`torch.cuda` as a simulated program sees it, while torch and TorchRec see that there is none.
+CUDA devices are replaced by the CPU. The user's program sees a working `torch.cuda`, while torch
+and TorchRec still see that there is no GPU.
 """
 
 import contextlib
@@ -34,13 +35,13 @@ _FACTORIES = (
     *("arange", "linspace", "logspace", "eye", "randperm", "normal"),
     *("tril_indices", "triu_indices"),
 )
-_SEE_THE_TRUTH = ("torch", "torchrec", "fbgemm_gpu", "triton", "pytest_recbench")
-_SINCE = {"fp8": 9, "bf16": 8}
-"""The compute capability that a GPU is given for having this type."""
+_UNPATCHED_PACKAGES = ("torch", "torchrec", "fbgemm_gpu", "triton", "pytest_recbench")
+_CAPABILITY_BY_TYPE = {"fp8": 9, "bf16": 8}
+"""The major compute capability reported for hardware that supports each type."""
 
 
 def on_cpu(function: Callable[..., Any]) -> Callable[..., Any]:
-    """The function, with the CPU in place of each CUDA device among its arguments."""
+    """Wrap `function` so that each CUDA device among its arguments is replaced by the CPU."""
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -56,6 +57,7 @@ def on_cpu(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def construct_on_cpu(*classes: type[Any]) -> None:
+    """Apply `on_cpu` to each class's constructor."""
     for kind in classes:
         kind.__init__ = on_cpu(kind.__init__)
 
@@ -67,7 +69,7 @@ def _as_cpu(value: Any) -> Any:
 
 
 def install(note: Callable[[str], None]) -> None:
-    """For the rest of the process.
+    """Patch torch to use the CPU wherever CUDA is named, for the rest of the process.
 
     A `TorchFunctionMode` would take fewer patches, but is off in the backward pass and in threads.
     """
@@ -82,6 +84,8 @@ def install(note: Callable[[str], None]) -> None:
 
 
 def _patch_moves(note: Callable[[str], None]) -> None:
+    """Make `to`, `cuda` and `pin_memory` leave tensors and modules on the CPU."""
+
     def moved(tensor: Any, *_: Any, **__: Any) -> Any:
         plain = type(tensor) is torch.Tensor and tensor.layout == torch.strided
         if plain and tensor.untyped_storage().nbytes() - tensor.nbytes >= LARGE:
@@ -113,7 +117,7 @@ def _patch_moves(note: Callable[[str], None]) -> None:
 
 
 def _patch_mixed_precision() -> None:
-    """Without CUDA, torch would switch it off, and the step would be predicted in fp32."""
+    """Redirect CUDA autocast and `GradScaler` to the CPU, or torch would fall back to fp32."""
     construct, construct_scaler = torch.autocast.__init__, on_cpu(torch.amp.GradScaler.__init__)
 
     @functools.wraps(construct)
@@ -149,10 +153,11 @@ def _patch_ddp() -> None:
 
 
 class SimulatedCuda:
-    """Answers lookups in `torch.cuda`, by who asks, for the rest of the process.
+    """Fakes the attributes of `torch.cuda`, depending on which code asks for them.
 
-    Calls that would fail without a GPU work for everybody else. Only the program's own files are
-    told that there are GPUs, since a library would go on to load their kernels.
+    Calls that would fail without a GPU are stubbed for all code outside `_UNPATCHED_PACKAGES`. Only
+    the program's own files are told that there are GPUs, since a library would go on to load their
+    kernels. The patch lasts for the rest of the process.
     """
 
     def __init__(
@@ -160,28 +165,28 @@ class SimulatedCuda:
     ) -> None:
         self.is_told_of_gpus: Callable[[str], bool] = lambda file: False
         self._hardware = hardware
-        self._found = {
+        self._gpu_queries = {
             "is_available": lambda: True,
             "device_count": lambda: int(os.environ["LOCAL_WORLD_SIZE"]),
             "is_bf16_supported": lambda *_, **__: "bf16" in hardware.flops,
         }
-        self._working = self._working_calls(synchronize, note)
+        self._stubs = self._make_stubs(synchronize, note)
 
     def install(self) -> None:
         def lookup(module: ModuleType, name: str) -> Any:
-            if name in self._working or name in self._found:
+            if name in self._stubs or name in self._gpu_queries:
                 caller = inspect.currentframe().f_back  # type: ignore[union-attr]
                 assert caller is not None
-                if name in self._found and self.is_told_of_gpus(caller.f_code.co_filename):
-                    return self._found[name]
+                if name in self._gpu_queries and self.is_told_of_gpus(caller.f_code.co_filename):
+                    return self._gpu_queries[name]
                 package = caller.f_globals.get("__name__", "").partition(".")[0]
-                if name in self._working and package not in _SEE_THE_TRUTH:
-                    return self._working[name]
+                if name in self._stubs and package not in _UNPATCHED_PACKAGES:
+                    return self._stubs[name]
             return ModuleType.__getattribute__(module, name)
 
         torch.cuda.__class__ = type("module", (ModuleType,), {"__getattribute__": lookup})
 
-    def _working_calls(
+    def _make_stubs(
         self, synchronize: Callable[[], None], note: Callable[[str], None]
     ) -> dict[str, Any]:
         class Event:
@@ -212,7 +217,14 @@ class SimulatedCuda:
             __exit__ = _nothing
 
         name, memory = self._hardware.name, self._hardware.memory
-        major = next((number for kind, number in _SINCE.items() if kind in self._hardware.flops), 7)
+        major = next(
+            (
+                number
+                for kind, number in _CAPABILITY_BY_TYPE.items()
+                if kind in self._hardware.flops
+            ),
+            7,
+        )
         return {
             "Event": Event,
             "Stream": Stream,

@@ -1,4 +1,4 @@
-"""The dispatch mode that a simulated rank lives in, from its first import to its exit."""
+"""The dispatch mode that intercepts every operator of a simulated rank."""
 
 import contextlib
 import gc
@@ -28,9 +28,9 @@ from pytest_recbench.simulation.capture.journal import Journal, describe
 from pytest_recbench.simulation.capture.peers import Exchange, Peers, finished
 from pytest_recbench.simulation.graph import MAIN_STREAM, Node, RankGraph
 
-# What TorchRec's pipelines run on streams of their own, which a CPU does not have.
+# Profiler labels of work that TorchRec's pipelines would run on a separate CUDA stream.
 _STREAMS = {"input distribution": r"## (start|wait)_sparse_data_dist"}
-_IDS = r"## all2all_data:kjt (values|weights)"
+_ID_EXCHANGE_LABEL = r"## all2all_data:kjt (values|weights)"
 
 
 class Interceptor(StepWatcher):
@@ -61,15 +61,19 @@ class Interceptor(StepWatcher):
         return self._journal is not None and self._journal.step is not None
 
     def remark(self, text: str) -> None:
+        """Add a note for the user's report. Repeats are dropped."""
         self.notes[text] = None
 
     def leave_to_the_plan(self, tensors: Sequence[torch.Tensor]) -> None:
-        """Their memory is counted from the sharding plan, and must not be again from the step."""
+        """Leave these tensors out of the captured memory, as the sharding plan counts them."""
         self._in_plan |= (tensor.untyped_storage() for tensor in tensors)
 
     @contextlib.contextmanager
     def watching_reads(self, test: TestState) -> Iterator[None]:
-        """A program's own loop is watched from its start, and so before any capture within it."""
+        """Watch for tensor values that are read on the host, and for branches on them.
+
+        Nested use does nothing: a user's loop is watched from its start, before any capture.
+        """
         __tracebackhide__ = True
         if self._branches:
             yield
@@ -111,7 +115,7 @@ class Interceptor(StepWatcher):
     ) -> None:
         """Add a node to the graph, if a capture is in progress."""
         if self._journal and not StepWithSetup.in_setup:
-            node = self._placed(node)
+            node = self._with_phase_and_stream(node)
             # An optimizer reads its step count, which on a GPU too is kept on the host.
             if node.kind == "read" and node.phase == "optimizer":
                 node.kind = "host"
@@ -149,7 +153,9 @@ class Interceptor(StepWatcher):
 
     def _communicate(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         exchange, counted = Exchange.of(func, args, kwargs), as_collective(func, args)
-        self._peers.answer(exchange, ids_only=self._within(_IDS) and not self.needs_ids)
+        self._peers.answer(
+            exchange, ids_only=self._within(_ID_EXCHANGE_LABEL) and not self.needs_ids
+        )
         result, handle = finished(func, args, exchange)
         if self._journal and counted:
             name, (sends, receives) = exchange.group.group_name, exchange.bytes_by_peer()
@@ -163,22 +169,24 @@ class Interceptor(StepWatcher):
 
     def _waited(self, handle: object) -> None:
         if self._journal and self.is_steps_own_work():
-            self._journal.waited(handle, self._placed(Node(kind="wait", name="")))
+            self._journal.waited(handle, self._with_phase_and_stream(Node(kind="wait", name="")))
 
     def _read(self, name: str, tensor: torch.Tensor) -> None:
-        # No mode is active during the reads that this mode and the simulated lookups make.
+        # Skip the simulation's own reads, during which no dispatch mode is active.
         if dispatch.active_modes() and self._branches:
             self._branches.saw_read(tensor)
             self.note(Node(kind="read", name=name), [tensor])
 
     def storage_emptied(self, storage: torch.UntypedStorage) -> None:
+        """Record that a storage was resized to zero bytes."""
         if self._journal:
             self._journal.emptied(storage)
 
     def _within(self, pattern: str) -> bool:
+        """Return whether any open profiler label matches the pattern."""
         return any(re.match(pattern, label) for label in self._labels)
 
-    def _placed(self, node: Node) -> Node:
+    def _with_phase_and_stream(self, node: Node) -> Node:
         """Give the node its phase and stream, from the profiler labels that are open."""
         named = (
             label if label in self._phases else phase_of(label) for label in self._labels[::-1]

@@ -1,7 +1,4 @@
-"""Writing down one rank's nodes, what each needs, and how long each tensor lives.
-
-How much arithmetic an operator does, and how much memory it reads and writes.
-"""
+"""Recording one rank's graph: its nodes, their dependencies and costs, and tensor lifetimes."""
 
 import gc
 import math
@@ -48,7 +45,7 @@ class Journal:
         self._counted_elsewhere = counted_elsewhere
         self._writers: dict[int, int] = {}
         self._in_flight: dict[int, object] = {}
-        """Collectives that nobody has waited for. Holding a work keeps its identity."""
+        """The `Work` of each collective not yet waited for, by node index. Matched by identity."""
 
     def begin(self) -> None:
         """Forget the storages that have been freed, and count the rest as older than the graph."""
@@ -68,6 +65,7 @@ class Journal:
         *,
         work: object = None,
     ) -> None:
+        """Append a node. `work` is a collective's handle, by which `waited` later finds it."""
         given = self._uses(inputs, born=False)
         if self.step is None:
             self._uses(outputs, born=True)
@@ -75,7 +73,7 @@ class Journal:
         if node.kind != "host":
             needed = {self._writers[u.storage] for u in given if u.storage in self._writers}
             node.after = sorted({*node.after, *needed})
-            # DDP waits in C++, unseen. It must have done so before its buckets are used.
+            # DDP waits in C++, unseen, so add a wait where a collective's result is first used.
             if node.kind not in ("collective", "wait"):
                 for index in node.after:
                     self._wait(index, node)
@@ -103,6 +101,7 @@ class Journal:
             self.add(wait)
 
     def _uses(self, tensors: Sequence[torch.Tensor], *, born: bool) -> list[TensorUse]:
+        """Describe the tensors and register new storages, as allocated by this node if `born`."""
         uses = []
         for tensor in tensors:
             if tensor.is_meta or not dispatch.has_storage(tensor):
@@ -121,7 +120,7 @@ class Journal:
         return uses
 
     def emptied(self, storage: torch.UntypedStorage) -> None:
-        """Its memory is freed, and its next use allocates it again."""
+        """Record that a storage was resized to zero. Its next use counts as a new allocation."""
         self._emptied.add(storage)
         if (number := self._numbers.pop(storage, None)) is not None:
             self._freed(self.graph.storages[number])
@@ -155,7 +154,7 @@ def describe(
     result: Any,
     written: list[torch.Tensor],
 ) -> Node:
-    """The graph node for one call of an operator, with its FLOPs and the bytes that it moves."""
+    """Return the graph node for one call of an operator, with its FLOPs and the bytes it moves."""
     full_name = dispatch.operator_name(func)
     name = full_name.removeprefix("aten::")
     if touches_no_elements(func) or "empty" in name.split("_"):
@@ -183,13 +182,16 @@ def describe(
 
 
 def _attention_flops(args: tuple[Any, ...], *, backward: bool) -> int:
-    """torch counts only the GPU's kernels. Forward has two matrix products, and backward five."""
+    """Return the FLOPs of CPU attention, for which torch has no formula.
+
+    The forward pass has two matrix products, and the backward pass five.
+    """
     query, key = args[1:3] if backward else args[:2]
     return int(2 * query.numel() * key.size(-2)) * (5 if backward else 2)
 
 
 def _size(tensor: torch.Tensor) -> int:
-    """The bytes that reading a tensor touches. An expanded dimension is read only once."""
+    """Return the bytes that reading a tensor touches. An expanded dimension is read only once."""
     if tensor.layout != torch.strided:
         return _size(dispatch.sparse_values(tensor))
     sizes = (size for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if stride)

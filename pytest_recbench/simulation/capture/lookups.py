@@ -1,7 +1,4 @@
-"""Simulated FBGEMM lookups: placeholder results, at the cost that TorchRec's planner estimates.
-
-Managed collisions (ZCH) on a simulated rank.
-"""
+"""Simulated FBGEMM lookups: placeholder results, at the cost that TorchRec's planner estimates."""
 
 import functools
 from dataclasses import dataclass
@@ -40,13 +37,13 @@ from pytest_recbench.simulation.hardware import Hardware
 
 _META = torch.device("meta")
 _MILLISECONDS = 1000
-"""The planner's unit of time."""
+"""Milliseconds in a second. The planner works in milliseconds."""
 _SORTING_BYTES = 48
-"""For each id, which the backward pass sorts by row: FBGEMM's `transpose_embedding_input`."""
+"""Scratch bytes per id for the backward pass's sort, in FBGEMM's `transpose_embedding_input`."""
 _WITH_SYNCED_STATE = (EmbOptimType.EXACT_ADAGRAD, EmbOptimType.EXACT_ROWWISE_ADAGRAD)
 """The optimizers that are not replaced by SGD, since `DMPCollection.sync` sends their state."""
-# Capturing is on CPU, where FBGEMM has few optimizers. The plan says what the real one needs.
-_OF_THE_OPTIMIZER = ("optimizer", "weight_decay_mode", "counter_based_regularization")
+# These are dropped, as FBGEMM has few optimizers on CPU. The real one's memory comes from the plan.
+_OPTIMIZER_ARGUMENTS = ("optimizer", "weight_decay_mode", "counter_based_regularization")
 
 
 @dataclass(frozen=True)
@@ -113,7 +110,7 @@ def install(interceptor: Interceptor, hardware: Hardware) -> None:
 
     @functools.wraps(construct)
     def with_a_cpu_optimizer(module: Any, *args: Any, **kwargs: Any) -> None:
-        kept = {name: value for name, value in kwargs.items() if name not in _OF_THE_OPTIMIZER}
+        kept = {name: value for name, value in kwargs.items() if name not in _OPTIMIZER_ARGUMENTS}
         synced = kwargs.get("optimizer") in _WITH_SYNCED_STATE
         optimizer = kwargs["optimizer"] if synced else EmbOptimType.EXACT_SGD
         construct(module, *args, **kept, optimizer=optimizer)
@@ -148,7 +145,7 @@ def _describe(kernel: Any, features: Any, interceptor: Interceptor, hardware: Ha
 def _estimate(
     loads: list[tuple[Any, int, int]], config: Any, pooled: bool, hardware: Hardware
 ) -> tuple[float, float]:
-    """The planner's forward and backward seconds, for the bags and ids that really arrived."""
+    """Return the planner's forward and backward seconds, for each (table, bags, ids) in `loads`."""
     configs: list[Any] = []
     constraints = {}
     for table, bags, ids in (load for load in loads if load[1]):
@@ -187,7 +184,7 @@ def _estimate(
 
 
 def install_zch(interceptor: Interceptor) -> None:
-    """For the rest of the process."""
+    """Patch managed collisions (ZCH) to run in a simulation, for the rest of the process."""
     construct = ShardedManagedCollisionCollection.__init__
 
     @functools.wraps(construct)

@@ -1,4 +1,4 @@
-"""The other ranks, which do not exist: each is taken to send what this rank sends to itself."""
+"""Faking the results of collectives on a simulated rank, whose peers do not exist."""
 
 import base64
 import math
@@ -44,7 +44,7 @@ class Exchange:
         return named or ([] if self.kind in ("send", "gather") else self.inputs)
 
     def pieces(self, side: str) -> list[torch.Tensor]:
-        """The `input` or `output`, by the position in the group of the rank at its other end."""
+        """Split the `input` or `output` into one tensor for each member of the group."""
         tensors, size = self.inputs if side == "input" else self.outputs, self.group.size()
         if len(tensors) == size:
             return tensors
@@ -52,7 +52,7 @@ class Exchange:
         return list(tensors[0].split(rows) if rows else tensors[0].tensor_split(size))
 
     def bytes_by_peer(self) -> tuple[list[int], list[int]]:
-        """The bytes sent to and received from each member.
+        """Return the bytes sent to and received from each member.
 
         Both are empty for a collective in which pairs of ranks have no messages of their own.
         """
@@ -83,10 +83,10 @@ class Peers:
         self.broadcasts = {group: list(sent) for group, sent in broadcasts.items()}
         """What rank 0 has sent to each group, such as its plan, for the ranks captured later."""
         self._rank = rank
-        self._room = LARGE
+        self._broadcast_bytes_left = LARGE
 
     def answer(self, exchange: Exchange, *, ids_only: bool) -> None:
-        """Fill in the outputs. `ids_only` says that no size will follow from their values."""
+        """Fill in a collective's outputs. With `ids_only`, no size depends on their values."""
         kind, outputs = exchange.kind, exchange.outputs
         if kind == "broadcast":
             return self._broadcast(exchange)
@@ -115,14 +115,15 @@ class Peers:
         return None
 
     def _broadcast(self, exchange: Exchange) -> None:
+        """Record rank 0's non-float broadcasts, or play them back on a rank captured later."""
         (tensor, *_), group = exchange.inputs, exchange.group
         from_rank_0 = dist.get_global_rank(group, exchange.arguments["root_rank"]) == 0
         if not from_rank_0 or tensor.is_floating_point() or not tensor.nbytes:
             return
         sent = self.broadcasts.setdefault(group.group_name, [])
         if self._rank == 0:
-            self._room -= tensor.nbytes
-            if self._room >= 0:
+            self._broadcast_bytes_left -= tensor.nbytes
+            if self._broadcast_bytes_left >= 0:
                 sent.append(base64.b64encode(tensor.numpy().tobytes()).decode())
         elif sent:
             payload = bytearray(base64.b64decode(sent.pop(0)))
@@ -139,7 +140,10 @@ def _fill(target: torch.Tensor, pattern: torch.Tensor) -> None:
 
 
 def finished(func: Any, args: tuple[Any, ...], exchange: Exchange) -> tuple[Any, dist.Work]:
-    """The operator's return value, and the work in it. DDP reads its result from the future."""
+    """Return the operator's result, and the completed `Work` that it holds.
+
+    An all-reduce's work carries the outputs, since DDP reads its result from the future.
+    """
     work = completed_work(exchange.outputs if exchange.kind == "all_reduce" else [])
     returns = dispatch.schema_of(func).returns
     if not returns:

@@ -20,11 +20,11 @@ from pytest_recbench.errors import RecbenchError
 from pytest_recbench.rank.instruments.watching import by_name, tensors_in
 
 LARGE = 16 * 2**20
-"""From this size on, a new floating-point tensor is a placeholder."""
+"""A new floating-point tensor of at least this many bytes is a placeholder."""
 HASH_IDS = "fbgemm::zero_collision_hash"
-_MAPPED = 2**18
+_MMAP_FROM_BYTES = 2**18
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
-_MOST_TO_COMPUTE = 2**29
+_MAX_SIZE_TO_COMPUTE = 2**29
 _HOST = torch.device("cpu")
 _META = torch.device("meta")
 _PERMUTES = ("fbgemm::permute_1D_sparse_data", "fbgemm::permute_2D_sparse_data")
@@ -58,9 +58,9 @@ def placeholder(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
 
 
 def _like(model: torch.Tensor) -> torch.Tensor:
-    """A placeholder laid out like `model`. Its pages cost nothing until written, and read as 0."""
+    """Return a placeholder laid out like `model`. It reads as 0, and if large is mapped lazily."""
     size = model.untyped_storage().nbytes()
-    if size < _MAPPED:
+    if size < _MMAP_FROM_BYTES:
         memory = torch.zeros(size, dtype=torch.uint8)
     else:
         pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE)
@@ -72,7 +72,10 @@ def _like(model: torch.Tensor) -> torch.Tensor:
 
 
 def allow_emptying(seen: Callable[[torch.UntypedStorage], None]) -> None:
-    """From now on, report each storage that is resized to nothing, as FSDP frees its parameters."""
+    """Patch `UntypedStorage.resize_` to accept placeholders, for the rest of the process.
+
+    `seen` is called with each storage that is resized to zero, which is how FSDP frees parameters.
+    """
     plain = torch.UntypedStorage.resize_
 
     def resize(storage: torch.UntypedStorage, size: int) -> Any:
@@ -88,7 +91,7 @@ def allow_emptying(seen: Callable[[torch.UntypedStorage], None]) -> None:
 
 
 def touches_no_elements(func: Any) -> bool:
-    """Whether the operator only makes a view, or reads or changes metadata such as the shape."""
+    """Return whether the operator only makes a view, or reads or changes metadata."""
     name = dispatch.operator_name(func)
     if name == "aten::is_nonzero":
         return False
@@ -101,20 +104,20 @@ def touches_no_elements(func: Any) -> bool:
 
 
 def written_by(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
-    """The arguments that the operator changes in place."""
+    """Return the tensors that the operator changes in place."""
     schema, given = dispatch.schema_of(func).arguments, by_name(func, args, kwargs)
     return tensors_in([given.get(a.name) for a in schema if a.alias_info and a.alias_info.is_write])
 
 
 def run(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """The operator's result, computed only if that is cheap and its inputs have values."""
+    """Run an operator if that is cheap and its inputs have values, or else return placeholders."""
     name, inputs = dispatch.operator_name(func), tensors_in((args, kwargs))
     if name == "aten::record_stream":
         return None
     if touches_no_elements(func):
         return func(*args, **kwargs)
     if name == HASH_IDS:
-        # Its CPU kernel cannot insert ids. Those in the table expire after hours, so none does.
+        # Its CPU kernel cannot insert ids. Evict none, since ids expire only after hours.
         return placeholder(args[0].shape, torch.int64), torch.empty(0, dtype=torch.int64)
     creates = name.startswith("aten::new_") or name.endswith("_like") or not inputs
     if creates and any(
@@ -145,18 +148,18 @@ def run(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 def _when_healthy(name: str, args: Sequence[Any]) -> bool | None:
-    """The answer to a check for NaN or infinity, which is the same for all finite values.
+    """Return what a check for NaN or infinity gives on finite values, or None if it is not one.
 
     `torch.isfinite` arrives as `x == x` and `abs(x) != inf`.
     """
     check = name.removeprefix("aten::")
-    if check not in (*_WHEN_HEALTHY, *_COMPARISONS) or args[0].numel() > _MOST_TO_COMPUTE:
+    if check not in (*_WHEN_HEALTHY, *_COMPARISONS) or args[0].numel() > _MAX_SIZE_TO_COMPUTE:
         return None
     if check in _WHEN_HEALTHY:
         return _WHEN_HEALTHY[check]
     if args[1] is args[0]:
         return bool(getattr(operator, check)(0.0, 0.0))
-    # Healthy attention scores do hold minus infinity.
+    # Only plus infinity: masked attention scores hold minus infinity in a healthy run.
     if isinstance(args[1], float) and args[1] == math.inf:
         return bool(getattr(operator, check)(0.0, args[1]))
     return None
@@ -174,7 +177,7 @@ def _create(func: Any, args: Any, kwargs: dict[str, Any], inputs: list[torch.Ten
 
 
 def _is_large(func: Any, args: Any, kwargs: dict[str, Any], inputs: list[torch.Tensor]) -> bool:
-    """Whether an input or a result is large. Small inputs can be broadcast to any size."""
+    """Return whether a float input or result is large. Small inputs can broadcast to any size."""
     sizes = [t.numel() * t.element_size() for t in inputs if t.is_floating_point()]
     if func.namespace != "aten" or not sizes:
         return False
@@ -219,7 +222,7 @@ def _shapes_only(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _permute(order: Any, lengths: Any, values: Any, weights: Any = None) -> tuple[Any, ...]:
-    """Reorders a jagged tensor's lengths, and gives placeholders for its values."""
+    """Reorder a jagged tensor's lengths, and return placeholders for its values."""
     lengths = lengths[order.long()]
     count = [int(lengths.sum())]
     return lengths, *(t if t is None else placeholder(count, t.dtype) for t in (values, weights))
@@ -228,7 +231,7 @@ def _permute(order: Any, lengths: Any, values: Any, weights: Any = None) -> tupl
 def _on_zeros(
     func: Any, args: Any, kwargs: dict[str, Any], placeholders: list[torch.Tensor]
 ) -> Any:
-    """The last resort: run the real kernel on the zeros that placeholders read as."""
+    """Run the real kernel, as a last resort, on the zeros that placeholders read as."""
     name, inputs = dispatch.operator_name(func), tensors_in((args, kwargs))
     deciding = [tensor for tensor in inputs if not tensor.is_floating_point()] or inputs
     if any(map(is_placeholder, deciding)) and (
@@ -238,7 +241,10 @@ def _on_zeros(
             f"cannot simulate {name}: the size of its result depends on values that a simulation "
             "does not compute. Use a mask in place of a selection, or run it on real devices."
         )
-    if sum(tensor.numel() * tensor.element_size() for tensor in placeholders) > _MOST_TO_COMPUTE:
+    if (
+        sum(tensor.numel() * tensor.element_size() for tensor in placeholders)
+        > _MAX_SIZE_TO_COMPUTE
+    ):
         raise RecbenchError(
             f"cannot simulate {name}: its meta kernel is missing or failed, and its inputs are too "
             "large to run it on. Register one with torch.library.register_fake."

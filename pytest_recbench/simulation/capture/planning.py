@@ -1,6 +1,6 @@
-"""Letting a program plan for the simulated devices with TorchRec, and run that plan here.
+"""TorchRec's sharding plans in a simulation: made for the simulated devices, and run on the CPU.
 
-The memory that TorchRec's plans give each rank.
+`find_shards` lists the memory that those plans give each rank.
 """
 
 import functools
@@ -48,9 +48,11 @@ _SHARDINGS = {
 
 
 def install(device: DeviceKind, note: Callable[[str], None]) -> None:
-    """For the rest of the process. A program that finds no GPU here would have found them there.
+    """Patch TorchRec to plan for `device` and run the plan on CPU, for the rest of the process.
 
-    `DistributedModelParallel` plans through the same two classes if it is given no plan.
+    A topology of CPUs becomes one of `device`, since a program that finds no GPU here would find
+    them on the real hardware. `DistributedModelParallel` plans through the same two classes if it
+    is given no plan.
     """
     describe, plan = Topology.__init__, EmbeddingShardingPlanner.plan
     signature = inspect.signature(describe)
@@ -80,7 +82,7 @@ def install(device: DeviceKind, note: Callable[[str], None]) -> None:
 
 
 def _taking_any_plan(function: Callable[..., Any]) -> Callable[..., Any]:
-    """One that was written by hand, or loaded from a file, has not been through the planner."""
+    """Wrap `function` to move plans to the CPU. A hand-written or loaded one skips the planner."""
 
     @functools.wraps(function)
     def with_runnable_plan(*args: Any, **kwargs: Any) -> Any:
@@ -96,6 +98,7 @@ def _taking_any_plan(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _runnable(plan: ShardingPlan) -> ShardingPlan:
+    """Place the plan's shards on the CPU, in place. Raise for a kernel that cannot be simulated."""
     for name, planned in planned_tables(plan):
         if not planned.compute_kernel.startswith(("fused", "dense")):
             raise UnsupportedError(f"kernel {planned.compute_kernel} of {name} cannot be simulated")
@@ -104,6 +107,7 @@ def _runnable(plan: ShardingPlan) -> ShardingPlan:
 
 
 def find_shards() -> list[Shard]:
+    """Return every rank's table shards, from the `EmbeddingSharding` objects in this process."""
     gc.collect()
     shardings = [thing for thing in gc.get_objects() if EmbeddingSharding in type(thing).__mro__]
     shards = [
@@ -118,13 +122,14 @@ def find_shards() -> list[Shard]:
 
 
 def _ranks_at(position: int, env: Any) -> list[int]:
-    """In 2D parallel, a position within the sharding group is held by one rank of each replica."""
+    """Return the ranks at a position of the sharding group: in 2D parallel, one per replica."""
     if not isinstance(env, ShardingEnv2D):
         return [position]
     return [group[position] for group in env.device_mesh.mesh.tolist() if position < len(group)]
 
 
 def cache_share(table: Any) -> float:
+    """Return the fraction of a UVM table that is cached on the device."""
     return float((table.fused_params or {}).get("cache_load_factor") or UVM_CACHING_RATIO)
 
 

@@ -78,7 +78,8 @@ class SimulatedWorld(World):
         # A test that names gloo or NCCL would wait for ranks that never come.
         fake_distributed.force_backend_of_new_groups(_BACKEND)
         if self.size > 1:
-            # Peers that echo this rank would all claim its shards. Only state dicts hold these.
+            # The fake peers echo this rank, so each would claim its shards. Only state dicts hold
+            # sharded tensors, so their placement does not affect the step.
             fake_distributed.place_sharded_tensors_on((self.rank + 1) % self.size)
         torch.manual_seed(self.rank)
         torch.compile = self._leave_eager  # type: ignore[assignment]
@@ -92,13 +93,14 @@ class SimulatedWorld(World):
         self._interceptor.__enter__()  # type: ignore[no-untyped-call]
 
     def _leave_eager(self, function: Any = None, **_: Any) -> Any:
-        """Compiled kernels would really compute, and hide their operators."""
+        """Replace `torch.compile`, whose kernels would really compute and hide their operators."""
         if function is None:
             return self._leave_eager
         self._interceptor.remark("what torch.compile would fuse is simulated as eager")
         return function
 
     def before_test(self) -> None:
+        """Patch TorchRec for the simulation, once, if the tests have imported it."""
         if "torchrec" in sys.modules and self._find_shards is None:
             from pytest_recbench.simulation.capture import lookups, planning
 

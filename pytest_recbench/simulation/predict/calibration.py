@@ -1,4 +1,4 @@
-"""Fitting a hardware file's factors, so that graphs take as long as their benchmarks did."""
+"""Fitting a hardware file's factors, so that predictions match measured times and memory."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -15,13 +15,14 @@ from pytest_recbench.simulation.predict import memory
 from pytest_recbench.simulation.predict.schedule import Schedule
 
 _ROUNDS = 4
-_PULL = 0.05
-"""How hard a factor is drawn to the common one, where the benchmarks say little of it."""
-_NOISE = 0.1
-_UNIT = 2**20
-_CACHES = (0, *(2**power for power in range(20, 28)))
+_REGULARIZATION = 0.05
+"""How strongly each factor is pulled towards the mean, for those the benchmarks barely test."""
+_OUTLIER_SCALE = 0.1
+"""The error in log time beyond which the fit treats a benchmark as an outlier."""
+_MIB = 2**20
+_CACHE_SIZES = (0, *(2**power for power in range(20, 28)))
 _SMALL_PEAK = 0.1
-"""A peak below this share of the largest counts as that large, or its noise would rule the fit."""
+"""Peaks are weighted as at least this share of the largest, so that their noise cannot dominate."""
 
 
 @dataclass(frozen=True)
@@ -31,22 +32,26 @@ class Example:
     graph: Graph
     step_time: float
     peak_memory: float | None = None
-    """Without what earlier tests left behind, and without `process_memory`."""
+    """The measured peak, less `process_memory` and what earlier tests left allocated."""
     process_memory: float = 0.0
     """What a CPU rank's interpreter and libraries take, if its report says."""
 
     def timeline(self, hardware: Hardware) -> Schedule:
+        """Return the graph's schedule on `hardware`, in place of the one it was captured for."""
         return Schedule(self.graph.model_copy(update={"hardware": hardware}))
 
 
 def calibrate(start: Hardware, examples: Sequence[Example]) -> Hardware:
-    """Fit the factors and the cache in rounds, since new ones can change the critical path."""
+    """Return `start` with its factors, cache size and memory figures fitted to the examples.
+
+    The fit is repeated, since new factors can change the critical path.
+    """
     hardware = start
     for _ in range(_ROUNDS):
         paths = [list(one.timeline(hardware).critical_path()) for one in examples]
         fits = {
             cache: _fit([_by_factor(path, hardware, cache) for path in paths], examples)
-            for cache in _CACHES
+            for cache in _CACHE_SIZES
         }
         cache = min(fits, key=lambda size: fits[size][0])
         factors = {**hardware.factors, **fits[cache][1]}
@@ -57,7 +62,7 @@ def calibrate(start: Hardware, examples: Sequence[Example]) -> Hardware:
 def _by_factor(
     path: Sequence[tuple[Node, str, float]], hardware: Hardware, cache: int
 ) -> dict[str, float]:
-    """The critical path as it would be with every factor at 1, and a cache of this size."""
+    """Return the critical path's unscaled seconds by factor, assuming a cache of this size."""
     totals: dict[str, float] = defaultdict(float)
     for node, part, seconds in path:
         name = part
@@ -70,7 +75,7 @@ def _by_factor(
 def _fit(
     paths: list[dict[str, float]], examples: Sequence[Example]
 ) -> tuple[float, dict[str, float]]:
-    """Return the remaining error, and the factors."""
+    """Fit the factors to the measured step times. Return the residual cost and the factors."""
     names = [name for name in FACTORS if any(path.get(name) for path in paths)]
     parts = np.array([[path.get(name, 0.0) for name in names] for path in paths])
     fixed = np.array([path.get("measured", 0.0) for path in paths])
@@ -78,11 +83,11 @@ def _fit(
 
     def residuals(logs: NDArray[np.float64]) -> NDArray[np.float64]:
         errors = np.log((parts @ np.exp(logs) + fixed) / measured)
-        return np.concatenate([errors, _PULL * (logs - logs.mean())])
+        return np.concatenate([errors, _REGULARIZATION * (logs - logs.mean())])
 
     if not names:
         return 0.0, {}
-    fit = least_squares(residuals, np.zeros(len(names)), loss="soft_l1", f_scale=_NOISE)
+    fit = least_squares(residuals, np.zeros(len(names)), loss="soft_l1", f_scale=_OUTLIER_SCALE)
     factors = zip(names, np.exp(fit.x), strict=True)
     return fit.cost, {name: float(f"{factor:.4g}") for name, factor in factors}
 
@@ -104,13 +109,13 @@ def _memory_figures(hardware: Hardware, examples: Sequence[Example]) -> dict[str
         peaks = [max(memory.usage(graph, rank).peaks.values()) for rank in graph.ranks]
         fullest = graph.ranks[peaks.index(max(peaks))]
         # Where a report does not say what the process takes, that is fitted too.
-        process = _UNIT * (in_host and not example.process_memory)
+        process = _MIB * (in_host and not example.process_memory)
         sizes = [memory.temporaries(graph, fullest), memory.staged(fullest), process]
         rows.append(np.array([*sizes, peak - max(peaks)]) / max(peak, least))
     columns, excess = np.array(rows)[:, :-1], np.array(rows)[:, -1]
     (*shares, fitted), _ = nnls(columns, excess)
-    # A kind of memory that no example has keeps the figure that it had.
+    # Leave a figure unchanged if no example has that kind of memory.
     kinds = zip(("scratch", "collective_scratch"), shares, columns.T, strict=False)
     figures = {name: round(float(share), 3) for name, share, column in kinds if column.any()}
-    reserved = max(fitted, *(example.process_memory / _UNIT for example in examples))
-    return figures | ({"reserved_memory": round(float(reserved)) * _UNIT} if in_host else {})
+    reserved = max(fitted, *(example.process_memory / _MIB for example in examples))
+    return figures | ({"reserved_memory": round(float(reserved)) * _MIB} if in_host else {})

@@ -1,4 +1,4 @@
-"""Each device's memory over a step, and whether it fits."""
+"""Predicting each device's memory use over a step, and whether it fits."""
 
 import math
 from collections import Counter, defaultdict
@@ -11,15 +11,15 @@ from pytest_recbench.simulation.graph import Graph, Lifetime, RankGraph, Role, S
 from pytest_recbench.units import name_ranks, plural, quantity
 
 _NAMED_TABLES = 5
-_ERROR = 0.1
-"""The share of a real peak that a prediction may miss. The validation page has the measured one."""
-_ALWAYS_MAPPED = 32 * 2**20
+_ERROR_MARGIN = 0.1
+"""The share of a real peak that a prediction may miss. The validation page has measured errors."""
+_MMAP_THRESHOLD = 32 * 2**20
 """glibc gives larger blocks straight back to the system, and keeps smaller ones in its heap."""
 
 
 @dataclass(frozen=True)
 class Usage:
-    """The memory of `rank`, the fullest of the ranks that one captured rank represents."""
+    """The predicted memory of `rank`, the fullest of those that one captured rank represents."""
 
     rank: int
     at_peak: dict[str, int]
@@ -27,24 +27,24 @@ class Usage:
     peaks: dict[int, int]
     """The peak of every rank that is represented."""
     tensors: int
-    """The most bytes of live tensors, which is the least that it can need."""
+    """The peak bytes of live tensors: a lower bound on the memory needed."""
     cached: int
-    """The free blocks that a GPU's allocator may hold beside the peak."""
+    """The bytes in free blocks that a GPU's caching allocator may hold on top of the peak."""
 
     def at_most(self, rank: int) -> int:
-        """The top of the range in which the rank's real need lies."""
-        return math.ceil((self.peaks[rank] + self.cached) / (1 - _ERROR))
+        """Return an upper estimate of the bytes that the rank really needs."""
+        return math.ceil((self.peaks[rank] + self.cached) / (1 - _ERROR_MARGIN))
 
 
 def usage(graph: Graph, captured: RankGraph) -> Usage:
-    """The captured tensors, scratch memory, and the tables that the plan gives each rank."""
+    """Add up the captured tensors, scratch memory, and the tables that the plan gives each rank."""
     tables: dict[int, Counter[str]] = defaultdict(Counter)
     for shard in graph.shards:
         if not shard.captured:
             tables[shard.rank].update({"weights": shard.weights})
             tables[shard.rank].update({"optimizer state": shard.optimizer_state})
     fullest = max(captured.stands_for, key=lambda rank: tables[rank].total())
-    tensors = _most_at_once(graph, captured, captured.storages) + tables[fullest].total()
+    tensors = _peak_bytes(graph, captured, captured.storages) + tables[fullest].total()
     series = list(_in_use(graph, captured, [*captured.storages, *_scratch(captured)]))
     hardware = graph.hardware
     kept = hardware.scratch * temporaries(graph, captured)
@@ -68,36 +68,36 @@ def _scratch(captured: RankGraph) -> list[Lifetime]:
 
 
 def _cached(graph: Graph, captured: RankGraph) -> int:
-    """The bytes that lie free at the peak if a freed block serves only tensors of its own size.
+    """Estimate the bytes cached but free at the peak, if blocks are reused only at their own size.
 
-    CUDA's caching allocator also splits blocks, and so seldom keeps more. Sizes between two powers of
-    two count as one, or ragged batches would never reuse a block.
+    CUDA's caching allocator also splits blocks, and so seldom keeps more. Sizes between two powers
+    of two count as one, or ragged batches would never reuse a block.
     """
     first = sum(not graph.counts(node) for node in captured.nodes)
-    passing = [one for one in captured.storages if one.born is not None and one.born >= first]
-    changes = [(one.born, one.bytes) for one in passing]
-    changes += [(one.freed, -one.bytes) for one in passing if one.freed is not None]
+    transient = [one for one in captured.storages if one.born is not None and one.born >= first]
+    changes = [(one.born, one.bytes) for one in transient]
+    changes += [(one.freed, -one.bytes) for one in transient if one.freed is not None]
     used, most = Counter[int](), Counter[int]()
     for _, change in sorted(changes):
         size = change.bit_length()
         used[size] += change
         most[size] = max(most[size], used[size])
-    return max(0, most.total() - _most_at_once(graph, captured, passing))
+    return max(0, most.total() - _peak_bytes(graph, captured, transient))
 
 
-def _most_at_once(graph: Graph, captured: RankGraph, storages: list[Lifetime]) -> int:
+def _peak_bytes(graph: Graph, captured: RankGraph, storages: list[Lifetime]) -> int:
     return max((used.total() for _, used in _in_use(graph, captured, storages)), default=0)
 
 
 def temporaries(graph: Graph, captured: RankGraph) -> int:
-    """The most bytes at once, in tensors that come and go."""
-    largest = math.inf if DEVICE_TYPES[graph.hardware.device].accelerator else _ALWAYS_MAPPED
-    passing = [one for one in captured.storages if one.born is not None and one.bytes < largest]
-    return _most_at_once(graph, captured, passing)
+    """Return the peak bytes of the tensors that are allocated during the captured steps."""
+    largest = math.inf if DEVICE_TYPES[graph.hardware.device].accelerator else _MMAP_THRESHOLD
+    transient = [one for one in captured.storages if one.born is not None and one.bytes < largest]
+    return _peak_bytes(graph, captured, transient)
 
 
 def staged(captured: RankGraph) -> int:
-    """The largest whole tensor that is gathered or scattered. Gloo works on copies of those."""
+    """Return the bytes of the largest all-gather or reduce-scatter tensor, which gloo copies."""
     sizes = [node.bytes for node in captured.nodes if node.name == "reduce_scatter"]
     for node in captured.nodes:
         if node.name == "all_gather" and node.group:
@@ -108,7 +108,7 @@ def staged(captured: RankGraph) -> int:
 def _in_use(
     graph: Graph, captured: RankGraph, storages: list[Lifetime]
 ) -> Iterator[tuple[float, Counter[str]]]:
-    """The bytes in use at each node, in the order of issue, which is when the allocator acts."""
+    """Yield each node's time and bytes in use by role, in issue order, as the allocator sees it."""
     changes: dict[int, Counter[str]] = defaultdict(Counter)
     for storage in storages:
         changes[storage.born or 0][storage.role] += storage.bytes
@@ -123,6 +123,7 @@ def _in_use(
 
 
 def overflow(graph: Graph, usages: list[Usage]) -> str | None:
+    """Return a message if a device or a host may run out of memory, and None otherwise."""
     hardware = graph.hardware
     room = hardware.memory - hardware.reserved_memory
     over = [rank for one in usages for rank in one.peaks if one.at_most(rank) > room]

@@ -1,9 +1,4 @@
-"""From a graph to the figures that are reported and gated.
-
-Which ranks to capture, and which of the others each one stands for.
-
-A timed graph as JSON, and as a trace that Perfetto opens.
-"""
+"""Turning graphs into predicted readings, choosing the ranks to capture, and saving traces."""
 
 import gzip
 import json
@@ -27,13 +22,15 @@ from pytest_recbench.units import name_ranks
 
 _CURVE_POINTS = 120
 _STRETCHES = 12
-_MOST_KINDS = 6
-_ALIKE = 0.05
+_MAX_CAPTURES = 6
+_MAX_LOAD_DISTANCE = 0.05
 Load = tuple[float, ...]
+"""One rank's measures of load. See `_loads`."""
 TRACE_FILE = "simulated.trace.json.gz"
 
 
 def predict(graph: Graph) -> tuple[dict[str, Reading], Simulation]:
+    """Return the graph's predicted readings by metric, and the details for the report."""
     timeline = Schedule(graph)
     path = _critical_path(timeline)
     usages = [memory.usage(graph, rank) for rank in graph.ranks]
@@ -77,6 +74,7 @@ def predict(graph: Graph) -> tuple[dict[str, Reading], Simulation]:
 
 
 def counters(ranks: Sequence[RankGraph], cycle: int) -> dict[str, Reading]:
+    """Return the readings for collective calls, collective bytes and FLOPs in the second cycle."""
     tallies = []
     for rank in ranks:
         calls, sent, flops = Counter[str](), Counter[str](), Counter[str]()
@@ -88,11 +86,12 @@ def counters(ranks: Sequence[RankGraph], cycle: int) -> dict[str, Reading]:
         totals = {"collective_calls": calls, "collective_bytes": +sent, "flops": +flops}
         tallies.append({name: RankCount(passes=[one], steps=cycle) for name, one in totals.items()})
     readings = counter_readings([tallies])
-    # A list by representative would pass for one by rank.
+    # Drop `by_rank`: it has an entry for each representative, and would be misread as by rank.
     return {name: one.model_copy(update={"by_rank": []}) for name, one in readings.items()}
 
 
 def _critical_path(timeline: Schedule) -> list[Stretch]:
+    """Return the critical path's seconds, summed by phase and kind of work, longest first."""
     totals: dict[tuple[str, str, bool], float] = defaultdict(float)
     for node, part, seconds in timeline.critical_path():
         if part == "host":
@@ -110,6 +109,7 @@ def _name(node: Node) -> str:
 
 
 def _busy(graph: Graph, rank: RankGraph) -> float:
+    """Return the seconds per step that the rank spends in operators and lookups."""
     work = [n for n in rank.nodes if graph.counts(n) and n.kind in ("operator", "lookup")]
     return sum((node.end or 0) - (node.start or 0) for node in work) / graph.cycle
 
@@ -129,19 +129,19 @@ def choose(first: RankGraph, shards: Sequence[Shard], world_size: int) -> dict[i
 
     Ranks with nearly equal loads share one representative, and rank 0 is always one. For example,
     if ranks 0 to 3 hold two tables each and ranks 4 to 7 hold one, ranks 0 and 4 are captured.
-    Where that would take more than `_MOST_KINDS` captures, the choice is rank 0, the highest rank
+    Where that would take more than `_MAX_CAPTURES` captures, the choice is rank 0, the highest rank
     by each measure of load, and the least loaded rank. Every other rank goes to the representative
     whose load is nearest.
     """
     loads = _loads(first, shards, world_size)
-    kinds = [0]
+    picked = [0]
     for rank in sorted(range(world_size), key=lambda rank: loads[rank], reverse=True):
-        if len(kinds) <= _MOST_KINDS and not any(_covers(loads[k], loads[rank]) for k in kinds):
-            kinds.append(rank)
-    if len(kinds) > _MOST_KINDS:
+        if len(picked) <= _MAX_CAPTURES and not any(_covers(loads[k], loads[rank]) for k in picked):
+            picked.append(rank)
+    if len(picked) > _MAX_CAPTURES:
         extremes = [values.index(max(values)) for values in zip(*loads, strict=True)]
-        kinds = [0, *extremes, loads.index(min(loads))]
-    chosen: dict[int, list[int]] = {rank: [] for rank in sorted(kinds)}
+        picked = [0, *extremes, loads.index(min(loads))]
+    chosen: dict[int, list[int]] = {rank: [] for rank in sorted(picked)}
     for rank, load in enumerate(loads):
         nearest = min(chosen, key=lambda other: (other != rank, math.dist(loads[other], load)))
         chosen[nearest].append(rank)
@@ -149,12 +149,12 @@ def choose(first: RankGraph, shards: Sequence[Shard], world_size: int) -> dict[i
 
 
 def _covers(chosen: Load, other: Load) -> bool:
-    """Whether one load can represent another. Widths must be equal, as they set gated bytes."""
-    return chosen[0] == other[0] and math.dist(chosen, other) <= _ALIKE
+    """Return whether `chosen` can represent `other`. Widths set gated bytes, so must be equal."""
+    return chosen[0] == other[0] and math.dist(chosen, other) <= _MAX_LOAD_DISTANCE
 
 
 def _loads(first: RankGraph, shards: Sequence[Shard], world_size: int) -> list[Load]:
-    """Five measures of each rank's load, each as a share of its highest value on any rank.
+    """Return five measures of each rank's load, each as a share of its highest value on any rank.
 
     They are the width of its tables, the bytes that rank 0 sends to it and receives from it, the
     width times the bytes sent, and the width of its tables that are in the host's memory.
@@ -175,6 +175,7 @@ def _loads(first: RankGraph, shards: Sequence[Shard], world_size: int) -> list[L
 
 
 def save(graph: Graph, folder: Path) -> None:
+    """Write a scheduled graph to `folder`, as JSON and as a trace that Perfetto opens."""
     write_text(folder / GRAPH_FILE, graph.model_dump_json(exclude_defaults=True))
     events = [event for rank in graph.ranks for event in _events(graph, rank)]
     with replacing(folder / TRACE_FILE) as file:

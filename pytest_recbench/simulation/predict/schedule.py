@@ -1,7 +1,4 @@
-"""When each node of a graph starts and ends, and which chain of them sets the step time.
-
-How long one operator or collective takes on given hardware.
-"""
+"""Timing a graph on given hardware: each node's cost, start and end, and the critical path."""
 
 import math
 from collections import Counter, defaultdict
@@ -21,7 +18,7 @@ _ROOTED_TREES = ("broadcast", "reduce")
 
 
 class _Protocol(NamedTuple):
-    """One of NCCL's ways to send: its share of a link, and the seconds that it adds to LL's."""
+    """An NCCL protocol: its share of a link's bandwidth, and its latencies beyond those of LL."""
 
     share: float
     start: float = 0.0
@@ -43,9 +40,11 @@ class Costs:
         self._per_host = devices_per_host
 
     def issuing(self) -> Cost:
+        """Return the host's cost of launching one node."""
         return self._scaled({"host": self._hardware.operator_overhead})
 
     def running(self, node: Node) -> Cost:
+        """Return an operator's or lookup's cost: its measured time, or else an estimate."""
         hardware = self._hardware
         if hardware.operators and node.signature in hardware.operators:
             return {"measured": hardware.operators[node.signature]}
@@ -61,6 +60,7 @@ class Costs:
         return {limit: seconds, **self._scaled({"kernel": latency})}
 
     def exchanging(self, node: Node, rank: int, members: Sequence[int]) -> Cost:
+        """Return a collective's cost as seen from `rank`, in a group of `members`."""
         near = [member // self._per_host == rank // self._per_host for member in members]
         if node.sends or node.receives:
             latency, transfer, far = self._peer_to_peer(node, members.index(rank), near)
@@ -71,7 +71,10 @@ class Costs:
         return self._scaled({f"{name}.latency": latency, f"{name}.transfer": transfer})
 
     def _peer_to_peer(self, node: Node, own: int, near: list[bool]) -> tuple[float, float, bool]:
-        """Each pair has its own message. Both links, and both directions, work at once."""
+        """Return the latency, the transfer time, and whether any message crosses hosts.
+
+        Each pair of ranks has its own message. Both links, and both directions, work at once.
+        """
         latency = transfer = 0.0
         peers: list[int] = []
         sizes = [side or [0] * len(near) for side in (node.sends, node.receives)]
@@ -87,17 +90,20 @@ class Costs:
         return latency, transfer, bool(peers)
 
     def _pipelined(self, node: Node, size: int, local: int) -> tuple[float, float]:
-        """The latency and the transfer time under the fastest protocol, as NCCL chooses it."""
+        """Return the latency and transfer time of the fastest protocol, which NCCL would choose."""
         most = self._hardware.low_latency_bandwidth
         if most is None:
-            return self._under(_Protocol(1.0), node, size, local)
-        slower_starts = (self._under(one, node, size, local) for one in (_LL128, _SIMPLE))
-        return min(self._under(_LL, node, size, local, most), *slower_starts, key=sum)
+            return self._with_protocol(_Protocol(1.0), node, size, local)
+        slower_starts = (self._with_protocol(one, node, size, local) for one in (_LL128, _SIMPLE))
+        return min(self._with_protocol(_LL, node, size, local, most), *slower_starts, key=sum)
 
-    def _under(
+    def _with_protocol(
         self, protocol: _Protocol, node: Node, size: int, local: int, most: float = math.inf
     ) -> tuple[float, float]:
-        """Rings, and trees between hosts. A host's ranks pool their network adapters."""
+        """Return the latency and transfer time of a ring or tree collective under one protocol.
+
+        `local` of the group's `size` ranks are on this host, and pool their network adapters.
+        """
         near, far, hosts = self._hardware.within_host, self._hardware.between_hosts, size / local
         bandwidth = near.bandwidth if local > 1 else math.inf
         if hosts > 1:
@@ -120,7 +126,7 @@ class Costs:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Moment:
-    """The end of a piece of work, which began at the moment `after`."""
+    """The time at which a piece of work ends, linked to the moment `after` which it began."""
 
     time: float = 0.0
     after: "Moment | None" = None
@@ -128,6 +134,7 @@ class Moment:
     cost: Cost = field(default_factory=dict)
 
     def then(self, node: Node, cost: Cost) -> "Moment":
+        """Return the moment at which `node` ends, if it starts at this one."""
         return Moment(self.time + sum(cost.values()), self, node, cost)
 
 
@@ -141,7 +148,7 @@ class _Arrival:
 
     node: Node
     turn: int
-    """How many collectives this rank has had in the group, with this one."""
+    """How many collectives this rank has issued in the group, including this one."""
     ready: Moment
     cost: Cost
 
@@ -150,7 +157,7 @@ _Run = Generator[_Arrival, Moment, None]
 
 
 class Schedule:
-    """Plays a graph out on its hardware, and so finds the step time and the critical path.
+    """Simulates a graph's timing on its hardware, to find the step time and the critical path.
 
     Each captured rank advances until it reaches a collective, which starts once the rest of its
     group have. All of this happens on construction, and fills in the nodes' `start` and `end`.
@@ -160,12 +167,12 @@ class Schedule:
         self._graph = graph
         self._costs = Costs(graph.hardware, graph.platform.world_size // graph.platform.hosts)
         self._ends = [Moment(), Moment()]
-        self._meet({rank.rank: self._run(rank) for rank in graph.ranks})
+        self._run_all({rank.rank: self._run(rank) for rank in graph.ranks})
         self.start, self.end = self._ends[0].time, _latest(*self._ends).time
         self.step_time = (self.end - self.start) / graph.cycle
 
     def critical_path(self) -> Iterator[tuple[Node, str, float]]:
-        """Nodes, parts of their costs, and seconds per step, which add up to the step time."""
+        """Yield (node, factor name, seconds per step). The seconds add up to the step time."""
         moment = _latest(*self._ends)
         while moment.after and moment.node and moment.time > self.start:
             if length := moment.time - moment.after.time:
@@ -175,6 +182,7 @@ class Schedule:
             moment = moment.after
 
     def _run(self, rank: RankGraph) -> _Run:
+        """Time one rank's nodes. Yield at each collective, and be sent the moment that it ends."""
         # On CPU the host does the work itself, and a collective takes its core.
         serial = not DEVICE_TYPES[self._graph.hardware.device].accelerator
         host, issuing, ends = Moment(), self._costs.issuing(), list[Moment]()
@@ -211,17 +219,17 @@ class Schedule:
             cycle = self._graph.counts(node)
             self._ends[cycle] = _latest(self._ends[cycle], end)
 
-    def _meet(self, runs: dict[int, _Run]) -> None:
-        """A collective starts when the last representative in its group has reached it."""
+    def _run_all(self, runs: dict[int, _Run]) -> None:
+        """Advance all ranks. A collective starts once every captured member has reached it."""
         groups = {name: set(m) for rank in self._graph.ranks for name, m in rank.groups.items()}
         waiting = {rank: arrival for rank, run in runs.items() if (arrival := next(run, None))}
         while waiting:
             for first in waiting.values():
                 members = sorted(runs.keys() & groups[str(first.node.group)])
-                if all(_same(first, waiting.get(rank)) for rank in members):
+                if all(_same_collective(first, waiting.get(rank)) for rank in members):
                     break
             else:
-                raise RecbenchError(_disagreement(runs, waiting))
+                raise RecbenchError(_deadlock_message(runs, waiting))
             arrivals = [waiting.pop(rank) for rank in members]
             slowest = max(arrivals, key=lambda arrival: sum(arrival.cost.values()))
             end = _latest(*(one.ready for one in arrivals)).then(slowest.node, slowest.cost)
@@ -232,13 +240,13 @@ class Schedule:
                     continue
 
 
-def _same(one: _Arrival, other: _Arrival | None) -> bool:
+def _same_collective(one: _Arrival, other: _Arrival | None) -> bool:
     return other is not None and (
         (one.node.group, one.turn, one.node.name) == (other.node.group, other.turn, other.node.name)
     )
 
 
-def _disagreement(runs: dict[int, _Run], waiting: dict[int, _Arrival]) -> str:
+def _deadlock_message(runs: dict[int, _Run], waiting: dict[int, _Arrival]) -> str:
     def place(rank: int) -> str:
         if (arrival := waiting.get(rank)) is None:
             return f"rank {rank} has ended its steps"

@@ -1,6 +1,6 @@
-"""Each collective: its tensors on one rank, its call, and what must arrive.
+"""The collectives that can be benchmarked: their tensors, their calls, and checks of their data.
 
-Values that differ by rank and position, so that data in the wrong place shows.
+The test values differ by rank and position, so that data in the wrong place is detected.
 """
 
 import math
@@ -18,13 +18,14 @@ from pytest_recbench.units import quantity
 from pytest_recbench.workloads.collectives.subgroups import Team
 
 _PERIOD = 8191
-"""A prime: no chunk of a usual size is a multiple of it."""
+"""The length after which test values repeat. It is prime, so no usual chunk size is a multiple."""
 _LARGEST = 127
 """Every dtype holds whole numbers up to this exactly. Sums stay within it."""
 _MOST_ADDENDS = 31
 Works = Sequence[dist.Work | None]
 # nccl-tests' factors, which make figures comparable with the hardware's at any number of ranks.
 _RING_PASSES = {"all_reduce": 2, "all_gather": 1, "reduce_scatter": 1, "gather": 1, "scatter": 1}
+_RING_PASSES |= {"all_to_all": 1, "all_to_all_uneven": 1}
 
 
 @cache
@@ -33,12 +34,12 @@ def _noise() -> torch.Tensor:
 
 
 def signature(rank: int) -> torch.Tensor:
-    """One period of what a rank sends. No value is zero, which is what outputs start as."""
+    """Return one period of a rank's test values. None is zero, since outputs start as zeros."""
     return 1 + (_noise() + rank) % _LARGEST
 
 
 def addend(rank: int, members: Sequence[int]) -> torch.Tensor:
-    """One period of what a rank contributes to a sum.
+    """Return one period of what a rank contributes to a sum.
 
     In a large group the ranks take turns to add to each position, so that the sum stays exact.
     """
@@ -49,24 +50,23 @@ def addend(rank: int, members: Sequence[int]) -> torch.Tensor:
 
 
 def total(members: Sequence[int]) -> torch.Tensor:
+    """Return one period of the sum that a reduction over `members` must give."""
     return torch.stack([addend(rank, members) for rank in members]).sum(0)
 
 
 def stretch(period: torch.Tensor, start: int, like: torch.Tensor) -> torch.Tensor:
-    """The values from position `start` on, as many as `like` has and of its kind."""
+    """Repeat `period` from position `start`, to the length, dtype and device of `like`."""
     one = period.roll(-(start % _PERIOD)).to(like.device, like.dtype)
     return one.repeat(math.ceil(like.numel() / _PERIOD))[: like.numel()]
 
 
-_RING_PASSES |= {"all_to_all": 1, "all_to_all_uneven": 1}
-
-
 def bus_factor(name: str, ranks: int) -> float:
+    """Return the ratio of bus bandwidth to algorithm bandwidth, as nccl-tests defines it."""
     return _RING_PASSES[name] * (ranks - 1) / ranks if name in _RING_PASSES else 1.0
 
 
 def newest(name: str, former: str) -> Any:
-    """torch's function of this name, or the one of its former name in an older release."""
+    """Return `torch.distributed`'s function `name`, or `former` in a release that lacks it."""
     return getattr(dist, name if hasattr(dist, name) else former)
 
 
@@ -76,7 +76,7 @@ class _Piece:
 
     tensor: torch.Tensor
     source: int | None
-    """Whose values: a rank's, or None for the group's sum."""
+    """The rank whose values are expected, or None for the group's sum."""
     start: int = 0
 
 
@@ -111,6 +111,7 @@ class Exchange:
         self.issue = getattr(self, f"_{self.name}")() if team.group else lambda _: ()
 
     def load(self) -> None:
+        """Zero the outputs and fill the input with test values, ready for `verify`."""
         for piece in self._arriving:
             piece.tensor.zero_()
         if self._input.numel():
@@ -119,6 +120,7 @@ class Exchange:
             self._input.copy_(stretch(period, 0, self._input))
 
     def verify(self) -> None:
+        """Raise unless the expected values have arrived, after `load` and one call."""
         for piece in self._arriving:
             summed = piece.source is None
             period = total(self._team.members) if piece.source is None else signature(piece.source)
@@ -132,12 +134,13 @@ class Exchange:
                     f"Number {at:,} is {piece.tensor[at].item():g}, and should be "
                     f"{expected[at].item():g}"
                 )
-        self._input.zero_()  # summing in place again and again would overflow anything else
+        self._input.zero_()  # nonzero values would overflow under repeated in-place sums
 
     def _new(self, count: int) -> torch.Tensor:
         return torch.zeros(count, dtype=self._dtype, device=self._device)
 
-    def _from_everyone(self, counts: list[int], starts: list[int]) -> torch.Tensor:
+    def _gathered_output(self, counts: list[int], starts: list[int]) -> torch.Tensor:
+        """Allocate an output that expects `counts[i]` values of member i, from `starts[i]` on."""
         output = self._new(sum(counts))
         self._arriving = list(map(_Piece, output.split(counts), self._team.members, starts))
         return output
@@ -162,7 +165,7 @@ class Exchange:
     def _all_gather(self) -> Callable[[bool], Works]:
         self._input = given = self._new(self._chunk)
         size, group = self._team.size, self._team.group
-        output = self._from_everyone([self._chunk] * size, [0] * size)
+        output = self._gathered_output([self._chunk] * size, [0] * size)
         call = newest("all_gather_single", "all_gather_into_tensor")
         return lambda queued: (call(output, given, group, queued),)
 
@@ -176,11 +179,11 @@ class Exchange:
     def _all_to_all(self) -> Callable[[bool], Works]:
         size, group, chunk = self._team.size, self._team.group, self._chunk
         self._input = given = self._new(chunk * size)
-        output = self._from_everyone([chunk] * size, [self._team.position * chunk] * size)
+        output = self._gathered_output([chunk] * size, [self._team.position * chunk] * size)
         return lambda queued: (dist.all_to_all_single(output, given, None, None, group, queued),)
 
     def _all_to_all_uneven(self) -> Callable[[bool], Works]:
-        """As for table-wise embeddings: a rank sends each peer the width of its own tables."""
+        """Mimic table-wise embeddings: each rank sends all peers one size, which varies by rank."""
         size, group, position = self._team.size, self._team.group, self._team.position
         skew = self._choice.skew or 3.0
         weights = [1 + (skew - 1) * at / max(1, size - 1) for at in range(size)]
@@ -188,14 +191,14 @@ class Exchange:
         taken[-1] += self._chunk * size - sum(taken)
         sent = [taken[position]] * size
         self._input = given = self._new(sum(sent))
-        output = self._from_everyone(taken, [position * count for count in taken])
+        output = self._gathered_output(taken, [position * count for count in taken])
         return lambda queued: (dist.all_to_all_single(output, given, taken, sent, group, queued),)
 
     def _gather(self) -> Callable[[bool], Works]:
         self._input = given = self._new(self._chunk)
         size, root, group, outputs = self._team.size, self._root, self._team.group, None
         if self._team.rank == root:
-            outputs = list(self._from_everyone([self._chunk] * size, [0] * size).chunk(size))
+            outputs = list(self._gathered_output([self._chunk] * size, [0] * size).chunk(size))
         return lambda queued: (dist.gather(given, outputs, root, group, queued),)
 
     def _scatter(self) -> Callable[[bool], Works]:
@@ -211,7 +214,7 @@ class Exchange:
         return lambda queued: (dist.barrier(group, queued),)
 
     def _send_recv(self) -> Callable[[bool], Works]:
-        """Round the ring, all ranks at once."""
+        """Send to the next rank and receive from the previous one, on all ranks at once."""
         members, position, group = self._team.members, self._team.position, self._team.group
         self._input, output = self._new(self._count), self._new(self._count)
         self._arriving = [_Piece(output, members[position - 1])]
@@ -219,10 +222,10 @@ class Exchange:
             dist.P2POp(dist.irecv, output, members[position - 1], group),
             dist.P2POp(dist.isend, self._input, members[(position + 1) % len(members)], group),
         ]
-        return lambda queued: _finished_unless(queued, dist.batch_isend_irecv(both))
+        return lambda queued: _wait_unless_queued(queued, dist.batch_isend_irecv(both))
 
     def _ping_pong(self) -> Callable[[bool], Works]:
-        """From the group's first rank to its last, and back."""
+        """Send from the group's first rank to its last, and back."""
         first, *_, last = self._team.members
         if self._team.rank not in (first, last):
             return lambda _: ()
@@ -247,7 +250,7 @@ def wait_for(works: Works) -> None:
             work.wait()
 
 
-def _finished_unless(queued: bool, works: Works) -> Works:
+def _wait_unless_queued(queued: bool, works: Works) -> Works:
     if queued:
         return works
     wait_for(works)

@@ -1,4 +1,4 @@
-"""The `replay` fixture's value."""
+"""The step behind the `replay` fixture, which issues the collectives of a recorded trace."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -18,10 +18,11 @@ from pytest_recbench.workloads.collectives.subgroups import GroupMaker
 
 _NOT_ON_GLOO = ("int16", "float8_e4m3fn", "float8_e5m2")
 Moves = Sequence[tuple[int, bool]]
+"""Pairs of a call's position, and whether to wait for that call (True) or issue it (False)."""
 
 
 class _Share(BaseModel):
-    """One rank's part of a trace."""
+    """One rank's part of a trace, or the reason why the trace cannot be replayed."""
 
     calls: list[Call] = []
     steps: int = 1
@@ -33,7 +34,7 @@ class _Share(BaseModel):
 
 
 class ReplayStep(BuiltInStep):
-    """The calls of the trace's next step, in its order, with its waits, and its gaps if asked."""
+    """Each call replays the trace's next step: its collectives, its waits and, if asked, gaps."""
 
     def __init__(self, state: TestState, maker: GroupMaker) -> None:
         world = state.world
@@ -81,7 +82,7 @@ class ReplayStep(BuiltInStep):
         self._next = (self._next + 1) % len(self._steps)
 
     def _pause(self, seconds: float) -> None:
-        """Sleep where the model computed. A sleep's overshoot is taken off the step's next."""
+        """Sleep where the model computed. Any overshoot is taken off the step's next sleep."""
         self._device.wait_for_stream()  # A wait for NCCL holds up only the stream.
         due = time.perf_counter() + seconds - self._overslept
         if seconds > self._overslept:
@@ -89,7 +90,7 @@ class ReplayStep(BuiltInStep):
         self._overslept = time.perf_counter() - due
 
     def _send(self, batch: dict[int, dist.P2POp]) -> None:
-        """Together, because NCCL would block a send until the recv behind it had been issued."""
+        """Issue the sends and recvs as one batch, or NCCL would block a send on a later recv."""
         works: Works = dist.batch_isend_irecv(list(batch.values()))
         each = (
             [[work] for work in works] if len(works) == len(batch) else [list(works)] * len(batch)
@@ -99,7 +100,7 @@ class ReplayStep(BuiltInStep):
 
 
 def _gaps(calls: Sequence[Call]) -> dict[tuple[int | None, bool], tuple[float, float]]:
-    """The seconds before and after each move of the schedule."""
+    """Return the seconds to sleep before and after each (position, is_wait) of the schedule."""
     return {
         (call.entry, True) if call.op == "wait" else (position, False): (call.gap, call.gap_after)
         for position, call in enumerate(calls)
@@ -111,7 +112,7 @@ def _same_group(message: object, batch: dict[int, dist.P2POp]) -> bool:
 
 
 def _own_share(state: TestState) -> _Share:
-    """Rank 0 alone reads the files, and a refusal reaches every rank."""
+    """Return this rank's part of the trace. Rank 0 reads it, and scatters parts or an error."""
     path, world = state.usage.view.trace, state.world
     if path is None:
         raise RecbenchError('replay needs a trace: @pytest.mark.recbench(trace="path/to/it")')
@@ -130,7 +131,7 @@ def _own_share(state: TestState) -> _Share:
                 groups=trace.groups,
                 digest=trace.digest(gaps=gaps),
                 notes=notes,
-                unsupported=_beyond_gloo(trace) if world.device.backend == "gloo" else None,
+                unsupported=_unsupported_by_gloo(trace) if world.device.backend == "gloo" else None,
             )
             shares = [common.model_copy(update={"calls": calls}) for calls in trace.ranks]
         except RecbenchError as error:
@@ -143,7 +144,8 @@ def _own_share(state: TestState) -> _Share:
     return share
 
 
-def _beyond_gloo(trace: Trace) -> str | None:
+def _unsupported_by_gloo(trace: Trace) -> str | None:
+    """Describe the first call that gloo cannot run, if there is one."""
     for position, call in (item for calls in trace.ranks for item in enumerate(calls)):
         if call.dtype in _NOT_ON_GLOO:
             return f"entry {position} is {call.op} of {call.dtype}"
@@ -155,7 +157,7 @@ def _beyond_gloo(trace: Trace) -> str | None:
 def _tensors(
     calls: Sequence[Call], moves: Moves, world: World
 ) -> dict[int, tuple[torch.Tensor, torch.Tensor]]:
-    """Each call's input and output. Calls that are never under way together share memory."""
+    """Allocate each call's input and output. Calls never in flight together share memory."""
     slot_of: dict[int, int] = {}
     free: list[int] = []
     slots: list[list[int]] = []
@@ -196,6 +198,7 @@ def _issuer(
     group: dist.ProcessGroup | None,
     members: list[int],
 ) -> Callable[[], dist.Work | None] | dist.P2POp:
+    """Return a function that starts the call, or for a send or recv, a `P2POp` to be batched."""
     if call.op in POINT_TO_POINT:
         move, tensor = (dist.isend, given) if call.op == "send" else (dist.irecv, output)
         return dist.P2POp(move, tensor, members[call.peer or 0], group, call.tag)

@@ -1,7 +1,4 @@
-"""The `collective` fixture's value.
-
-Computation to run beside a collective.
-"""
+"""The step behind the `collective` fixture, and the computation that can overlap with it."""
 
 from collections.abc import Callable
 
@@ -19,6 +16,7 @@ from pytest_recbench.workloads.collectives.subgroups import GroupMaker, Team
 
 
 def compute_step(settings: Settings, world: World) -> Callable[[bool], Works]:
+    """Return the matmul or lookup that `overlap` names, with the signature of `Exchange.issue`."""
     device = world.device.torch
     generator = torch.Generator(device).manual_seed(world.rank)
     if settings.overlap.name == "matmul":
@@ -49,7 +47,7 @@ def compute_step(settings: Settings, world: World) -> Callable[[bool], Works]:
 
 
 class CollectiveStep(BuiltInStep):
-    """One call of the collective. The last of every `queue_depth` calls waits for them all."""
+    """Each call issues the collective once. Every `queue_depth`-th call waits for them all."""
 
     def __init__(self, state: TestState, groups: GroupMaker) -> None:
         settings, self._world = state.usage.view, state.world
@@ -90,6 +88,7 @@ class CollectiveStep(BuiltInStep):
         self._queue()
 
     def check(self, step: Step) -> None:
+        """Run `step` on known values, and raise if a collective delivers the wrong data."""
         if not self._world.device.computes_values:
             return
         assert self.stride is not None
@@ -139,6 +138,7 @@ _DTYPES = {"fp64": "float64", "fp32": "float32", "fp16": "float16", "bf16": "bfl
 
 
 def refuse_conflicts(settings: Settings) -> None:
+    """Raise if the `collective`, `overlap` and `queue_depth` settings cannot be combined."""
     names = {settings.collective.name, settings.overlap.name}
     if "ping_pong" in names and (settings.queue_depth > 1 or settings.overlap.name != "none"):
         raise UnsupportedError(

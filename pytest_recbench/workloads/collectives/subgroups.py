@@ -34,13 +34,13 @@ class GroupMaker:
     """Makes the process groups that one test needs, and destroys them when the test ends."""
 
     def __init__(self, world: World, *, graphed: bool = False) -> None:
-        """A graph gets groups of its own, since a capture slows a communicator for good."""
+        """With `graphed`, never use the default group: CUDA graph capture slows it for good."""
         self._world = world
         self._made: list[dist.ProcessGroup] = []
         self._default_is_taken = graphed
 
     def group(self, members: Sequence[int]) -> dist.ProcessGroup | None:
-        """A group that has not been handed out before.
+        """Return a process group of `members` that has not been handed out before.
 
         All ranks must call this, and those outside it get None.
         """
@@ -53,12 +53,13 @@ class GroupMaker:
         return group
 
     def team(self, layout: Groups) -> Team:
+        """Make every group of the layout, and return the team that this rank is in."""
         rank = self._world.rank
         every = layout.members(self._world.size, int(os.environ["LOCAL_WORLD_SIZE"]))
         teams = [Team(rank, members, self.group(members)) for members in every]
         return next((team for team in teams if team.group), teams[0])
 
     def close(self) -> None:
-        """With its groups gone, the rank can be used for the next test."""
+        """Destroy the groups that were made, so that the rank can be reused for the next test."""
         while self._made:
             dist.destroy_process_group(self._made.pop())

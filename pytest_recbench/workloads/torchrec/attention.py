@@ -14,10 +14,10 @@ from pytest_recbench.workloads.torchrec.data import Batch
 
 
 class SequenceAttention(nn.Module):
-    """Each feature is one history, such as the items clicked, with its newest id first.
+    """A transformer over each sparse feature, read as a history with its newest id first.
 
     A token made of the dense features is put before each history, and one encoder reads them all.
-    What it leaves in that token sums the history up, even an empty one.
+    The encoder's output for that token summarises the history, even an empty one.
     """
 
     def __init__(self, histories: EmbeddingCollection, settings: Settings) -> None:
@@ -50,7 +50,7 @@ def _mlp(*sizes: int) -> nn.Module:
 
 @torch.fx.wrap
 def _pad(histories: Any, features: list[str], window: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """The tokens and the lengths, both by sample and feature."""
+    """Pad or cut each history to `window`. Return tokens and lengths, by sample and feature."""
     jagged = [histories[feature] for feature in features]
     tokens = [
         torch.ops.fbgemm.jagged_to_padded_dense(one.values(), [one.offsets()], [window])

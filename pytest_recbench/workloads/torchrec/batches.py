@@ -1,8 +1,6 @@
-"""The batches that a built-in step takes in turn.
+"""The batches that a built-in step cycles through: synthetic, or from the user's click log.
 
-Batches from the user's own click log.
-
-Click logs in Criteo's format: a label, 13 counts and 26 categories a line.
+A click log is in Criteo's format: each line has a label, 13 counts and 26 categories.
 """
 
 import contextlib
@@ -31,23 +29,25 @@ from pytest_recbench.workloads.torchrec.footprint import check_batches_fit
 DENSE, CATEGORIES = 13, 26
 _COLUMNS = 1 + DENSE + CATEGORIES
 _LONGEST_LINE = 2**16
-_NAMES = {
+_HEADER_PATTERNS = {
     r"(?:label|click|clicked|target|y)()": 1,
     r"(?:i|int|integer|dense|num)(?:_feature)?[_ -]?(\d+)": DENSE,
     r"(?:c|cat|categorical|sparse)(?:_feature)?[_ -]?(\d+)": CATEGORIES,
 }
-"""What headers call the columns of each kind, and how many there are."""
+"""Header patterns for the label, the counts and the categories, with how many columns each has."""
 
 
 @dataclass(frozen=True)
 class Sample:
+    """One line of a click log. A missing category is None."""
+
     label: float
     dense: list[float]
     categories: list[int | None]
 
 
 def read_samples(path: Path, wanted: range, total: int) -> tuple[list[Sample], str]:
-    """The `wanted` of the first `total` samples, and a digest of all those. No more is read."""
+    """Read the first `total` samples. Return those in `wanted`, and a digest of all `total`."""
     samples, digest, count = [], hashlib.sha256(), 0
     try:
         with contextlib.closing(_rows(path)) as rows:
@@ -68,6 +68,7 @@ def read_samples(path: Path, wanted: range, total: int) -> tuple[list[Sample], s
 
 
 def _rows(path: Path) -> Generator[tuple[int, list[str]]]:
+    """Yield each data line's number and cells. The file may be gzipped, and UTF-8 or UTF-16."""
     with path.open("rb") as file:
         raw = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
         wide = raw.peek(2)[:2] in (b"\xff\xfe", b"\xfe\xff")
@@ -115,13 +116,13 @@ class _Layout:
 
 
 def _named_columns(header: list[str], where: str) -> list[int]:
-    """The positions of the label, the counts and the categories. Numbering may start at 0 or 1."""
+    """Return the positions of the label, counts and categories, numbered from either 0 or 1."""
     columns = []
-    for pattern, count in _NAMES.items():
+    for pattern, count in _HEADER_PATTERNS.items():
         matches = [(re.fullmatch(pattern, name, re.I), at) for at, name in enumerate(header)]
         found = sorted((int(match[1] or 0), at) for match, at in matches if match)
         if len(found) != count and len(header) == _COLUMNS:
-            return list(range(_COLUMNS))  # The names are the user's own, so the order must hold.
+            return list(range(_COLUMNS))  # Unknown names: assume Criteo's order.
         if len(found) != count:
             raise RecbenchError(
                 f"{where}: the header has {len(header)} columns, and does not say which are "
@@ -155,7 +156,10 @@ def _category(cell: str) -> int | None:
 
 
 def read_batches(settings: Settings, rank: int, world_size: int) -> tuple[list[Batch], str]:
-    """Each rank takes the next lines of the file. Also returns a digest of all that were taken."""
+    """Return this rank's batches from the click log, and a digest of all ranks' samples.
+
+    Each rank takes the next run of consecutive lines.
+    """
     assert settings.data is not None
     specs, size = table_specs(settings), settings.batch_size
     rows = {feature: spec.ids for spec in specs for feature in spec.features}
@@ -168,7 +172,7 @@ def read_batches(settings: Settings, rank: int, world_size: int) -> tuple[list[B
 
 
 def _conflict(settings: Settings, sparse_features: int) -> str | None:
-    """What about a Criteo file, if anything, does not suit the settings."""
+    """Return why a Criteo file does not suit the settings, or None if it does."""
     if sparse_features > CATEGORIES:
         return f"has {CATEGORIES} sparse features, not {sparse_features}"
     if settings.dense_features != DENSE:
@@ -204,7 +208,7 @@ def _batch(samples: Sequence[Sample], rows: dict[str, int]) -> Batch:
 
 
 def make_ring(state: TestState) -> list[Batch]:
-    """In the host's memory."""
+    """Return the batches that this rank's step cycles through, in the host's memory."""
     settings, world = state.usage.view, state.world
     check_batches_fit(settings, world)
     if settings.data:

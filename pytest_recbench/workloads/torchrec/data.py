@@ -1,4 +1,4 @@
-"""Seeded batches, made before the clock starts."""
+"""The `Batch` type, and seeded synthetic batches that are made before timing starts."""
 
 import math
 from collections.abc import Sequence
@@ -28,9 +28,10 @@ class Batch(utils.Batch):  # type: ignore[misc]
         non_blocking: bool = False,
         data_copy_stream: torch.cuda.Stream | None = None,
     ) -> "Batch":
-        """With a stream, which `enable_inplace_copy_batch` gives, only the copying is done on it.
+        """Return the batch on `device`.
 
-        The memory then comes from the current stream's pool, which the rest of the step reuses.
+        `enable_inplace_copy_batch` passes a `data_copy_stream`. Only the copying is done on it, so
+        the memory comes from the current stream's pool, which the rest of the step reuses.
         """
         if data_copy_stream is None:
             parts = {name: x.to(device, non_blocking=non_blocking) for name, x in self._parts()}
@@ -61,10 +62,12 @@ def _empty_like(part: torch.Tensor | KeyedJaggedTensor, device: torch.device) ->
 
 
 RING = 4
+"""The number of batches that a built-in step cycles through."""
 _SCATTER = 2_654_435_761
 
 
 def make_batches(settings: Settings, rank: int) -> list[Batch]:
+    """Generate `RING` random batches on the host, seeded by the rank."""
     # NumPy's streams are the same on every processor, so the counters are too.
     generator = np.random.default_rng(rank)
     specs, size = table_specs(settings), settings.batch_size
@@ -113,7 +116,7 @@ def _ids(
     if settings.distribution == "uniform":
         return generator.integers(rows, size=count)
     ranks = zipf_ranks(rows, settings.zipf_exponent, generator.random(count))
-    # As hashing would: otherwise every hot row is in the first shard.
+    # Scatter the ids as hashing would, or every hot row would be in the first shard.
     stride = next(n for n in range(_SCATTER, 0, -1) if math.gcd(n, rows) == 1) % rows
     return np.asarray(ranks * stride % rows if rows < 2**31 else ranks, dtype=np.int64)
 
@@ -122,14 +125,17 @@ _EXACT_RANKS = 2**16
 
 
 def zipf_ranks(rows: int, exponent: float, uniform: NDArray[np.float64]) -> NDArray[np.int64]:
-    """Rank k, from 0, with a probability proportional to (k + 1) ** -exponent."""
+    """Map uniform draws to Zipf ranks: k, from 0, has the weight (k + 1) ** -exponent."""
     edges, shares = _zipf_curve(rows, exponent)
     return np.minimum(np.interp(uniform, shares, edges).astype(np.int64), rows - 1)
 
 
 @lru_cache(maxsize=8)
 def _zipf_curve(rows: int, exponent: float) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-    """Row by row at first. Then in narrow bands, since a table may have a billion rows."""
+    """Return the Zipf CDF, as bin edges and cumulative probabilities.
+
+    The first rows get a bin each. The rest share narrow bins, as a table may have a billion rows.
+    """
     edges = np.arange(min(rows, _EXACT_RANKS) + 1, dtype=np.float64)
     if rows > _EXACT_RANKS:
         edges = np.union1d(edges, np.round(np.geomspace(_EXACT_RANKS, rows, 4096)))

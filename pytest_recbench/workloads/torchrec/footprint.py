@@ -1,4 +1,4 @@
-"""The least memory that a built-in model needs."""
+"""Checking that a built-in model and its batches can fit in memory, before allocating them."""
 
 from collections.abc import Iterable, Mapping
 
@@ -16,7 +16,7 @@ _ON_HOST = ("fused_uvm", "fused_uvm_caching")
 
 
 def check_training_fits(settings: Settings, world: World) -> None:
-    """Refuse a model that cannot fit. A lower bound is used, so that all that would run does."""
+    """Raise if the model cannot fit. This uses a lower bound, so it refuses none that would run."""
     in_device = in_host = 0.0
     states = states_of(fused_optimizer(settings.optimizer.name)).per_weight
     for spec in table_specs(settings):
@@ -28,7 +28,7 @@ def check_training_fits(settings: Settings, world: World) -> None:
             in_host += share  # the planner may leave it in the host's memory
         elif kernel != "key_value":
             in_device += share
-    copies = 1 if settings.pipeline.name.startswith("eval") else 2  # the gradients
+    copies = 1 if settings.pipeline.name.startswith("eval") else 2  # weights and gradients
     holders = world.size if settings.dense_sharding == "fsdp2" else 1
     needs = {"tables": in_device, "dense layers": copies * _dense_bytes(settings) / holders}
     _check(needs | {"batches": _batch_bytes(settings)}, world, spillable=in_host)

@@ -29,6 +29,7 @@ _DTYPES = {
 
 
 def float_model(settings: Settings, device: torch.device) -> nn.Module:
+    """Build the seeded, unquantized model on `device`, in eval mode."""
     with seeded(device):
         return materialise(build_model(settings), device).eval()
 
@@ -41,14 +42,14 @@ def quantized(model: nn.Module, precision: str) -> nn.Module:
 
 
 def size_of(model: nn.Module) -> int:
-    """The model's bytes. Each storage counts once, as a table is a view into its kernel's."""
+    """Return the model's bytes. Each storage counts once, as tables are views into shared ones."""
     tensors = [*model.parameters(), *model.buffers()]
     storages = [getattr(tensor, "elem", tensor).untyped_storage() for tensor in tensors]
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 
 class InferStep(BuiltInStep):
-    """The logits for the next batch of the ring, waited for as a caller would."""
+    """The `infer_step` fixture's value: each call returns the next batch's logits, once ready."""
 
     def __init__(self, batches: Sequence[Batch], state: TestState) -> None:
         settings, self._device = state.usage.view, state.world.device
@@ -62,10 +63,10 @@ class InferStep(BuiltInStep):
         inputs: list[tuple[Any, ...]] = [(batch,) for batch in batches]
         if settings.export:
             start = time.perf_counter()
-            twin = None
+            meta_model = None
             if settings.export == "meta":
-                twin = quantized(build_model(settings).to("meta").eval(), settings.quantize)
-            self.model = compiling.exported(model, batches[0], twin)
+                meta_model = quantized(build_model(settings).to("meta").eval(), settings.quantize)
+            self.model = compiling.exported(model, batches[0], meta_model)
             state.add_time("export", time.perf_counter() - start)
             inputs = [compiling.as_tensors(batch) for batch in batches]
         self._inputs = itertools.cycle(inputs)

@@ -1,4 +1,4 @@
-"""Putting TorchRec's managed collisions (ZCH) before a built-in model's tables."""
+"""Adding TorchRec's managed collisions (ZCH) in front of a built-in model's tables."""
 
 import math
 from collections.abc import Mapping
@@ -16,9 +16,9 @@ from pytest_recbench.settings.vocabulary import Settings
 from pytest_recbench.workloads.torchrec.models import META
 
 _LONGEST_CYCLE = 100
-"""Counting whole cycles of rarer evictions would take thousands of steps."""
+"""Longer eviction intervals stay out of the cycle, or counting would take thousands of steps."""
 _BY_REMAINDER = 0
-"""With this as the size of the ids' range, TorchRec deals ids to ranks by their remainder."""
+"""The `input_hash_size` with which TorchRec assigns ids to ranks by their remainder."""
 _SORTED_POLICIES = {
     "lru": mc_modules.LRU_EvictionPolicy,
     "lfu": mc_modules.LFU_EvictionPolicy,
@@ -35,11 +35,13 @@ def managed_tables(settings: Settings) -> dict[str, TableSpec]:
 
 
 def eviction_cycle(settings: Settings) -> int:
+    """Return the number of steps after which the tables' evictions repeat."""
     intervals = (spec.zch.interval for spec in managed_tables(settings).values())
     return math.lcm(*(interval for interval in intervals if interval <= _LONGEST_CYCLE))
 
 
 def remarks_on_intervals(settings: Settings) -> list[str]:
+    """Return a note for the user if an eviction interval is too long to be part of the cycle."""
     longest = max((spec.zch.interval for spec in managed_tables(settings).values()), default=0)
     remark = f"zch gives out no rows before step {longest}; until then a rank's ids share one row"
     return [remark] if longest > _LONGEST_CYCLE else []
@@ -118,7 +120,7 @@ def _mapper(spec: TableSpec, ranks: int) -> Any:
 
 
 class _EmbeddingsOnly(nn.Module):
-    """A managed collection also returns the mapped ids, which the models do not expect."""
+    """Wraps a managed collection to drop the remapped ids that it returns with the embeddings."""
 
     def __init__(self, managed: nn.Module) -> None:
         super().__init__()

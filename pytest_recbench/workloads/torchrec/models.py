@@ -33,7 +33,7 @@ _TAKE_SEQUENCES = ("sparsenn_mixed", "ec", "sequential")
 
 
 def build_model(settings: Settings) -> nn.Module:
-    """The model that the settings name, with its tables on the meta device."""
+    """Build the model that the settings name, with its tables on the meta device."""
     specs, name = table_specs(settings), settings.model
     for spec in specs:
         if hasattr(nn.ModuleDict, spec.name):
@@ -85,7 +85,8 @@ def _common_dim(tables: Sequence[Any], settings: Settings) -> int:
     return dims[0]
 
 
-def _single(settings: Settings, name: str, default: int) -> int:
+def _single_layer_size(settings: Settings, name: str, default: int) -> int:
+    """Return the size in a layer setting for which the model has only one layer."""
     sizes = getattr(settings, name) or (default,)
     if len(sizes) > 1:
         raise RecbenchError(f"{name}={list(sizes)}: {settings.model} has one layer there")
@@ -119,8 +120,8 @@ class _DeepFM(nn.Module):
         self.model = SimpleDeepFMNN(
             settings.dense_features,
             EmbeddingBagCollection(tables, device=META),
-            hidden_layer_size=_single(settings, "dense_layers", 4 * dim),
-            deep_fm_dimension=_single(settings, "over_layers", 4 * dim),
+            hidden_layer_size=_single_layer_size(settings, "dense_layers", 4 * dim),
+            deep_fm_dimension=_single_layer_size(settings, "over_layers", 4 * dim),
         )
         del self.model.over_arch.model[-1]  # its sigmoid
 
@@ -176,7 +177,9 @@ class _Mixed(nn.Module):
             sequences,
             [],
             dense_arch_out_size=out,
-            over_arch_out_size=_single(settings, "over_layers", test_model.OVER_ARCH_OUT_SIZE),
+            over_arch_out_size=_single_layer_size(
+                settings, "over_layers", test_model.OVER_ARCH_OUT_SIZE
+            ),
         )
 
     def forward(self, batch: Batch) -> Any:
@@ -252,6 +255,7 @@ _BUILT_IN: dict[str, Callable[[list[Any], list[Any], Settings], nn.Module]] = {
 
 @contextlib.contextmanager
 def seeded(device: torch.device) -> Iterator[None]:
+    """Seed torch with 0 within the block, and restore its random state afterwards."""
     accelerators = [device] if DEVICE_TYPES[device.type].accelerator else []
     with torch.random.fork_rng(devices=accelerators):
         torch.manual_seed(0)
@@ -259,7 +263,7 @@ def seeded(device: torch.device) -> Iterator[None]:
 
 
 def materialise(model: nn.Module, device: torch.device) -> nn.Module:
-    """The whole model on one device, with fresh tables in place of those on the meta device."""
+    """Move the whole model to `device`, and initialise the tables that were on the meta device."""
     for module in model.modules():
         if isinstance(module, EmbeddingBagCollection | EmbeddingCollection):
             module.to_empty(device=device)

@@ -1,7 +1,4 @@
-"""The optimizers for what FBGEMM does not update itself during backward.
-
-How much state FBGEMM's fused optimizers keep.
-"""
+"""Optimizers for the parameters that FBGEMM does not update, and the size of FBGEMM's state."""
 
 import inspect
 import re
@@ -29,6 +26,7 @@ _CLASSES = {
 
 
 def make_optimizer(model: DistributedModelParallel, settings: Settings) -> Any:
+    """Return one optimizer for the dense layers, and for the tables that have no fused one."""
     kernels = {name: table.compute_kernel for name, table in planned_tables(model.plan)}
     dense, tables = {}, {}
     for name, weight in model.named_parameters():
@@ -36,7 +34,7 @@ def make_optimizer(model: DistributedModelParallel, settings: Settings) -> Any:
         kernel = kernels.get(table[1]) if table else None
         if kernel is None and weight.is_floating_point():  # Hashed ZCH keeps ids as a parameter.
             dense[name] = weight
-        elif kernel == "dense":  # not fused, and still the sparse optimizer's
+        elif kernel == "dense":  # an unfused table, which still takes the sparse optimizer
             tables[name] = weight
     parts = []
     if tables:
@@ -77,5 +75,5 @@ _STATES = {
 
 
 def states_of(optimizer: EmbOptimType) -> OptimizerStates:
-    """An optimizer that is not listed counts as the largest, so that no overflow is missed."""
+    """Return an optimizer's state sizes. An unlisted one counts as Adam, to miss no overflow."""
     return _STATES.get(optimizer.value, _STATES["adam"])

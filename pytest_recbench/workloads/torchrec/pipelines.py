@@ -49,6 +49,7 @@ class PlainLoop(AccumulablePipeline):
 
 
 def check_pipeline(settings: Settings, device: Device) -> None:
+    """Raise if the chosen pipeline cannot run on this device, or with these settings."""
     name = settings.pipeline.name
     if name in NEED_STREAMS and device.why_no_streams:
         raise UnsupportedError(f"pipeline {name} needs CUDA streams, and {device.why_no_streams}")

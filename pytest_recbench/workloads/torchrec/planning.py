@@ -1,7 +1,4 @@
-"""TorchRec's planner, set up as the `planner` setting says.
-
-Whether a plan is what was asked for, and would run as it says.
-"""
+"""Running TorchRec's planner as the `planner` setting says, and checking the resulting plan."""
 
 import copy
 import warnings
@@ -75,6 +72,7 @@ def make_plan(
     group: dist.ProcessGroup,
     batch_size: int | None,
 ) -> ShardingPlan:
+    """Run the planner for `target`. Every rank of `group` must call this."""
     size, device = target.size, target.device
     hardware = {key: value for key, value in options.given().items() if key not in _NOT_TOPOLOGY}
     hardware.setdefault("local_world_size", target.per_host)
@@ -90,7 +88,7 @@ def make_plan(
         named = {kind for table in constraints.values() for kind in table.sharding_types or []}
         sharders = [_for_cpu(sharder, named) for sharder in sharders]
     with warnings.catch_warnings():
-        # About the planner's own default.
+        # The planner warns about its own default reservation.
         warnings.filterwarnings("ignore", "HeuristicalStorageReservation", FutureWarning)
         topology = Topology(world_size=size, compute_device=device.name, **hardware)
         planner = EmbeddingShardingPlanner(
@@ -111,15 +109,15 @@ def make_plan(
 def _reservation(options: Planner, topology: Topology) -> Any:
     share = options.reserved_share
     if options.reserved_bytes is not None:
-        # It is given as a share, since TorchRec 1.6 cannot reserve a number of bytes. It is taken
-        # from GPU memory, which a CPU rank does not have.
+        # Convert to a share of GPU memory, since TorchRec 1.6 cannot reserve a number of bytes.
+        # A CPU rank has no such memory, and reserves nothing.
         memory = topology.devices[0].storage.hbm
         share = min(1.0, options.reserved_bytes / memory) if memory else 0.0
     return None if share is None else storage_reservations.FixedPercentageStorageReservation(share)
 
 
 def _for_cpu(sharder: Any, named: set[str]) -> Any:
-    """A copy of the sharder that offers the planner what really runs on CPU.
+    """Return a copy of the sharder that offers the planner what really runs on CPU.
 
     TorchRec leaves out the row-wise types there, which are all that managed collisions have. Their
     sharders also offer kernels that need a GPU.
@@ -142,11 +140,13 @@ def _for_cpu(sharder: Any, named: set[str]) -> Any:
 
 
 def planned_tables(plan: ShardingPlan) -> Iterator[tuple[str, Any]]:
+    """Yield the name and the `ParameterSharding` of each table in the plan."""
     for tables in plan.plan.values():
         yield from tables.items()
 
 
 def check_constraints(plan: ShardingPlan, wanted: Mapping[str, ParameterConstraints]) -> None:
+    """Raise if the plan gives a table a sharding type or kernel that `wanted` rules out."""
     for name, planned in planned_tables(plan):
         constraint = wanted.get(name, ParameterConstraints())
         for got, asked in (
@@ -167,7 +167,9 @@ def check_can_run(
 
     In most of these cases TorchRec would do something else, with at most a line in its log.
     """
-    halved = {s.name for s in table_specs(settings) if s.dtype == "fp16"} if built_in else set()
+    fp16_tables = (
+        {s.name for s in table_specs(settings) if s.dtype == "fp16"} if built_in else set()
+    )
     variable = built_in and settings.variable_batch
     limited = not DEVICE_TYPES[settings.device].embeddings.full_variable_batch
     if variable and limited:
@@ -182,7 +184,7 @@ def check_can_run(
             )
         if settings.comm_dtype in ("fp8", "mx4") and kind in _REDUCE_SCATTERED:
             obstacle = f"comm_dtype {settings.comm_dtype}"
-        elif name in halved and planned.compute_kernel == "dense":
+        elif name in fp16_tables and planned.compute_kernel == "dense":
             obstacle = "dtype fp16"
         elif variable and kind == "grid_shard":
             obstacle = "variable_batch"

@@ -47,19 +47,19 @@ def make_sharders(
         ManagedCollisionEmbeddingBagCollectionSharder,
         ManagedCollisionEmbeddingCollectionSharder,
     )
-    ours = [
+    configured = [
         sharder(fused_params=_fused_params(optimizer, kind), qcomm_codecs_registry=codecs)
         for sharder in kinds
     ]
-    replaced = {sharder.module_type for sharder in ours}
+    replaced = {sharder.module_type for sharder in configured}
     return [
-        *ours,
+        *configured,
         *(other for other in get_default_sharders() if other.module_type not in replaced),
     ]
 
 
 def fused_optimizer(name: str) -> EmbOptimType:
-    """FBGEMM's constant for a name in the `optimizer` setting."""
+    """Return FBGEMM's constant for a name in the `optimizer` setting."""
     return EmbOptimType[(f"exact_{name}" if name in _CALLED_EXACT else name).upper()]
 
 
@@ -91,11 +91,12 @@ _NOISE: dict[str, str | tuple[str, ...]] = {
 }
 
 
-def _is_signal(record: logging.LogRecord) -> bool:
+def _is_worth_logging(record: logging.LogRecord) -> bool:
     return record.levelno > logging.WARNING or not str(record.msg).startswith(_NOISE[record.name])
 
 
 @cache
 def drop_log_noise() -> None:
+    """Filter known harmless messages out of torch's and TorchRec's logs, once per process."""
     for name in _NOISE:
-        logging.getLogger(name).addFilter(_is_signal)
+        logging.getLogger(name).addFilter(_is_worth_logging)

@@ -1,8 +1,7 @@
 """Sharding a module as the settings and the user's constraints say.
 
-FSDP2 in place of DistributedDataParallel, for all that is not an embedding table.
-
-2D parallel: each table is sharded within a group of ranks, and copied to every group.
+This includes FSDP2 in place of DistributedDataParallel for the dense layers, and 2D parallel, in
+which each table is sharded within a group of ranks and replicated across the groups.
 """
 
 import contextlib
@@ -66,7 +65,7 @@ def _dense_parts(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def group_layout(settings: Settings, world_size: int) -> tuple[int, int]:
-    """How many ranks share one copy of the tables, and how many of those are on one host."""
+    """Return how many ranks share one copy of the tables, and how many of those share a host."""
     replicas, local = settings.replicas, get_local_size(world_size)
     if world_size % replicas:
         raise UnsupportedError(f"replicas={replicas} must divide the number of ranks, {world_size}")
@@ -75,7 +74,7 @@ def group_layout(settings: Settings, world_size: int) -> tuple[int, int]:
             f"replicas cannot run with optimizer {settings.optimizer.name}, whose state TorchRec "
             f"cannot average; {', '.join(_SYNCED_OPTIMIZERS)} can"
         )
-    # TorchRec deals neighbouring ranks to different groups.
+    # TorchRec assigns neighbouring ranks to different groups.
     return world_size // replicas, 1 if local % replicas else local // replicas
 
 
@@ -87,6 +86,7 @@ def replicate(
     layout: tuple[int, int],
     **options: Any,
 ) -> DMPCollection:
+    """Shard the module for 2D parallel. `layout` is the result of `group_layout`."""
     size, per_host = layout
     with building_on_cpu() if device.type == "cpu" else contextlib.nullcontext():
         return DMPCollection(
@@ -111,6 +111,10 @@ def shard_module(
     built_in: bool = False,
     **dmp_kwargs: Any,
 ) -> DistributedModelParallel:
+    """Shard `module` by `plan`, or by a new plan, and record the plan in `state`.
+
+    This implements the `shard` fixture. `built_in` marks one of the plugin's own models.
+    """
     drop_log_noise()
     settings, world = state.usage.view, state.world
     env = dmp_kwargs.pop("env", None) or ShardingEnv.from_process_group(world.group)
@@ -132,7 +136,7 @@ def shard_module(
             f"{type(module).__name__} holds no embedding collection that the sharders know. "
             "Use EmbeddingBagCollection or EmbeddingCollection, or pass sharders=[...]."
         )
-    # The built-in model's constraints hold the settings already, and a table's `auto` stands.
+    # A built-in model's constraints include the settings. Do not override a table's own `auto`.
     defaults = ("auto", "auto") if built_in else (settings.sharding, settings.kernel)
     layout = group_layout(settings, env.world_size)
     where = Target(*layout, target_type, world.device.total_memory())
@@ -194,6 +198,8 @@ def _tables(module: nn.Module, sharders: list[Any]) -> Iterator[_Table]:
 def _largest(
     tables: list[_Table], wanted: Mapping[str, ParameterConstraints], target: Target
 ) -> str:
+    """Describe the total size of the tables, and the largest five, for an error message."""
+
     def describe(table: _Table) -> str:
         kinds = wanted.get(table.name, ParameterConstraints()).sharding_types or ["auto"]
         return f"{table.name} {quantity(table.bytes, 'B')} ({' or '.join(kinds)})"
@@ -211,7 +217,7 @@ def _constraints(
     defaults: tuple[str, str],
     target: Target,
 ) -> dict[str, ParameterConstraints]:
-    """The user's constraints, with the settings for whatever they leave open."""
+    """Return the user's constraints, with the settings filled in where they leave a choice open."""
     names = {table.name for table in tables}
     if unknown := given.keys() - names:
         raise RecbenchError(f"constraints: {unknown_name('table', min(unknown), names)}")

@@ -1,7 +1,4 @@
-"""The built-in training workload: a sharded model and its step.
-
-TorchRec's metrics in the training loop.
-"""
+"""The built-in training workload: a sharded model, its step, and TorchRec's metrics."""
 
 import itertools
 import math
@@ -100,7 +97,7 @@ def _loss(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
 
 
 class WithLoss(nn.Module):
-    """What TorchRec's pipelines expect: a batch gives (loss, output)."""
+    """Wraps a model to return (loss, output) for a batch, as TorchRec's pipelines expect."""
 
     def __init__(self, model: nn.Module, accumulate: int = 1) -> None:
         super().__init__()
@@ -203,7 +200,7 @@ class TrainStep(BuiltInStep):
         return loss
 
     def close(self) -> None:
-        """Ends the thread that the eval pipeline loads batches in."""
+        """Stop the thread in which the eval pipeline loads batches."""
         if loader := batch_loading_thread(self.pipeline):
             loader.stop()
             deadline = time.monotonic() + 10

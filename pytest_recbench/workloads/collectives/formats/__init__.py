@@ -1,1 +1,1 @@
-"""Reading recorded communication, ours and other tools', and checking that it can be replayed."""
+"""Reading communication traces from recbench and other tools, and checking that they can replay."""

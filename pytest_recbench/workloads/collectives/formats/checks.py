@@ -1,4 +1,4 @@
-"""Whether the ranks' calls fit each other, so that a replay will end."""
+"""Checking that the ranks' calls in a trace match, so that replaying it cannot deadlock."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
@@ -31,10 +31,11 @@ class _Place:
 
 
 Meeting = list[_Place]
-"""The calls that complete together: a group's, in its order, or a send and its recv."""
+"""The calls that complete together: one collective on each member, or a send and its recv."""
 
 
 def check_trace(trace: Trace) -> None:
+    """Raise if the trace is malformed, or if replaying it would deadlock."""
     if not any(trace.ranks):
         raise RecbenchError("it holds no communication")
     require_replayable_length(sum(map(len, trace.ranks)))
@@ -52,6 +53,7 @@ def check_trace(trace: Trace) -> None:
 
 
 def _problem(trace: Trace, rank: int, position: int) -> str | None:
+    """Return what is wrong with one call on its own, or None."""
     calls = trace.ranks[rank]
     call = calls[position]
     if not (calls[position - 1].step if position else 0) <= call.step < trace.steps:
@@ -83,6 +85,7 @@ def _problem(trace: Trace, rank: int, position: int) -> str | None:
 
 
 def _meetings(trace: Trace) -> list[Meeting]:
+    """Match up the ranks' calls in order, by group and channel. Raise if one has no match."""
     queues: dict[Hashable, dict[int, list[_Place]]] = {}
     for rank, calls in enumerate(trace.ranks):
         for position, call in enumerate(calls):
@@ -111,13 +114,14 @@ def _meetings(trace: Trace) -> list[Meeting]:
 
 
 def _check_agreement(meeting: Meeting) -> None:
+    """Raise unless the matched calls agree on the operation, dtype, root and sizes."""
     first, size = meeting[0], len(meeting)
     fields = ("dtype",) if first.call.op == "send" else ("op", "dtype", "root")
     for place in meeting[1:]:
         for field in fields:
-            ours, theirs = getattr(first.call, field), getattr(place.call, field)
-            if ours != theirs:
-                what = "" if field == "op" else f" with {field} {theirs} instead of {ours}"
+            wanted, found = getattr(first.call, field), getattr(place.call, field)
+            if wanted != found:
+                what = "" if field == "op" else f" with {field} {found} instead of {wanted}"
                 raise RecbenchError(f"it would deadlock: {first} meets {place}{what}")
     if first.call.op == "barrier":
         return
@@ -136,7 +140,7 @@ _Shares = Sequence[int | None]
 
 
 def _shares(place: _Place, at: int, size: int) -> tuple[_Shares, _Shares]:
-    """How many elements the call sends to each member, and expects from each.
+    """Return how many elements the call sends to each member, and expects from each.
 
     None stands where nothing travels.
     """
@@ -168,7 +172,7 @@ def _shares(place: _Place, at: int, size: int) -> tuple[_Shares, _Shares]:
 
 
 def _check_progress(trace: Trace, meetings: list[Meeting]) -> None:
-    """Every rank goes on until it waits for a call that another has not issued yet."""
+    """Simulate the order of the ranks' calls and waits, and raise if any rank blocks for ever."""
     number = {(p.rank, p.position): n for n, meeting in enumerate(meetings) for p in meeting}
     absent = [{place.rank for place in meeting} for meeting in meetings]
     moves = [[m for step in schedule(calls, trace.steps) for m in step] for calls in trace.ranks]

@@ -1,4 +1,4 @@
-"""PyTorch's execution traces, from `torch.profiler.ExecutionTraceObserver`.
+"""Reading PyTorch's execution traces, from `torch.profiler.ExecutionTraceObserver`.
 
 A `c10d::` node has a call's arguments. NCCL adds a `record_param_comms` node beneath it, with
 the group and a sequence number, and another for each wait. gloo adds neither.
@@ -56,6 +56,8 @@ class _Node:
 
 @dataclass(frozen=True)
 class _Record:
+    """The fields of a `record_param_comms` node."""
+
     sequence: str
     group: str
     rank: int
@@ -107,6 +109,7 @@ def read_execution_trace(document: Mapping[str, Any]) -> Imported:
 def _records_by_call(
     nodes: list[_Node], calls: Mapping[int, _Node], records: Mapping[int, _Record]
 ) -> dict[int, _Record]:
+    """Map the id of each `c10d::` node to the first record beneath it."""
     parents = {node.id: node.parent for node in nodes}
     beneath: dict[int, _Record] = {}
     for id_, record in records.items():
@@ -125,9 +128,10 @@ def _records_by_call(
 
 
 def _learn_rank(imported: Imported, call: Call, group: Membership, record: _Record | None) -> None:
+    """Set the trace's own rank and world size, where this call reveals them."""
     if not group.ranks and call.input_splits:
         imported.world_size = imported.world_size or len(call.input_splits)
-    # For the other kinds this field holds the root or the peer.
+    # In rooted and point-to-point calls, `record.rank` holds the root or the peer instead.
     if record and call.op not in (*ROOTED, *POINT_TO_POINT):
         imported.rank = group.ranks[record.rank] if group.ranks else record.rank
 
@@ -181,7 +185,10 @@ def _arguments(node: _Node) -> Iterator[tuple[str, Any]]:
 
 
 def _tensors(value: list[Any], shape: list[Any], dtype: str) -> Any:
-    """A tensor is [id, storage, offset, elements, item size, device]."""
+    """Convert a tensor argument, or a nested list of them, to `TensorFacts`.
+
+    The trace writes a tensor as [id, storage, offset, elements, item size, device].
+    """
     if value and not isinstance(value[0], list):
         return TensorFacts(tuple(map(int, shape)), dtype)
     return [_tensors(*item, dtype) for item in zip(value, shape, strict=True)]

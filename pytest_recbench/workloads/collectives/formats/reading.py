@@ -1,6 +1,6 @@
-"""From a file, an archive or a folder to one checked trace.
+"""Reading a file, an archive or a folder into one checked trace.
 
-PARAM's basic JSON: a list of calls for each rank, with sizes in elements.
+It takes recbench's own traces, PyTorch's execution traces, and PARAM's basic JSON.
 """
 
 import re
@@ -33,10 +33,11 @@ from pytest_recbench.workloads.collectives.formats.checks import check_trace
 from pytest_recbench.workloads.collectives.formats.execution import read_execution_trace
 
 _FLUSH = "batch_isend_irecv"
-"""It has no tensors. It issues the sends and receives before it that have `use_batch`."""
+"""PARAM's entry that issues the earlier sends and recvs marked `use_batch`. It has no tensors."""
 
 
 def read_param_trace(entries: Sequence[Mapping[str, Any]]) -> Imported:
+    """Convert PARAM's basic JSON: one rank's list of calls, with sizes in elements."""
     imported = Imported(RankCalls())
     names = [str(entry.get("comms", "")).lower() for entry in entries]
     has_waits = "wait" in names
@@ -136,7 +137,7 @@ def _call(name: str, entry: Mapping[str, Any], group: Membership) -> Call:
 
 
 def read_trace(path: Path, world_size: int) -> tuple[Trace, list[str]]:
-    """A trace that `world_size` ranks can replay, and what the user should know of it."""
+    """Return a trace that `world_size` ranks can replay, and notes about it for the user."""
     files = [(name, _read(name, document)) for name, document in read_documents(path)]
     notes: list[str] = []
     try:
@@ -189,6 +190,7 @@ def _require_size(recorded: int, world_size: int) -> None:
 
 
 def _join(files: list[tuple[str, Imported]], world_size: int, notes: list[str]) -> Trace:
+    """Combine the ranks' files into one trace, adding to `notes`. A lone file serves all ranks."""
     stated = next((file.world_size for _, file in files if file.world_size), None)
     _require_size(stated or (len(files) if len(files) > 1 else world_size), world_size)
     notes += dict.fromkeys(note for _, file in files for note in file.notes)
