@@ -33,6 +33,7 @@ _HOMES = {
     "register_model": "settings.registry",
     "run": "api",
 }
+"""The module of each public name. It is imported on first use, so this package loads no torch."""
 
 
 def __getattr__(name: str) -> Any:

@@ -1,4 +1,4 @@
-"""`python -m pytest_recbench` is the `recbench` command, in the form that torchrun takes."""
+"""Runs the `recbench` command as `python -m pytest_recbench`, the form that torchrun takes."""
 
 import sys
 

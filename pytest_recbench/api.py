@@ -1,4 +1,4 @@
-"""The built-in workloads from a script or a notebook."""
+"""`pytest_recbench.run`, which measures a built-in workload from a script or a notebook."""
 
 import json
 import os
@@ -23,7 +23,7 @@ _SOURCE = "pytest_recbench.run"
 
 
 def run(**settings: Any) -> Measurement:
-    """Measures one workload on fresh ranks: the one that a config file of these settings is.
+    """Measure the workload that these settings describe, on fresh ranks.
 
     Takes the marker's settings, without sweeps. Nothing is compared or stored. Whatever would fail
     or skip the test raises RecbenchError.
@@ -46,6 +46,7 @@ def run(**settings: Any) -> Measurement:
 
 
 def _plugins(model: str | None) -> list[str]:
+    """Return the pytest arguments that import the module in which `model` was registered."""
     if model not in REGISTERED:
         return []
     module = REGISTERED[model].__module__
@@ -66,7 +67,7 @@ def _run_pytest(folder: Path, plugins: list[str]) -> Report:
     }
     environment["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     environment["PYTHONPATH"] = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
-    # No timeout of ours: pytest bounds each of its own waits, by the `timeout` setting.
+    # No timeout is needed: pytest bounds each of its own waits, by the `timeout` setting.
     done = subprocess.run(
         command,
         cwd=folder,

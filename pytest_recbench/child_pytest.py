@@ -13,7 +13,10 @@ _CLEAN_UP_TIME = 60.0
 
 @contextlib.contextmanager
 def scratch_folder() -> Iterator[Path]:
-    """Meanwhile a termination or a hang-up acts as Ctrl-C does, so that the folder is removed."""
+    """Yield a temporary folder that is removed even on SIGTERM or SIGHUP.
+
+    Within the block, those signals raise KeyboardInterrupt, unless they were being ignored.
+    """
     with contextlib.ExitStack() as stack:
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if signal.getsignal(number) != signal.SIG_IGN or number == signal.SIGINT:
@@ -25,7 +28,10 @@ def scratch_folder() -> Iterator[Path]:
 def run_pytest(
     command: Sequence[str], log: Path, variables: Mapping[str, str], cwd: Path | None = None
 ) -> tuple[int, str]:
-    """It has a session of its own, so that it gets exactly one interrupt, and can clean up."""
+    """Run a pytest command, and return its exit status and output.
+
+    It runs in its own process session, so that Ctrl-C reaches it exactly once and it can clean up.
+    """
     with log.open("wb") as output:
         process = subprocess.Popen(
             command,
@@ -37,7 +43,7 @@ def run_pytest(
             start_new_session=True,
         )
     try:
-        # No timeout of ours: pytest bounds each of its own waits.
+        # No timeout is needed: pytest bounds each of its own waits.
         return process.wait(), log.read_text(errors="replace").strip()
     finally:
         process.send_signal(signal.SIGINT)

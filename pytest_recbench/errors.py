@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 
 class RecbenchError(Exception):
-    """Shown without a traceback of ours."""
+    """An error that is shown to the user as a message, without recbench's traceback."""
 
 
 class UnsupportedError(RecbenchError):
@@ -13,7 +13,7 @@ class UnsupportedError(RecbenchError):
 
 
 class LoopEndedError(RecbenchError):
-    """The user's loop has run to its end, having given the controller so many steps."""
+    """The user's training loop ended before measuring did, after supplying `steps` steps."""
 
     def __init__(self, text: str, steps: int) -> None:
         super().__init__(text)
@@ -28,6 +28,7 @@ def with_contexts(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def unknown_name(kind: str, name: object, known: Iterable[str]) -> str:
+    """Return the message for an unknown name, with the closest known one or else all of them."""
     names = sorted(known)
     nearest = difflib.get_close_matches(str(name).lower(), names, n=1)
     hint = f"did you mean {nearest[0]!r}?" if nearest else f"choose from {', '.join(names)}"

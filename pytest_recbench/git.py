@@ -16,7 +16,7 @@ NOT_IN_SHALLOW_CLONE = (
 _TIMEOUT = 600.0
 _SUBMODULE, _LINK = "160000", "120000"
 _LARGEST_TEXT = 2**20
-"""A diff takes a file of more bytes for binary."""
+"""Diffs treat a file of more than this many bytes as binary."""
 _SETTINGS = (
     *("core.sparseCheckout=false", "core.splitIndex=false", "core.fsmonitor=false"),
     *("core.quotePath=false", f"core.bigFileThreshold={_LARGEST_TEXT}"),
@@ -24,7 +24,7 @@ _SETTINGS = (
 
 
 def _git(folder: Path, *arguments: str, index: Path | None = None) -> str:
-    # A hook that runs pytest passes these down, and they would point every command at its index.
+    # A git hook that runs pytest sets these, which would point every command at the hook's index.
     hidden = ("GIT_INDEX_FILE", "GIT_DIR", "GIT_WORK_TREE")
     environment = {name: value for name, value in os.environ.items() if name not in hidden}
     environment |= {"GIT_OPTIONAL_LOCKS": "0", "GIT_TERMINAL_PROMPT": "0"}
@@ -48,6 +48,7 @@ def _git(folder: Path, *arguments: str, index: Path | None = None) -> str:
 
 
 def current_commit(folder: Path) -> str | None:
+    """Return HEAD's short hash, with `-dirty` if tracked files changed. None if git cannot tell."""
     try:
         commit = _git(folder, "rev-parse", "--short=12", "HEAD")
         changed = _git(folder, "status", "--porcelain", "--untracked-files=no")
@@ -64,6 +65,7 @@ def repository_root(folder: Path) -> Path:
 
 
 def resolve(root: Path, revision: str) -> str:
+    """Return the full hash of the commit that `revision` names."""
     try:
         return _git(root, "rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}")
     except RecbenchError:
@@ -92,7 +94,7 @@ def base_of(root: Path, name: str) -> str:
 
 
 def commits_between(root: Path, good: str, bad: str) -> list[tuple[str, str]]:
-    """Both ends and the first-parent line between them, oldest first, with their subjects."""
+    """List (hash, subject) for the first-parent line from `good` to `bad`, both included."""
     old, new = resolve(root, good), resolve(root, bad)
     if old == new or _git(root, "rev-list", "-1", old, f"^{new}"):
         raise RecbenchError(f"{good} is not an earlier commit of {bad}; give the good one first")
@@ -103,13 +105,13 @@ def commits_between(root: Path, good: str, bad: str) -> list[tuple[str, str]]:
 
 
 def messages_since(root: Path, commit: str) -> list[tuple[str, str]]:
-    """The commits that HEAD has and `commit` lacks, each with its whole message."""
+    """List (hash, full message) for the commits that HEAD has and `commit` lacks."""
     log = _git(root, "log", "-z", "--no-show-signature", "--format=%H %B", f"{commit}..HEAD", "--")
     return [entry.partition(" ")[::2] for entry in log.split("\0") if entry]
 
 
 def changed_since(root: Path, commit: str, folder: Path) -> dict[str, bytes]:
-    """The commit's files in `folder` that the working tree has changed or removed, as they were."""
+    """Return the contents at `commit` of each file in `folder` changed or removed since."""
     options = ("--name-only", "-z", "--no-renames", "--diff-filter=MD")
     names = _git(root, "diff", *options, commit, "--", f":(literal){folder.relative_to(root)}")
     return {name: read(root, commit, root / name) for name in filter(None, names.split("\0"))}
@@ -125,7 +127,7 @@ class Commit:
     id: str
     parents: list[str]
     is_cut_off: bool
-    """Whether a shallow clone ends here, so that what it seems to have changed may be older."""
+    """Whether a shallow clone ends here, so the changes that it shows may be from older commits."""
 
 
 def history(root: Path, path: Path, start: str = "HEAD") -> list[Commit]:
@@ -140,14 +142,17 @@ def history(root: Path, path: Path, start: str = "HEAD") -> list[Commit]:
 
 
 def moved_json_files(root: Path, old: str, new: str) -> dict[Path, Path]:
-    """Map each JSON file that was moved between two commits to where it was."""
+    """Map the new path of each JSON file that was moved between two commits to its old path."""
     options = ("--name-status", "-z", "--find-renames", "--diff-filter=R", "--no-relative")
     fields = _git(root, "diff", *options, old, new, "--", "*.json").split("\0")
     return {root / now: root / was for was, now in zip(fields[1::3], fields[2::3], strict=True)}
 
 
 def differences(root: Path, old: str, new: str | None) -> tuple[list[str], list[str], list[str]]:
-    """List what `new`, or else the working tree, has changed or added, removed, and not tracked."""
+    """Return the changed or added, the removed, and the untracked files of `new` against `old`.
+
+    If `new` is None it is the working tree. Only that has untracked files.
+    """
     options = ("--name-status", "-z", "--no-renames", "--no-relative", "--ignore-submodules=none")
     fields = _git(root, "diff", *options, old, *filter(None, [new]), "--").split("\0")
     changes = list(zip(fields[::2], fields[1::2], strict=False))
@@ -164,7 +169,7 @@ class FileChange:
     path: str
     old_path: str
     lines: Sequence[str] = ()
-    """All of them, each after ` `, `-` or `+`. There are none if it changes only as a whole."""
+    """The whole file as a diff, each line prefixed by ` `, `-` or `+`. Empty if not a text file."""
 
 
 def file_changes(root: Path, old: str, new: str | None) -> list[FileChange]:
@@ -213,7 +218,10 @@ def export(root: Path, commit: str, target: Path) -> None:
 
 
 def lay_over(root: Path, target: Path, files: Sequence[str], folders: Sequence[str]) -> None:
-    """Copy from the working tree into an export: `files`, and what it lacks within `folders`."""
+    """Copy `files` from the working tree into the export at `target`.
+
+    Files within `folders` are copied too, but only those that the export lacks.
+    """
     if not files:
         return
     listing = ("ls-files", "-z", "--cached", "--others", "--exclude-standard", "--")

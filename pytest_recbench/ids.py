@@ -6,11 +6,11 @@ def file_of(test_id: str) -> str:
 
 
 def function_of(test_id: str) -> str:
-    """The id without its parameters. A bracket in the file's path does not begin them."""
+    """Return the id without its parameters. A bracket in the file's path is left alone."""
     file, separator, name = test_id.partition("::")
     return file + separator + name.partition("[")[0]
 
 
 def case_of(test_id: str) -> str:
-    """The parameters without their brackets, or nothing if there are none."""
+    """Return the id's parameters without their brackets, or "" if there are none."""
     return test_id.removeprefix(function_of(test_id))[1:-1]

@@ -1,4 +1,4 @@
-"""How much memory this machine has, or this container if it has less."""
+"""The total and free memory of this machine, capped by the container's limit if there is one."""
 
 import contextlib
 import re
@@ -12,7 +12,7 @@ _FILES = [
     ("memory.max", "memory.current", "memory.stat"),
     ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes", "memory/memory.stat"),
 ]
-"""A container's limit, its use, and the kinds of that use, in versions 2 and 1 of cgroups."""
+"""The files with a container's limit, usage and usage breakdown, in cgroups v2 and v1."""
 
 
 def total_memory() -> int:

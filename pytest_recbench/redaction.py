@@ -1,7 +1,7 @@
 """Recognising credentials, and keeping them out of what is shown, stored or sent.
 
-A process learns them from its variables and from scripts' arguments. `redact` then masks them
-wherever they occur, and also whatever has a credential's form.
+A process learns credentials from its environment variables and from scripts' arguments. `redact`
+then masks them wherever they occur, along with any text that looks like a credential.
 """
 
 import hashlib
@@ -14,9 +14,9 @@ MASK = "***"
 ARGUMENT_SETTINGS = ("command", "args", "env")
 """The settings that are stored as lists of words, any of which could be a credential."""
 _SHORTEST = 6
-"""A shorter value would be found in text that has nothing to do with it."""
+"""The shortest credential that is masked. A shorter one would match unrelated text."""
 _FRAGMENT = 12
-"""This much of a credential is masked too, as pytest cuts long values short."""
+"""Any substring of this length of a credential is masked too, as pytest truncates long values."""
 _SURE_NAME = (
     r"(?:(?:api|access|secret|private|wandb)[_-]?key|(?:api|access|auth|hf|hub)[_-]?token"
     r"|secret|password|passwd|passphrase|credentials?|authorization)"
@@ -49,12 +49,12 @@ _PLAIN_WORD = re.compile(
     r"--?[A-Za-z][\w.-]{0,63}|[-+]?[\d._]{1,12}(e[-+]?\d+)?|#[0-9a-f]{8}|\*{3}"
 )
 _fragments: dict[int, set[str]] = {}
-"""Of the credentials learnt so far, by length."""
-_untold: list[str] = []
+"""The substrings to mask of the credentials learnt so far, by length."""
+_newly_learnt: list[str] = []
 
 
 def is_credential(name: str, value: str) -> bool:
-    """Whether a variable, an option or a key holds one, as `DB_PASSWORD` and `--wandb-key` do."""
+    """Tell whether a named value is a credential, as for `DB_PASSWORD` or `--wandb-key`."""
     if re.search(_SURE_NAME + _ENDING, name, re.IGNORECASE):
         return bool(value)
     is_named_so = re.search(_WEAK_NAME + _ENDING, name, re.IGNORECASE)
@@ -62,22 +62,24 @@ def is_credential(name: str, value: str) -> bool:
 
 
 def learn(credentials: Iterable[str]) -> None:
+    """Remember credentials for `redact` to mask. Short values and existing paths are ignored."""
     for word in credentials:
         if len(word) >= _SHORTEST and not os.path.exists(word):  # noqa: PTH110
             size = min(len(word), _FRAGMENT)
             found = {word[start : start + size] for start in range(len(word) - size + 1)}
             if not found <= _fragments.setdefault(size, set()):
                 _fragments[size] |= found
-                _untold.append(word)
+                _newly_learnt.append(word)
 
 
 def take_new() -> list[str]:
     """Return the credentials that were learnt since the last call."""
-    new, _untold[:] = list(_untold), []
+    new, _newly_learnt[:] = list(_newly_learnt), []
     return new
 
 
 def learn_variables() -> None:
+    """Learn the credentials in this process's environment variables."""
     for name, value in os.environ.items():
         learn([value] if is_credential(name, value) else _found_in(value))
 
@@ -90,6 +92,7 @@ def learn_arguments(words: Sequence[str]) -> list[str]:
 
 
 def redact(text: str) -> str:
+    """Mask the learnt credentials in the text, and anything that looks like a credential."""
     spans = _spans(text)
     for size, known in _fragments.items():
         spans += [(at, at + size) for at in range(len(text)) if text[at : at + size] in known]
@@ -102,7 +105,7 @@ def redact(text: str) -> str:
 
 
 def masked_arguments(words: Sequence[str]) -> list[str]:
-    """Mask the credentials among a script's arguments. What has been learnt plays no part."""
+    """Mask the credentials among a script's arguments, by name and form, not by what was learnt."""
     masked = []
     for before, word in zip(["", *words], words, strict=False):
         for credential in _in_argument(before, word):
@@ -112,10 +115,11 @@ def masked_arguments(words: Sequence[str]) -> list[str]:
 
 
 def digested_arguments(words: Sequence[str]) -> list[str]:
-    """Return a script's arguments as an identity holds them. A second call changes nothing.
+    """Return a script's arguments in the form that is stored in a benchmark's identity.
 
-    Options' names and numbers stay. A credential is masked, so that a new one is the same
-    benchmark. Any other value could still be one, and becomes a digest.
+    Option names and numbers stay. A credential is masked, so that rotating it keeps the identity.
+    Any other value could be an unrecognised credential, so it is hashed. The function is
+    idempotent.
     """
 
     def digested(word: str) -> str:
@@ -128,7 +132,7 @@ def digested_arguments(words: Sequence[str]) -> list[str]:
 
 
 def masked_data(data: Any, name: str = "") -> Any:
-    """Mask the credentials in JSON data. What has been learnt plays no part."""
+    """Mask the credentials in JSON data, by name and form, not by what was learnt."""
     if isinstance(data, dict):
         return {key: masked_data(value, key) for key, value in data.items()}
     if isinstance(data, list):
@@ -140,6 +144,7 @@ def masked_data(data: Any, name: str = "") -> Any:
 
 
 def _in_argument(before: str, word: str) -> list[str]:
+    """Return the credentials in the argument `word`, which follows the argument `before`."""
     name, value = _split(word)
     follows_option = before.startswith("-") and "=" not in before and not word.startswith("--")
     if follows_option and is_credential(before, word):
@@ -148,7 +153,7 @@ def _in_argument(before: str, word: str) -> list[str]:
 
 
 def _split(word: str) -> tuple[str, str]:
-    """Split `--name=value`, or Hydra's `+name=value`, after the sign."""
+    """Split `--name=value`, or Hydra's `+name=value`, after the `=`."""
     match = re.fullmatch(r"([-+~]{0,2}[A-Za-z][\w./-]*=)([^=].*)", word, re.DOTALL)
     return (match[1], match[2]) if match else ("", word)
 
@@ -158,7 +163,7 @@ def _found_in(text: str) -> list[str]:
 
 
 def _spans(text: str) -> list[tuple[int, int]]:
-    """Where the text has something in a credential's form."""
+    """Return the (start, end) of each part of the text that looks like a credential."""
     named = (match for pattern in _NAMED_VALUES for match in pattern.finditer(text))
     return [
         *(match.span(match.lastindex or 0) for match in _FORMS.finditer(text)),

@@ -1,4 +1,4 @@
-"""`pytest_recbench.tick`. Training code imports this, so it needs nothing else."""
+"""`pytest_recbench.tick`. Training code imports it, so it uses only the standard library."""
 
 from collections.abc import Callable
 
@@ -7,7 +7,7 @@ listeners: list[Callable[[], None]] = []
 
 
 def tick() -> None:
-    """End a step of a loop that recbench is measuring. Elsewhere, nothing."""
+    """Mark the end of a step in a loop that recbench is measuring. Otherwise do nothing."""
     __tracebackhide__ = True
     for listener in listeners:
         listener()

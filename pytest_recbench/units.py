@@ -1,4 +1,4 @@
-"""Figures as people read them."""
+"""Formatting quantities, percentages and lists of ranks for people to read."""
 
 from collections.abc import Iterable
 
@@ -14,6 +14,7 @@ _COUNTS = ("calls", "reads", "times", "modules", "tables")
 
 
 def quantity(value: float, unit: str) -> str:
+    """Format a value in a convenient multiple of its unit, such as `1.5 ms` or `3.2 GiB`."""
     if unit in _COUNTS:
         return f"{value:,.2f}".rstrip("0").rstrip(".")
     if unit not in _SCALES:
@@ -27,7 +28,7 @@ def quantity(value: float, unit: str) -> str:
 
 
 def percent(fraction: float) -> str:
-    """A change, with its sign."""
+    """Format a relative change as a signed percentage."""
     return f"{fraction:+.1%}" if abs(fraction) < 1 else f"{fraction:+.0%}"
 
 
@@ -38,7 +39,7 @@ def plural(count: int, noun: str) -> str:
 
 
 def consecutive_runs(numbers: Iterable[int]) -> list[tuple[int, int]]:
-    """The first and last of each run: 0, 2, 3, 4 give (0, 0) and (2, 4)."""
+    """Return the first and last of each consecutive range: 0, 2, 3, 4 give (0, 0) and (2, 4)."""
     runs: list[tuple[int, int]] = []
     for number in sorted(numbers):
         if runs and number == runs[-1][1] + 1:
@@ -49,7 +50,7 @@ def consecutive_runs(numbers: Iterable[int]) -> list[tuple[int, int]]:
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
-    """'rank 1', or 'ranks 0, 2-7'."""
+    """Format ranks as 'rank 1' or 'ranks 0, 2-7'."""
     numbers = list(ranks)
     spans = []
     for first, last in consecutive_runs(numbers):

@@ -1,3 +1,3 @@
-"""The release. It has a module of its own so that reading it imports nothing else."""
+"""The package's version, in a module of its own so that reading it imports nothing else."""
 
 __version__ = "0.1.0"

@@ -1,4 +1,4 @@
-"""`recbench accept`."""
+"""`recbench accept`: store the results in a JSON report as baselines."""
 
 import gc
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""`recbench bisect`."""
+"""`recbench bisect`: find the commit that made a benchmark regress."""
 
 import json
 import math
@@ -21,8 +21,8 @@ _HUNK_LINES = 20
 _NO_BYTECODE = {"PYTHONDONTWRITEBYTECODE": "1"}
 
 
-class _Pairs:
-    """Paired runs of two commits. Both are exported, so the checkout is only collected from."""
+class _PairedRuns:
+    """Compares two commits with pytest. Both are exported, so the checkout is only collected."""
 
     def __init__(self, arguments: Sequence[str], metric: str, scratch: Path) -> None:
         self.metric = metric
@@ -31,6 +31,7 @@ class _Pairs:
         self._scratch = scratch
 
     def narrow(self, result: BenchmarkResult, tolerance: float) -> None:
+        """Restrict later runs to this benchmark, with this tolerance for the metric."""
         self._arguments += [
             f"--recbench-only={result.id}",
             f"--recbench-set=tolerance={{{json.dumps(self.metric)}: {100 * tolerance:.6f}%}}",
@@ -59,7 +60,7 @@ class _Pairs:
         ]
 
     def cost(self, result: BenchmarkResult) -> float:
-        """How much worse, as a share."""
+        """Return how much worse the metric is than at the older commit, as a fraction."""
         metric = result.metrics[self.metric]
         if metric.change is None:
             return math.inf if metric.verdict == "regressed" else 0.0
@@ -71,10 +72,10 @@ def run(good: str, bad: str, metric: str, arguments: Sequence[str]) -> int:
     root = git.repository_root(Path.cwd())
     commits = git.commits_between(root, good, bad)
     with scratch_folder() as scratch:
-        return _search(commits, _Pairs(arguments, metric, scratch))
+        return _search(commits, _PairedRuns(arguments, metric, scratch))
 
 
-def _search(commits: list[tuple[str, str]], pairs: _Pairs) -> int:
+def _search(commits: list[tuple[str, str]], pairs: _PairedRuns) -> int:
     def name(index: int) -> str:
         return f"{commits[index][0][:12]} {commits[index][1]}"
 
@@ -95,7 +96,8 @@ def _search(commits: list[tuple[str, str]], pairs: _Pairs) -> int:
         return 1
     exact = metric_of(pairs.metric, reading(worst)).exact
     whole = min(1.0, pairs.cost(worst)) if exact else pairs.cost(worst)
-    # At a third, a good commit is `unchanged` as soon as its interval rules out two thirds.
+    # With this tolerance, a good commit is `unchanged` once its interval rules out two thirds of
+    # the whole slowdown.
     pairs.narrow(worst, whole / 3)
 
     def is_bad(index: int) -> bool | None:
@@ -108,7 +110,7 @@ def _search(commits: list[tuple[str, str]], pairs: _Pairs) -> int:
         return slower
 
     low, high = first_bad(len(commits), is_bad)
-    # Afresh, since one wrong answer along the way would have led to an innocent commit.
+    # Confirm with a fresh run, since one wrong answer would have led to the wrong commit.
     _say(f"confirming {name(high)}, and undoing its hunks")
     final = pairs.run(commits[low][0], commits[high][0], search="unbounded")
     if not final or reading(final[0]).verdict != "regressed":
@@ -131,7 +133,10 @@ def _say(text: str) -> None:
 
 
 def first_bad(count: int, is_bad: Callable[[int], bool | None]) -> tuple[int, int]:
-    """The last good and the first bad of `count`, whose first is good and whose last is bad."""
+    """Bisect `count` commits, and return the indices of the last good and the first bad one.
+
+    The first commit must be good and the last bad. `is_bad` returns None to skip a commit.
+    """
     low, high, skipped = 0, count - 1, set[int]()
     while candidates := [index for index in range(low + 1, high) if index not in skipped]:
         middle = min(candidates, key=lambda index: abs(2 * index - low - high))

@@ -1,4 +1,4 @@
-"""`recbench calibrate`."""
+"""`recbench calibrate`: fit a hardware file, so that simulated runs match measured ones."""
 
 import math
 import re
@@ -32,7 +32,9 @@ def run(paths: Sequence[Path], output: Path) -> int:
             ) from None
     graphs = [read_graph(file) for path in paths for file in sorted(path.rglob(GRAPH_FILE))]
     results = [result for path in paths if not path.is_dir() for result in _measured(path)]
-    matches = [(graph, [one for one in results if _is_of(graph, one)]) for graph in graphs]
+    matches = [
+        (graph, [one for one in results if _is_same_benchmark(graph, one)]) for graph in graphs
+    ]
     examples = [
         Example(graph, median(run.metrics["step_time"].value for run in runs), *own_memory(runs))
         for graph, runs in matches
@@ -74,9 +76,9 @@ def run(paths: Sequence[Path], output: Path) -> int:
 
 
 def own_memory(runs: Sequence[BenchmarkResult]) -> tuple[float, float]:
-    """The usual peak of the benchmark's own memory, and what its process takes beside that.
+    """Return the median peak memory of the benchmark itself, and of the rest of its process.
 
-    Neither holds what earlier tests left in the process, which depends on their order.
+    Both exclude what earlier tests left in the process, which depends on the tests' order.
     """
     own, process = [], []
     for peak in (run.metrics["peak_memory"] for run in runs if "peak_memory" in run.metrics):
@@ -92,15 +94,16 @@ def _measured(path: Path) -> list[BenchmarkResult]:
     return [result for result in report.benchmarks if "step_time" in result.metrics]
 
 
-def _is_of(graph: Graph, result: BenchmarkResult) -> bool:
-    ours, theirs = graph.platform, result.platform
+def _is_same_benchmark(graph: Graph, result: BenchmarkResult) -> bool:
+    """Tell whether the graph simulates the same benchmark, devices and settings as the result."""
+    simulated, real = graph.platform, result.platform
     settings = {name: v for name, v in graph.conditions.settings.items() if name != "hardware"}
     conditions = graph.conditions.model_copy(update={"settings": settings})
     # A prediction's platform names the hardware file, and a measurement's names real devices.
-    predicted = Identity.of(conditions, theirs, "counters")
+    predicted = Identity.of(conditions, real, "counters")
     return (
         graph.id == result.id
-        and (ours.device, ours.world_size, ours.hosts)
-        == (theirs.device, theirs.world_size, theirs.hosts)
-        and not predicted.differences(Identity.of(result, theirs, "counters"))
+        and (simulated.device, simulated.world_size, simulated.hosts)
+        == (real.device, real.world_size, real.hosts)
+        and not predicted.differences(Identity.of(result, real, "counters"))
     )

@@ -13,7 +13,7 @@ from pytest_recbench.errors import RecbenchError
 
 _TIMEOUT = 30.0
 _PAGE = 100
-_MOST_PAGES = 50
+_MAX_PAGES = 50
 
 
 def run(markdown: Path, pull_request: int, name: str) -> int:
@@ -24,19 +24,19 @@ def run(markdown: Path, pull_request: int, name: str) -> int:
     label = re.sub(r"\W+", "_", name)
     marker = f"<!-- recbench:{label} -->"
     comment = {"body": f"{marker}\n{text}"}
-    if ours := _find(pull_request, marker):
-        _request("PATCH", f"issues/comments/{ours}", comment)
+    if existing := _find(pull_request, marker):
+        _request("PATCH", f"issues/comments/{existing}", comment)
     else:
         _request("POST", f"issues/{pull_request}/comments", comment)
-    print(f"{'updated the' if ours else 'wrote a'} comment on pull request {pull_request}")
+    print(f"{'updated the' if existing else 'wrote a'} comment on pull request {pull_request}")
     return 0
 
 
 def _find(pull_request: int, marker: str) -> int | None:
-    for page in range(1, _MOST_PAGES + 1):
+    for page in range(1, _MAX_PAGES + 1):
         comments = _request("GET", f"issues/{pull_request}/comments?per_page={_PAGE}&page={page}")
         for comment in comments:
-            # A person who copies our comment copies its marker too, and theirs is not ours to edit.
+            # A person who copies the comment copies its marker too, and that must not be edited.
             by_a_bot = (comment.get("user") or {}).get("type") == "Bot"
             if by_a_bot and (comment.get("body") or "").startswith(marker):
                 return int(comment["id"])

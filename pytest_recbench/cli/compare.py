@@ -1,4 +1,4 @@
-"""`recbench compare`."""
+"""`recbench compare`: compare two reports or sets of baselines, without running anything."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -25,7 +25,8 @@ from pytest_recbench.records.results import BASELINES, Observations, Report
 from pytest_recbench.records.store import nearest
 from pytest_recbench.settings.vocabulary import validate
 
-_OF_THE_RUN = {"notes", "diagnosis", "culprits", "search", "not_timed", "timed_against"}
+_COMPARISON_SPECIFIC = {"notes", "diagnosis", "culprits", "search", "not_timed", "timed_against"}
+"""The observations that belong to a report's own comparison, and do not apply to a new one."""
 Source = Report | list[BaselineFile]
 
 
@@ -39,7 +40,7 @@ def run(before: Path, after: Path, tolerance: str | None, allowed: Sequence[str]
         compared_with = new.compared_with
     results = []
     for test_id, platform, entry, rules, seen, ending in _benchmarks(new):
-        # An entry of a baseline file is of one kind, and lacks nothing of the other.
+        # A baseline file holds counters or timings, so do not report the other kind as missing.
         kinds = [k for k in KINDS if isinstance(new, Report) or entry.of_kind(k).metrics]
         found = {kind: nearest(baselines, kind, platform, test_id) for kind in kinds}
         rules = replace(
@@ -52,7 +53,7 @@ def run(before: Path, after: Path, tolerance: str | None, allowed: Sequence[str]
         results.append(build_result(TrialResult(test_id, comparison, seen, compared_with), ending))
     facts = RunFacts(allowances=allowances)
     if isinstance(new, Report):
-        facts = _with_what_the_run_lacks(facts, baselines, new, after)
+        facts = _with_missing_benchmarks(facts, baselines, new, after)
     else:
         absent = {id_ for file in baselines for id_ in file.benchmarks} - {r.id for r in results}
         facts = replace(facts, notes=[f"not in {after}: {test_id}" for test_id in sorted(absent)])
@@ -66,7 +67,7 @@ def run(before: Path, after: Path, tolerance: str | None, allowed: Sequence[str]
 
 
 def _allowances(source: Source, given: Sequence[str]) -> list[Allowance]:
-    """A report remembers those of its run."""
+    """Return the allowances from the command line, and those that a report's run had."""
     remembered = source.allowances if isinstance(source, Report) else []
     return [
         *(parse_allowance(text, OPTION) for text in given),
@@ -74,10 +75,13 @@ def _allowances(source: Source, given: Sequence[str]) -> list[Allowance]:
     ]
 
 
-def _with_what_the_run_lacks(
+def _with_missing_benchmarks(
     facts: RunFacts, baselines: Sequence[BaselineFile], report: Report, path: Path
 ) -> RunFacts:
-    """A benchmark of which a finished run has not heard was deselected, for all that is known."""
+    """Add to `facts` the report's failures, and the baselines' benchmarks that it lacks.
+
+    If the run finished, a benchmark that its report never mentions is assumed to be deselected.
+    """
     devices = {(one.platform.device, one.platform.simulated) for one in report.benchmarks}
     ids = [
         test_id
@@ -102,16 +106,16 @@ def _with_what_the_run_lacks(
 def _benchmarks(
     source: Source,
 ) -> Iterator[tuple[str, Platform, Entry, Rules, Observations, Ending | None]]:
-    """A report remembers each test's tolerance and gate. Baselines do not."""
+    """Yield each benchmark with its rules: a report's own, or the defaults for baselines."""
     if isinstance(source, Report):
         for result in source.benchmarks:
             tolerance = given_tolerances(result)
             calibrated = bool(result.simulation and result.simulation.calibrated)
             limits = {name: limit.value for name, limit in result.limits.items()}
             rules = Rules(tolerance, result.gate, trusts_predicted_time=calibrated, limits=limits)
-            # Its notes and its diagnosis are of another comparison.
+            # Its notes and diagnosis describe another comparison.
             seen = Observations(
-                **result.model_dump(include=Observations.model_fields.keys() - _OF_THE_RUN)
+                **result.model_dump(include=Observations.model_fields.keys() - _COMPARISON_SPECIFIC)
             )
             crashed = result.error or not result.complete
             ending = Ending("failed", result.error, result.complete) if crashed else None

@@ -1,4 +1,4 @@
-"""`recbench doctor`."""
+"""`recbench doctor`: check that the driver, torch, FBGEMM and TorchRec fit, and offer fixes."""
 
 import importlib
 import sys

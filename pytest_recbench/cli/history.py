@@ -1,4 +1,4 @@
-"""`recbench history`."""
+"""`recbench history`: find where metrics changed over a series of stored runs."""
 
 from collections.abc import Sequence
 from pathlib import Path

@@ -1,6 +1,6 @@
-"""`recbench init`: a workflow and settings for a project, and a benchmark if it has none.
+"""`recbench init`: write a project's CI workflow and settings, and a benchmark if it has none.
 
-`recbench init -- COMMAND`: a benchmark of that command, and a first try of it.
+`recbench init -- COMMAND` also writes a benchmark of that command, and tries it once.
 """
 
 import json
@@ -81,7 +81,7 @@ _CONFIGS = {
 
 
 def as_yaml(words: Sequence[str]) -> str:
-    """Return the benchmark's file. A single word is a whole line for bash."""
+    """Return the config file that benchmarks a command. A single word is taken as a bash line."""
     line = validate("command", words[0] if len(words) == 1 else list(words), "recbench init")
     parts = command_words(line)
     pairs = zip(parts, masked_arguments(parts), strict=True)
@@ -95,12 +95,12 @@ def as_yaml(words: Sequence[str]) -> str:
 
 
 def try_out(path: Path) -> Platform | None:
-    """Count its steps once, and say how that went. Returns what it has trained on."""
+    """Run the benchmark with counters only, print the outcome, and return its platform or None."""
     print(f"trying {path.name} ...", flush=True)
     with tempfile.TemporaryDirectory(prefix="recbench-") as folder:
         file = Path(folder, "report.json")
         options = ["-q", "--recbench-gate=counters", f"--recbench-json={file}"]
-        # No timeout of ours: pytest bounds each of its own waits, by the `timeout` setting.
+        # No timeout is needed: pytest bounds each of its own waits, by the `timeout` setting.
         done = subprocess.run(
             [sys.executable, "-m", "pytest", path.name, *options],
             cwd=path.parent,
@@ -159,7 +159,7 @@ def run(folder: Path, command: Sequence[str]) -> int:
 
 
 def _project_root(folder: Path) -> Path:
-    """GitHub looks for workflows at the top of the repository alone."""
+    """Return the repository's root, the only place where GitHub finds workflows, else `folder`."""
     try:
         return git.repository_root(folder)
     except RecbenchError:
@@ -195,7 +195,10 @@ def _is_benchmark(path: Path) -> bool:
 
 
 def _workflow_files(arguments: str, runner: str) -> Iterator[tuple[str, str]]:
-    """A plugin from GitHub has its action there. Otherwise the project gets a copy of it."""
+    """Yield the path and text of the workflow, and of the action if the project needs a copy.
+
+    It needs none if the plugin was installed from GitHub, since the action is there too.
+    """
     origin = json.loads(
         metadata.distribution("pytest-recbench").read_text("direct_url.json") or "{}"
     )
@@ -218,7 +221,7 @@ def _workflow_files(arguments: str, runner: str) -> Iterator[tuple[str, str]]:
 
 
 def _existing_config(root: Path) -> Path | None:
-    """A new pytest.ini would take precedence over it, and silently switch its settings off."""
+    """Return the file that already configures pytest, which a new pytest.ini would override."""
     for name, heading in _CONFIGS.items():
         if (root / name).is_file() and heading in (root / name).read_bytes():
             return root / name
@@ -230,6 +233,7 @@ def _as_ini(settings: dict[str, list[str]]) -> str:
 
 
 def _create(path: Path, text: str) -> bool:
+    """Write a new file, and return False instead if the path exists."""
     if os.path.lexists(path):
         return False
     try:

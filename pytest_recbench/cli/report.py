@@ -1,4 +1,4 @@
-"""`recbench report`."""
+"""`recbench report`: render a JSON report in other formats, or summarise profiler traces."""
 
 import sys
 from collections.abc import Mapping, Sequence
@@ -24,7 +24,7 @@ def run(
         raise RecbenchError(f"{clash.pop()} is being read; write the report elsewhere")
     for form, path in wanted.items():
         outputs.check_replaceable(path, f"--{form}")
-    if len(sources) == 1 and _is_ours(sources[0]):
+    if len(sources) == 1 and _is_recbench_file(sources[0]):
         report = read_file(sources[0])
         if not isinstance(report, Report):
             raise RecbenchError(f"{sources[0]} holds baselines; `recbench show` prints those")
@@ -47,8 +47,8 @@ def run(
     return 0
 
 
-def _is_ours(path: Path) -> bool:
-    """Without parsing it: a trace can be huge."""
+def _is_recbench_file(path: Path) -> bool:
+    """Tell a recbench file from a profiler trace by its first bytes, as a trace can be huge."""
     try:
         with path.open("rb") as file:
             start = file.read(4096)

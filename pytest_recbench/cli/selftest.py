@@ -1,4 +1,4 @@
-"""`recbench selftest`."""
+"""`recbench selftest`: run benchmarks with known answers, to check measuring on this machine."""
 
 import textwrap
 from pathlib import Path
@@ -36,7 +36,7 @@ def run(gpus: int | None, cpus: int | None, json_path: Path | None) -> int:
     record = SelfTest(devices=str(devices), versions=stack.versions())
     if json_path:
         check_replaceable(json_path, "--json")
-    # Also at once, so that a bad path shows before minutes of measuring.
+    # Save before starting too, so that a bad path fails before minutes of measuring.
     _save(record, json_path)
     print(f"Checking known answers on {devices}. This takes a few minutes.", flush=True)
     width = max(len(check.name) for stage in STAGES for check in stage.checks)

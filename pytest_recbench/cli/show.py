@@ -1,4 +1,4 @@
-"""`recbench show`."""
+"""`recbench show`: print a report or baselines as tables."""
 
 import shutil
 from collections.abc import Sequence

@@ -39,9 +39,10 @@ def as_baseline_files(source: Report | list[BaselineFile]) -> list[BaselineFile]
 
 
 def project_baselines(test_ids: Iterable[str] = ()) -> Path:
-    """The baseline folder of the project that the command is run in, perhaps in a subfolder.
+    """Return the project's baseline folder, searching from the current folder upwards.
 
-    Test ids start at pytest's root directory, so that is where their files are found from.
+    Test ids are relative to pytest's root directory, so a folder that holds their files is
+    preferred.
     """
     files, here, roots = set(map(file_of, test_ids)), Path.cwd(), []
     for root in (here, *here.parents):
@@ -55,6 +56,7 @@ def project_baselines(test_ids: Iterable[str] = ()) -> Path:
 
 
 def selector(keywords: str | None) -> Callable[[str], bool]:
+    """Return a function that tells whether a test id matches the `-k` expression."""
     # pytest's own parser, so that the same expression selects the same benchmarks.
     from pytest_recbench._compat.pytest_internals import keyword_matcher
 

@@ -12,8 +12,8 @@ from pytest_recbench.protocol.environment import SUPERVISOR_VARIABLE
 
 
 def run(controller: str, wait: float) -> int:
-    # torchrun starts a copy for each device. One serves the host, and forks all of its ranks:
-    # a rank can then be replaced without the agent restarting the whole job.
+    # torchrun starts a copy for each device. Only the first serves the host, and forks all of its
+    # ranks, so that a rank can be replaced without torchrun restarting the whole job.
     if os.environ.get("LOCAL_RANK", "0") != "0":
         return 0
     if "TORCHELASTIC_RUN_ID" in os.environ:
@@ -41,8 +41,9 @@ def _say(text: str) -> None:
 
 
 def _bind_to_torchrun() -> None:
+    """Make this worker exit with torchrun, and refuse to run if torchrun pinned it to cores."""
     agent = os.getppid()
-    die_with_parent(agent)  # it starts us in a session of our own, which would outlive it
+    die_with_parent(agent)  # torchrun gives this process its own session, which would outlive it
     if os.sched_getaffinity(0) != os.sched_getaffinity(agent):
         raise RecbenchError(
             "torchrun has bound this worker to some of the cores, and every rank would inherit "

@@ -1,1 +1,1 @@
-"""Runs in the user's pytest. It starts ranks, decides every step count, and reports."""
+"""The controller runs in the user's pytest. It starts ranks, decides step counts, and reports."""

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 class Activator:
-    """Registered in every pytest but a rank's. It makes the `Controller` on first need."""
+    """Creates the `Controller` when it is first needed. Every pytest but a rank's registers it."""
 
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
@@ -56,7 +56,7 @@ class Activator:
         return report
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        # Under xdist this is the first that the main process hears of a benchmark.
+        # Under xdist the main process collects nothing, so its controller may be created here.
         if hasattr(report, "recbench"):
             self._controller().summary.add(report.recbench)
         if report.failed and self._active:

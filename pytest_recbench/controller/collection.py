@@ -1,4 +1,4 @@
-"""What pytest collected and deselected, and so what has become of a test that it does not run."""
+"""Tracks what pytest collected and deselected, to explain why a given test does not run."""
 
 import contextlib
 import fnmatch
@@ -13,7 +13,7 @@ from pytest_recbench.ids import file_of, function_of
 
 
 class Collection:
-    """Notes every test and file as pytest collects it, and is asked once collection is over."""
+    """A plugin that records the tests and files that pytest collects. Query it after collection."""
 
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
@@ -21,7 +21,7 @@ class Collection:
         self.deselected: set[str] = set()
         self._complete: set[str] = set()
         self._modules: dict[str, pytest.Module] = {}
-        self._doubtful: dict[str, str] = {}
+        self._uncollectable: dict[str, str] = {}
         """The files and folders that were skipped or failed to import, with the reason."""
 
     def pytest_collectstart(self, collector: pytest.Collector) -> None:
@@ -39,16 +39,18 @@ class Collection:
         if report.passed:
             self._complete.add(file)
         elif report.skipped:
-            self._doubtful[file] = f"its file was skipped: {reason_of(report)}"
+            self._uncollectable[file] = f"its file was skipped: {reason_of(report)}"
         else:
-            self._doubtful[file] = "its file could not be collected"
+            self._uncollectable[file] = "its file could not be collected"
 
     def is_gone(self, test_id: str) -> bool:
-        """Whether a test that was not collected no longer exists."""
-        return self.knows_all_tests_of(file_of(test_id)) and not self._is_passed_over(test_id)
+        """Tell whether a test that was not collected has been removed or renamed."""
+        return self.knows_all_tests_of(file_of(test_id)) and not self._exists_but_not_collected(
+            test_id
+        )
 
-    def _is_passed_over(self, test_id: str) -> bool:
-        """Whether its function is still defined, and pytest does not take that for a test."""
+    def _exists_but_not_collected(self, test_id: str) -> bool:
+        """Tell whether the function still exists, but pytest did not collect it as a test."""
         file, *names = function_of(test_id).split("::")
         if file not in self._complete or file not in self._modules or self.has_function_of(test_id):
             return False
@@ -58,30 +60,32 @@ class Collection:
         return callable(found)
 
     def knows_all_tests_of(self, file: str) -> bool:
-        """Whether the whole file was collected, or is gone."""
+        """Tell whether the whole file was collected, or does not exist."""
         path = self._config.rootpath / file
         if not path.exists():
             return True
         named = {target for target, name in self._targets if name}
         narrowed = path.resolve() in named or self._config.getoption("lf", False)
-        return file in self._complete and file not in self._doubtful and not narrowed
+        return file in self._complete and file not in self._uncollectable and not narrowed
 
     def has_function_of(self, test_id: str) -> bool:
-        """Whether the test was collected, perhaps with other parameters."""
+        """Tell whether the test's function was collected, perhaps with other parameters."""
         return function_of(test_id) in self._functions
 
     def why_uncollected(self, test_id: str) -> str:
         file = file_of(test_id)
         if self.is_gone(test_id):
             return "it was removed or renamed"
-        if self._is_passed_over(test_id):
+        if self._exists_but_not_collected(test_id):
             return "it exists, and pytest did not take it for a test; see `python_functions`"
         ignored = "it was not collected, as under a conftest's collect_ignore"
-        return self._doubtful.get(file, ignored)
+        return self._uncollectable.get(file, ignored)
 
     def is_selected(self, test_id: str) -> bool:
-        """Whether the command line asks for it. Of a test that was not collected, the id is all
-        that is known, so `-m` cannot leave it out."""
+        """Tell whether the command line selects the test.
+
+        Only the id of an uncollected test is known, not its markers, so `-m` cannot deselect it.
+        """
         if any(self._config.getoption(name, False) for name in ("benchmark_skip", "setuponly")):
             return False
         if test_id in self.ids:
@@ -89,7 +93,7 @@ class Collection:
         option = self._config.option
         if test_id.startswith(tuple(option.deselect or ())):
             return False
-        if self._only_last_failed and file_of(test_id) not in self._doubtful:
+        if self._only_last_failed and file_of(test_id) not in self._uncollectable:
             return False
         if option.keyword.strip() and not pytest_internals.keyword_matcher(option.keyword)(test_id):
             return False
@@ -122,7 +126,7 @@ class Collection:
 
     @cached_property
     def _only_last_failed(self) -> bool:
-        """Where nothing has failed, `--lf` runs everything."""
+        """Whether `--lf` narrows the run. With no recorded failures it runs everything."""
         config = self._config
         return bool(config.getoption("lf", False) and config.cache.get("cache/lastfailed", {}))
 
@@ -132,8 +136,8 @@ class Collection:
 
 
 def reason_of(report: pytest.CollectReport | pytest.TestReport) -> str:
-    """A skip's report holds its file, its line and its reason."""
-    if isinstance(report.longrepr, tuple):
+    """Return the reason for a report's skip or xfail, or the text of its failure."""
+    if isinstance(report.longrepr, tuple):  # a skip's (file, line, reason)
         return report.longrepr[2].removeprefix("Skipped: ")
     if hasattr(report, "wasxfail"):
         return f"xfail: {report.wasxfail}".removesuffix(": ")
@@ -141,7 +145,7 @@ def reason_of(report: pytest.CollectReport | pytest.TestReport) -> str:
 
 
 def _path_of_module(argument: str) -> Path:
-    """Under `--pyargs`, an argument is a path only if it names no module."""
+    """Resolve a `--pyargs` argument to its module's path, or else take it as a path."""
     with contextlib.suppress(ImportError, ValueError, AttributeError):
         if spec := importlib.util.find_spec(argument):
             return Path(next(iter(spec.submodule_search_locations or [spec.origin or argument])))

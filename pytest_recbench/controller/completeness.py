@@ -1,8 +1,7 @@
-"""Which stored baselines a run must account for, and which of them have lost their test.
+"""Works out which benchmarks a run is expected to check, so that none goes missing unnoticed.
 
-Noticing that pytest's root directory, on which every test id depends, is not the usual one.
-
-Finding the benchmarks that a paired run's control has, and that our side did not measure.
+They come from the stored baselines or, in a paired run, from the reference. Test ids depend on
+pytest's root directory, so a root that differs from the baselines' is detected here too.
 """
 
 import contextlib
@@ -34,22 +33,26 @@ _EVERY_TEST = "*"
 
 
 class Expected(BaseModel):
-    """A baseline of devices such as this run's. Only a result can tell if it is this machine's."""
+    """A stored baseline for this run's kind of devices, which the run should check.
+
+    Whether it is from this machine model is known only once there is a result: see `is_of`.
+    """
 
     id: str
     kind: Kind
     platform: Platform
     reason: str
-    """Why it was not checked, if nothing more is heard of it."""
+    """The reason to report if the benchmark gives no result."""
     optional: bool = False
-    """Whether the run lacks its devices, or was not asked to look at its file."""
+    """Whether only a strict run requires it: its devices are absent or its file unselected."""
 
     @property
     def is_orphan(self) -> bool:
+        """Whether the baseline's test has been removed or renamed."""
         return self.reason == GONE
 
     def is_of(self, machines: Sequence[Platform]) -> bool:
-        """With no result to go by, it may be."""
+        """Tell whether the baseline is from one of these machines. True if none has its device."""
         fields = ("gpu",) if self.kind == "counters" else ("gpu", "cpu", "cores", "threads")
         alike = [one for one in machines if one.device == self.platform.device]
         return not alike or any(
@@ -73,7 +76,7 @@ class RunPlan:
     sweeps_overridden: bool
 
     def why_unchecked(self, test_id: str) -> str | None:
-        """What to say if the benchmark gives no result. None if nobody has asked for it."""
+        """Return the reason to report if the benchmark gives no result, or None if not selected."""
         if test_id in self.elsewhere:
             return f"it now asks for device={self.elsewhere[test_id]!r}"
         if not self.collection.is_selected(test_id):
@@ -85,6 +88,7 @@ class RunPlan:
         return self.collection.why_uncollected(test_id)
 
     def expected_from(self, files: Sequence[BaselineFile]) -> Iterator[Expected]:
+        """Yield the baselines in these files that this run should check, or that are orphans."""
         stored = [
             (test_id, file)
             for file in files
@@ -93,12 +97,12 @@ class RunPlan:
         ]
         matched = {id_ for id_, file in stored if self.shapes.get(id_) == _shape(file.platform)}
         for test_id, file in stored:
-            # A test whose marker has changed still answers for the baseline that it had.
+            # A test whose marker asks for other devices is still held to its old baseline.
             if test_id in matched or (test_id in self.shapes and test_id not in self.pinned):
-                is_ours = self.shapes[test_id] == _shape(file.platform)
+                applies = self.shapes[test_id] == _shape(file.platform)
             else:
-                is_ours = self._could_measure(file.platform)
-            if is_ours and (why := self._why_missing(test_id)):
+                applies = self._could_measure(file.platform)
+            if applies and (why := self._why_missing(test_id)):
                 lacks_devices = self.devices.shortage(*_shape(file.platform)) is not None
                 optional = lacks_devices or (
                     why == GONE and not self.collection.is_selected(test_id)
@@ -115,7 +119,7 @@ class RunPlan:
         collection = self.collection
         if test_id in collection.ids:
             return self.why_unchecked(test_id)
-        # A run with its usual settings may well have these parameters.
+        # Without the overrides, the sweep may still produce this id, so it is no orphan.
         if self.sweeps_overridden and collection.has_function_of(test_id):
             return None
         if collection.is_gone(test_id):
@@ -132,7 +136,10 @@ def _shape(platform: Platform) -> tuple[DeviceKind, int]:
 
 
 def moved_by_an_option(config: pytest.Config) -> str | None:
-    """pytest finds its root before it knows our options, so takes their values for test paths."""
+    """Return a warning if the value of a recbench option has changed pytest's root directory.
+
+    pytest picks its root before it knows plugins' options, so it takes their values for test paths.
+    """
     start, root = config.invocation_params.dir, config.rootpath
     has_own_ini = config.inipath and start.is_relative_to(config.inipath.parent)
     if config.option.rootdir or has_own_ini or root == start:
@@ -152,7 +159,7 @@ def moved_by_an_option(config: pytest.Config) -> str | None:
 def other_root(
     config: pytest.Config, options: RunOptions, stored: Iterable[str], collected: Iterable[str]
 ) -> str | None:
-    """Why the baselines of the `stored` test ids seem recorded under another root."""
+    """Return a warning if the `stored` test ids seem to be relative to another root directory."""
     root, folder, files = config.rootpath, options.baselines, set(map(file_of, stored))
     lost = {file for file in files if not (root / file).exists()}
     above = [folder.parent, config.invocation_params.dir, *root.parents]
@@ -194,10 +201,11 @@ def _partly_other_root(candidates: Iterable[Path], files: Iterable[str]) -> str 
 def reference_only_benchmarks(
     side: Side, plan: RunPlan, settled: Container[str], sandbox: SandboxSpec
 ) -> dict[str, str]:
-    """By id, why each went unchecked. `side` collects all that pytest's arguments name.
+    """Map each benchmark that the reference has and the candidate did not measure to the reason.
 
-    A test counts only if it does reach `recbench(step)` there, so that one which both sides skip
-    does not fail every later change.
+    `side` is the reference, and collects all that pytest's arguments name. The `settled` ids are
+    already accounted for. A test counts only if it reaches `recbench(step)` on the reference, so
+    that one which both sides skip does not fail every later change.
     """
     devices, found = plan.devices, {}
     try:
@@ -223,7 +231,7 @@ def _is_measured(side: Side, test: Test) -> bool:
     try:
         return bool(side.launch(test))
     except RanksError as error:
-        # Of a test that crashes there, nobody can say that it is no benchmark.
+        # A test that fails on the reference may be a benchmark, so count it as one.
         return error.outcome == "failed"
     finally:
         with contextlib.suppress(RanksError):

@@ -1,4 +1,4 @@
-"""What the controller does for pytest-benchmark, pytest-timeout, pytest-cov and pytest-randomly."""
+"""Integration with pytest-benchmark, pytest-timeout, pytest-cov and pytest-randomly."""
 
 import contextlib
 import itertools
@@ -16,7 +16,7 @@ _OUTPUTS = ("json", "save", "autosave", "compare", "histogram", "only")
 
 
 def announce(item: pytest.Item) -> None:
-    """So that --benchmark-only and --benchmark-skip count the test as a benchmark."""
+    """Make pytest-benchmark's --benchmark-only and --benchmark-skip see the test as a benchmark."""
     names = getattr(item, "fixturenames", None)
     if item.config.pluginmanager.has_plugin("benchmark") and names and "benchmark" not in names:
         item.fixturenames = [*names, "benchmark"]  # type: ignore[attr-defined]
@@ -29,7 +29,10 @@ def why_untimed(config: pytest.Config) -> str | None:
 
 
 def hand_over(item: pytest.Item, result: BenchmarkResult, step_times: Sequence[float]) -> None:
-    """Only when one of its outputs is asked for, or every run would end with two tables."""
+    """Pass the step times to pytest-benchmark, if one of its outputs was asked for.
+
+    Passing them always would end every run with two tables.
+    """
     wanted = any(item.config.getoption(f"benchmark_{name}", None) for name in _OUTPUTS)
     if not (wanted and step_times and isinstance(item, pytest.Function)):
         return
@@ -51,23 +54,26 @@ def hand_over(item: pytest.Item, result: BenchmarkResult, step_times: Sequence[f
     benchmark.pedantic(lambda: None, rounds=len(step_times))
 
 
-_SETTINGS = pytest.StashKey[object]()
+_TIMEOUT_SETTINGS = pytest.StashKey[object]()
 
 
 @pytest.hookimpl(optionalhook=True, tryfirst=True)
 def pytest_timeout_set_timer(item: pytest.Item, settings: object) -> None:
-    item.stash[_SETTINGS] = settings
+    item.stash[_TIMEOUT_SETTINGS] = settings
 
 
 @pytest.hookimpl(optionalhook=True, tryfirst=True)
 def pytest_timeout_cancel_timer(item: pytest.Item) -> None:
-    item.stash[_SETTINGS] = None
+    item.stash[_TIMEOUT_SETTINGS] = None
 
 
 @contextlib.contextmanager
 def paused(item: pytest.Item) -> Iterator[None]:
-    """For the beginning of a test, since the clock starts again from zero."""
-    settings = item.stash.get(_SETTINGS, None)
+    """Stop pytest-timeout's timer for the block.
+
+    The timer then restarts from zero, so use this only near the beginning of a test.
+    """
+    settings = item.stash.get(_TIMEOUT_SETTINGS, None)
     if settings is not None:
         item.config.hook.pytest_timeout_cancel_timer(item=item)
     try:
@@ -78,10 +84,12 @@ def paused(item: pytest.Item) -> Iterator[None]:
 
 
 def coverage_file(config: pytest.Config) -> str | None:
+    """Return the absolute path of pytest-cov's data file, if coverage is being measured."""
     file = pytest_internals.coverage_data_file(config)
     return str(Path(file).absolute()) if file else None
 
 
 def shared_options(config: pytest.Config) -> dict[str, Any]:
+    """Return the option values that all ranks must share with the controller."""
     seed = config.getoption("randomly_seed", None)
     return {"randomly_seed": seed} if isinstance(seed, int) else {}

@@ -1,8 +1,6 @@
-"""What ranks print, log, warn of and record during a test, replayed in the controller.
+"""Captures what ranks print, log, warn of and record, and replays it in the user's pytest.
 
-Making a training script's output short enough to be read beneath a failure.
-
-The user's terminal, lent to a debugger that has stopped on a rank.
+Long output is condensed. A debugger that stops on a rank is connected to the user's terminal.
 """
 
 import contextlib
@@ -38,7 +36,7 @@ _PROFILER_CHATTER = re.compile(
 
 
 def condensed(text: str) -> str:
-    """Warnings, errors and whatever came last stay as they are."""
+    """Shorten long output by dropping INFO, DEBUG and repeated lines. The last lines are kept."""
     if len(text) <= _SHORT:
         return text
     # A progress bar draws over itself, and a terminal would show only its last state.
@@ -54,22 +52,25 @@ def condensed(text: str) -> str:
 
 
 def _shape(line: str) -> str:
+    """Return only the line's letters, so that lines that differ in numbers count as repeats."""
     return re.sub(r"[\W\d_]+", "", line)
 
 
 class Terminal:
-    """On the controller. The first rank to ask has it until the test's phase ends."""
+    """Lends the user's terminal to a debugger: the first rank to ask has it for the test phase."""
 
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self.owner: int | None = None
 
     def why_absent(self) -> str | None:
+        """Return why a debugger cannot use the terminal, or None if it can."""
         with self._uncaptured():
             present = os.isatty(0) and not hasattr(self._config, "workerinput")
         return None if present else _NO_TERMINAL
 
     def prompt(self, rank: int, text: str) -> str | None:
+        """Show a debugger's text and return the reply, or None if another rank has the terminal."""
         if self.owner is None:
             self.owner, text = rank, f"\n{text}"
             # pytest-timeout and faulthandler_timeout stop their clocks on this.
@@ -95,7 +96,10 @@ class Terminal:
 
 
 def keep_pdb_from(config: pytest.Config, proxied: Container[object]) -> None:
-    """`--pdb` has had its turn on the rank; here it would show only our own frames."""
+    """Stop `--pdb` from opening in the controller for the `proxied` tests.
+
+    It has already opened on the rank, and here it would show only recbench's frames.
+    """
     original: Any = config.pluginmanager.get_plugin("pdbinvoke")
     if original is None:
         return
@@ -113,7 +117,9 @@ def keep_pdb_from(config: pytest.Config, proxied: Container[object]) -> None:
 
 
 @dataclass
-class _Gathered:
+class _PhaseOutput:
+    """What the ranks have reported during one phase of one test."""
+
     texts: dict[str, BoundedText] = field(default_factory=lambda: defaultdict(BoundedText))
     warnings: dict[RankWarning, None] = field(default_factory=dict)
     properties: list[tuple[str, Any]] = field(default_factory=list)
@@ -132,17 +138,20 @@ class CapturedOutput:
         terminal: Terminal | None = None,
         other_side: str | None = None,
     ) -> None:
-        """Of a `other_side`'s run only the output is kept: the rest is not this test's doing."""
+        """`other_side` names a side that is not the candidate.
+
+        Only its output is kept. Its warnings, properties and subtests do not belong to this test.
+        """
         self._config = config
         self._progress = progress
         self._terminal = terminal
         self._other_side = other_side
         self.phase = ("", "")
         """The id of the test that is running, and its phase."""
-        self._phases: dict[tuple[str, str], _Gathered] = defaultdict(_Gathered)
+        self._phases: dict[tuple[str, str], _PhaseOutput] = defaultdict(_PhaseOutput)
 
     @property
-    def _gathered(self) -> _Gathered:
+    def _gathered(self) -> _PhaseOutput:
         return self._phases[self.phase]
 
     def _label(self, rank: int) -> str:
@@ -165,6 +174,7 @@ class CapturedOutput:
         return self._terminal.prompt(rank, text) if self._terminal else None
 
     def phase_done(self, rank: int, phase: PhaseDone) -> None:
+        """Store what a rank reports at the end of a phase. A subtest gets its worst outcome."""
         for title, text in phase.sections:
             kind = title.removeprefix("Captured ").rpartition(" ")[0] or title
             self._gathered.texts[f"{kind} {self._label(rank)}"].add(text)
@@ -184,7 +194,8 @@ class CapturedOutput:
             )
 
     def replay(self, item: pytest.Item, when: str) -> None:
-        gathered = self._phases.pop((item.nodeid, when), _Gathered())
+        """Give pytest the phase's output, subtests, warnings, properties and xfail mark."""
+        gathered = self._phases.pop((item.nodeid, when), _PhaseOutput())
         for title, text in sorted(gathered.texts.items()):
             item.add_report_section(when, title, condensed(redact(text.take())))
         for data in gathered.subtests.values():
@@ -192,7 +203,7 @@ class CapturedOutput:
                 config=self._config, data=data
             )
             if isinstance(report.longrepr, list):
-                report.longrepr = tuple(report.longrepr)  # a skip's, which has been through JSON
+                report.longrepr = tuple(report.longrepr)  # JSON turned a skip's tuple into a list
             with self._progress.uncaptured():
                 item.ihook.pytest_runtest_logreport(report=report)
         for warning in gathered.warnings:

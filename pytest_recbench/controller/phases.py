@@ -1,4 +1,4 @@
-"""What became of a test's set-up, call and teardown on ranks, kept until pytest asks for it."""
+"""Stores the outcome of a test's set-up, call and teardown on ranks until pytest asks for it."""
 
 import contextlib
 import time
@@ -39,19 +39,19 @@ class Phases:
         self._reports: list[pytest.TestReport] = []
 
     def note_report(self, report: pytest.TestReport) -> None:
-        """Keep pytest's report of each phase, after other plugins have had their say."""
+        """Keep pytest's final report of a phase, and set its duration to the recorded one."""
         self._reports.append(report)
         report.duration = self._durations.get(report.when or "", report.duration)
 
     def conclude(self, trial_result: TrialResult | None) -> TestConclusion:
-        """Say how the test has ended, once pytest has reported its teardown."""
+        """Build the test's conclusion, once pytest has reported its teardown."""
         reports, torn_down = self._reports, "teardown" not in self.errors
         if trial_result is None:
             reason = next((_stored_reason(report) for report in reports if not report.passed), None)
             return TestConclusion(id=self._item.nodeid, no_result=reason)
-        # A failure that the gate gave is told by the result itself.
-        gates_own = reports[1:2] if build_result(trial_result).outcome == "failed" else []
-        errors = [_stored_reason(one) for one in reports if one.failed and one not in gates_own]
+        # If the gate failed the call, the result already says so. It is not a separate error.
+        by_gate = reports[1:2] if build_result(trial_result).outcome == "failed" else []
+        errors = [_stored_reason(one) for one in reports if one.failed and one not in by_gate]
         ending = Ending(_outcome(reports), errors[0] if errors else None, complete=torn_down)
         result = build_result(trial_result, ending)
         return TestConclusion(id=self._item.nodeid, result=result)
@@ -72,7 +72,7 @@ class Phases:
             self.errors[when] = pytest.fail.Exception(str(error), pytrace=False)
         except pytest.exit.Exception:
             raise
-        except Exception as error:  # This may be another test's turn.
+        except Exception as error:  # pytest may be running another test, so raise it later.
             self.errors[when] = error
         except BaseException:
             self._replay_output(when)  # as when another plugin's timeout ends the test
@@ -92,6 +92,7 @@ class Phases:
             captured_output.replay(self._item, when)
 
     def _as_outcome(self, error: RanksError) -> BaseException:
+        """Convert an error from the ranks into pytest's skip, xfail or failure exception."""
         if error.outcome == "xfailed":
             return pytest.xfail.Exception(error.text)
         text = error.text

@@ -1,7 +1,4 @@
-"""A sign of life during long work, written past pytest's capturing.
-
-Where the time that a run spends with ranks goes.
-"""
+"""Shows progress during long work, bypassing pytest's capture, and adds up time by activity."""
 
 import contextlib
 import time
@@ -19,7 +16,7 @@ Activity = Literal["starting", "set-up", "counting", "warm-up", "measuring", "pr
 
 
 class Progress:
-    """On a terminal, a status behind the cursor. In a log, a line every half minute."""
+    """Shows a status: after the cursor on a terminal, or as a line every 30 seconds in a log."""
 
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
@@ -35,16 +32,17 @@ class Progress:
         return None if worker else self._config.pluginmanager.get_plugin("terminalreporter")
 
     def expect(self, tests: int) -> None:
+        """Set the amount of work in the run, in tests, for estimating the time left."""
         self._expected = tests
 
     def expect_another(self) -> None:
-        """A test has turned out to need one more run."""
+        """Add one test's worth of work, for a test that needs another run."""
         self._expected += 1
 
     def start(self, name: str, tests: int = 1, *, announced: bool = True) -> None:
-        """Begin a piece of work that should take about as long as so many tests.
+        """Begin a piece of work that should take about as long as `tests` tests.
 
-        `announced` says that pytest has just printed something, which is sign of life enough.
+        `announced` means that pytest has just printed something, so the first status can wait.
         """
         self._name, self._activity = name, "setting up"
         self._started = time.monotonic()
@@ -55,7 +53,7 @@ class Progress:
             self._first_started = self._started
 
     def _time_left(self, now: float) -> str:
-        """By the pace so far. Nothing is said before a test has ended, or once it is overdue."""
+        """Estimate the time left from the mean so far. Empty before a test ends, or if overdue."""
         if not self._done:
             return ""
         pace = (self._started - self._first_started) / self._done
@@ -114,7 +112,7 @@ class Progress:
 
 
 class TimeBreakdown:
-    """Seconds by activity, over all sides. Time within a booking belongs to the outermost one."""
+    """Seconds by activity, over all sides. Nested `charge_to` blocks count for the outermost."""
 
     def __init__(self) -> None:
         self.seconds: dict[Activity, float] = dict.fromkeys(get_args(Activity), 0.0)
@@ -123,7 +121,7 @@ class TimeBreakdown:
         self._is_charging = False
 
     def budget_clock(self) -> float:
-        """Read the clock of the budget, which leaves out starting groups, as tests share those."""
+        """Return a clock for budgets. It stops while groups start, since tests share those."""
         return time.monotonic() - self.seconds["starting"]
 
     @contextlib.contextmanager

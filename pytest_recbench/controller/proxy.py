@@ -1,10 +1,9 @@
 """Stands in for a distributed test: each phase runs on ranks, and its outcome is raised here.
 
-Sharing fresh groups of ranks between benchmarks.
-
-Each run of a benchmark needs processes that have not run it before, but they may have run others.
-So a benchmark that needs another run first lets the benchmarks after it catch up, and one new
-group then serves them all. Those keep their outcomes until pytest gets to them.
+Benchmarks share groups of ranks. Each run of a benchmark needs processes that have not run it
+before, but they may have run others. So a benchmark that needs another run first lets the
+benchmarks after it catch up, and one new group then serves them all. The later benchmarks keep
+their outcomes until pytest reaches them.
 """
 
 import contextlib
@@ -41,13 +40,15 @@ from pytest_recbench.records.platform import DEVICE_TYPES, DeviceKind
 from pytest_recbench.report.table import short_name
 from pytest_recbench.settings.vocabulary import NOT_WORKLOAD, Settings
 
-_MOST_FRESH_STARTS = 3
+_MAX_RESTARTS = 3
 
 
 class Benchmark(Protocol):
+    """What the scheduling of runs needs from a `Proxy`."""
+
     @property
     def place_in_line(self) -> tuple[object, ...] | None:
-        """Sorts its next run among those of others. None if it needs no more runs."""
+        """The sort key of its next run, or None if it needs no more runs."""
 
 
 _Benchmark = TypeVar("_Benchmark", bound=Benchmark)
@@ -56,7 +57,10 @@ _Benchmark = TypeVar("_Benchmark", bound=Benchmark)
 def stretches(
     config: pytest.Config, items: Sequence[pytest.Item], proxies: Mapping[pytest.Item, _Benchmark]
 ) -> Iterator[list[_Benchmark]]:
-    """Yield the benchmarks that follow each other. Another test may prepare for those after it."""
+    """Yield each sequence of consecutive benchmarks, which may share groups of ranks.
+
+    Any other test ends a sequence, since it may prepare something for the tests after it.
+    """
     if any(config.getoption(name, None) for name in ("recbench_no_rounds", "usepdb", "trace")):
         return
     for is_benchmark, group in groupby(
@@ -67,7 +71,7 @@ def stretches(
 
 
 def waiting(benchmarks: Sequence[_Benchmark]) -> list[_Benchmark]:
-    """Return those that need another run, in the order in which they get it."""
+    """Return the benchmarks that need another run, in the order in which they get it."""
     places = [(one.place_in_line, index) for index, one in enumerate(benchmarks)]
     return [benchmarks[index] for _, index in sorted(pair for pair in places if pair[0])]
 
@@ -83,28 +87,28 @@ class Services:
 
 
 class Proxy:
-    """One distributed test in the user's pytest, in place of its set-up, call and teardown.
+    """Replaces the set-up, call and teardown of one distributed test in the user's pytest.
 
-    Each of those has the ranks run that phase, and raises their outcome here. If the call reaches
-    `recbench(step)`, a trial measures it in as many runs as it needs, and the test fails if the
-    gate says so. Some or all of those runs may have been taken while an earlier benchmark had its
-    turn, so each phase's outcome is kept until pytest asks for it.
+    Each replacement has the ranks run that phase, and raises their outcome here. If the call
+    reaches `recbench(step)`, a trial measures it in as many runs as it needs, and the test fails if
+    the gate says so. Some or all of those runs may be taken while pytest is still on an earlier
+    benchmark, so each phase's outcome is kept until pytest asks for it.
     """
 
     def __init__(self, item: pytest.Item, settings: Settings, services: Services) -> None:
         self.settings = settings
         self.following: Proxy | None = None
         self.sharing: Sequence[Proxy] = [self]
-        """Itself, and the benchmarks after it with which it shares groups of ranks."""
+        """This proxy, and the later benchmarks that share groups of ranks with it."""
         self.launches: tuple[LaunchData, LaunchData] | None = None
-        """Those with its counters and its sample, which are kept only if it is to be ranked."""
+        """The launches that gave its counters and its sample. Kept only if it is to be ranked."""
         self._item = item
         self._services = services
         self._ignored = ""
         self.chooses_its_ranks = self._runs_a_command = _calls(item, "command")
         self._runs_a_program = self._runs_a_command or _calls(item, "script")
         self._loop_lengths: list[int] = []
-        """Where its loop has been seen to end, each time sooner."""
+        """The number of steps after which the user's loop ended, for each time that it did."""
         self._reset()
 
     def _reset(self) -> None:
@@ -115,7 +119,7 @@ class Proxy:
         self._trial_result: TrialResult | None = None
 
     def install(self) -> None:
-        """The item stays, with its class, marks and id: other plugins know it by those."""
+        """Replace the item's phases in place: other plugins rely on its class, marks and id."""
         self._item.setup = self._setup  # type: ignore[method-assign]
         self._item.runtest = self._call  # type: ignore[method-assign]
         self._item.teardown = self._teardown  # type: ignore[method-assign]
@@ -130,7 +134,10 @@ class Proxy:
 
     @property
     def place_in_line(self) -> tuple[object, ...] | None:
-        """Runs of one kind come together, and among those, the ones that one group can serve."""
+        """The sort key of the next run, or None if none is needed.
+
+        It groups runs by kind, and then so that those which one group can serve are adjacent.
+        """
         if self.phases.errors:
             return None
         if not self._is_called:
@@ -153,7 +160,7 @@ class Proxy:
             if settings.cuda_graph and not DEVICE_TYPES[settings.device].accelerator:
                 raise RanksError("unsupported", "cuda_graph needs a GPU, and these are CPU ranks")
             if settings.config:
-                self._account_for_keys(settings.config)
+                self._check_config_keys(settings.config)
             test = self.test()
             side = self._services.ranks.side
             with other_plugins.paused(self._item):
@@ -162,6 +169,7 @@ class Proxy:
             side.begin()
 
     def test(self) -> Test:
+        """Describe the test for the side that is to run it."""
         following, options = self.following, self._services.options
         settings = self.settings
         on_accelerator = DEVICE_TYPES[settings.device].accelerator
@@ -184,7 +192,8 @@ class Proxy:
             return test.running_a_program(is_command=self._runs_a_command)
         return test
 
-    def _account_for_keys(self, path: Path) -> None:
+    def _check_config_keys(self, path: Path) -> None:
+        """Raise if the config file has unsupported keys, and keep a note of its ignored ones."""
         file = configs_read(self._item.config)[path]
         if file.unsupported:
             lacking = "; ".join(file.unsupported)
@@ -223,11 +232,11 @@ class Proxy:
 
     @contextlib.contextmanager
     def _starting_over_if_the_loop_ends(self) -> Iterator[None]:
-        """The new trial fits each of its launches into the steps that the loop has."""
+        """Discard the trial if the user's loop ends early. The next one fits its launches to it."""
         try:
             yield
         except RanksError as error:
-            if not error.loop_steps or len(self._loop_lengths) == _MOST_FRESH_STARTS:
+            if not error.loop_steps or len(self._loop_lengths) == _MAX_RESTARTS:
                 raise
             self._loop_lengths.append(error.loop_steps)
             self._is_set_up, self._is_called, self._trial = False, False, None
@@ -245,6 +254,7 @@ class Proxy:
         self._trial.begin()
 
     def _judge(self, trial: Trial) -> None:
+        """Build the finished trial's result, and store a failure for the call if the gate fails."""
         trial_result = trial.trial_result()
         if (former := renamed(self.id, self._services.runner.former_names)) != self.id:
             trial_result = replace(
@@ -272,7 +282,7 @@ class Proxy:
             if name not in NOT_WORKLOAD
             and name not in read
             and getattr(self.settings, name) is not None
-            # Every benchmark obeys it, though it joins the identity only when it is on.
+            # Every benchmark uses cuda_graph, but it is recorded as read only when it is on.
             and name != "cuda_graph"
         ]
         seen.notes += [
@@ -290,7 +300,7 @@ class Proxy:
             self.phases.on_ranks = False
 
     def conclude(self) -> TestConclusion:
-        """Say how the test has ended. The proxy is then ready for a rerun of it."""
+        """Return the test's conclusion, and reset the proxy in case the test is rerun."""
         conclusion = self.phases.conclude(self._trial_result)
         self._reset()
         return conclusion
@@ -299,7 +309,7 @@ class Proxy:
 def _calls(item: pytest.Item, method: str) -> bool:
     """Tell from its source whether a test calls `recbench.script` or `recbench.command`.
 
-    Knowing it beforehand saves a launch. A call from a helper is found when it is made.
+    Knowing this in advance saves a launch. A call from a helper is only detected at run time.
     """
     if isinstance(item.parent, ConfigBenchmark):
         return getattr(item, "originalname", None) == method

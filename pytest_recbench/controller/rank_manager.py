@@ -1,7 +1,4 @@
-"""Where this run's ranks are started, and with what.
-
-Which files of the working tree are the benchmarks, for `--recbench-tests current`.
-"""
+"""Creates the sides of a run, and decides the hosts, Python, imports and files of their ranks."""
 
 import os
 import re
@@ -38,6 +35,7 @@ from pytest_recbench.records.platform import DEVICE_TYPES, DeviceKind
 from pytest_recbench.units import name_ranks
 
 _FOR_BENCHMARKS = re.compile(r"(^|[_-])(bench(marks?|es)?|tests?|perf(ormance)?)($|[_-])")
+# What a launcher imports before it forks ranks. Each list extends the one before it.
 TORCH = ["torch", "pytest_recbench.rank.reuse"]
 COMMUNICATING = [*TORCH, "pytest_recbench.rank.benchmark"]
 # Optimizers import dynamo, which would otherwise cost every launch seconds, and count as memory.
@@ -54,17 +52,18 @@ _FORWARDED = (
     "PYTEST_DISABLE_PLUGIN_AUTOLOAD",
     "PYTHONHASHSEED",
 )
-"""They decide what is collected, so other hosts take ours. The rest of a host's is its own."""
-_LEAST_IMPORT_ALLOWANCE = 5.0
+"""The only variables sent to other hosts, which need them to collect the same tests."""
+_MIN_IMPORT_SECONDS = 5.0
 
 
 def current_tests(
     config: pytest.Config, test_files: Collection[str], project: Path
 ) -> CurrentTests:
-    """The test files, their conftests and settings, and what they import from their own folder.
+    """Return the working tree's files that both sides run under `--recbench-tests current`.
 
-    Taking too much would compare today's code with itself. So a module counts as a helper only in
-    a folder that is named for benchmarks or tests, and a script that a test runs is none.
+    These are the test files, their conftests and settings, and the helpers that they import.
+    Including too much would compare the candidate with itself. So a module counts as a helper only
+    within a test's folder that is named for benchmarks or tests, and a script never does.
     """
     tests = [Path(file).resolve() for file in test_files]
     modules = [*sys.modules.values(), *config.pluginmanager.get_plugins()]
@@ -114,10 +113,10 @@ def as_revert(hunk: Hunk) -> Revert:
 
 
 class RankManager:
-    """Knows how to start ranks for this run: on which hosts, in which Python, with which job.
+    """Starts ranks for this run: on which hosts, in which Python, with which job.
 
-    It lives as long as the pytest session. It makes each side when a test first needs it, and
-    ends all of their processes when pytest ends.
+    It lives as long as the pytest session. It makes each side when a test first needs it, and ends
+    all of their processes when pytest ends.
     """
 
     def __init__(self, config: pytest.Config, options: RunOptions, progress: Progress) -> None:
@@ -129,8 +128,8 @@ class RankManager:
         self._files: dict[str, str] = {}
         self.current_tests = CurrentTests()
         self._reference_files: dict[str, str] = {}
-        """The test files, and those in which references have benchmarks that were moved since."""
-        self._limits = ImportLimits({}, _LEAST_IMPORT_ALLOWANCE)
+        """The files that references collect: the test files, and where moved ones used to be."""
+        self._limits = ImportLimits({}, _MIN_IMPORT_SECONDS)
         self._modules = TORCH
         self._prepared = False
         self._sides: list[Side] = []
@@ -145,7 +144,11 @@ class RankManager:
         )
 
     def expect(self, timeouts: dict[pytest.Item, float], modules: list[str]) -> None:
-        """After collection and before any test: what tests change is not for others' ranks."""
+        """Record the selected tests' files and timeouts, and the modules to import for them.
+
+        Call it after collection and before any test. It copies the environment, so that one test's
+        changes to that do not reach another's ranks.
+        """
         self._environment, self._modules = dict(os.environ), modules
         by_file: dict[str, float] = {}
         for item, timeout in timeouts.items():
@@ -154,9 +157,9 @@ class RankManager:
             by_file[file] = max(timeout, by_file.get(file, 0))
         if self._config.option.recbench_tests == "current":
             self.current_tests = self.todays_tests
-        # This process has just imported the same files, and ranks do it all at once.
+        # Allow twice this process's time to import the same files, as ranks import concurrently.
         own_time = time.time() - psutil.Process().create_time()
-        self._limits = ImportLimits(by_file, max(_LEAST_IMPORT_ALLOWANCE, 2 * own_time))
+        self._limits = ImportLimits(by_file, max(_MIN_IMPORT_SECONDS, 2 * own_time))
 
     def warm_up(self) -> None:
         """Start importing, or letting hosts join, while pytest collects or runs other tests."""
@@ -167,13 +170,14 @@ class RankManager:
 
     @cached_property
     def side(self) -> Side:
+        """The candidate's side."""
         job = self._job()
         if revision := self._options.revision:
             job.revision, job.reference = revision, _folder_name()
         return self._new_side(None, job, self.captured_outputs[0])
 
     def further_side(self) -> Side:
-        """Another side of the working tree, for launches that belong to no running test."""
+        """Return a new side of the working tree, for launches outside any running test."""
         return self._new_side(None, self._job(), CapturedOutput(self._config, self._progress))
 
     @cached_property
@@ -199,9 +203,9 @@ class RankManager:
         return self._references[key]
 
     def copy_side(self, changes: Changes, ids: Sequence[str], undone: Collection[Hunk]) -> Side:
-        """Return a side that runs these tests in a private copy of the candidate, less some hunks.
+        """Return a side that runs these tests in a copy of the candidate with some hunks undone.
 
-        The other sides' ranks end, which frees their devices.
+        The candidate's and the references' ranks are stopped first, to free their devices.
         """
         self.side.stop()
         for side in self._references.values():
@@ -216,10 +220,10 @@ class RankManager:
         )
 
     def listing_side(self, paths: list[Path]) -> Side:
-        """Return a side like the reference, which collects these paths and not only our files."""
+        """Return a reference side that collects `paths`, and not only the candidate's files."""
         job, pairing = self._job(), self._options.pairing
         assert pairing is not None
-        # Under today's test files, a benchmark that was removed from one would not be missed.
+        # Use the reference's own test files, or a removed benchmark would go unnoticed.
         job.list_paths, job.current_tests = list(map(str, paths)), CurrentTests()
         commit = pairing.revision.commit if pairing.revision else None
         return self._reference_side(job, pairing.compared_with.name, commit, pairing.python)
@@ -265,7 +269,7 @@ class RankManager:
 
     def _runtime(self, python: str | None, device: DeviceKind) -> Runtime:
         remote = self.pool.remote
-        ours = python is None and not remote
+        is_same_python = python is None and not remote
         forwarded = {name: self._environment.get(name, "") for name in _FORWARDED}
         with_torchrec = DEVICE_TYPES[device].forks_with_torchrec
         return Runtime(
@@ -274,18 +278,18 @@ class RankManager:
             path=[
                 p
                 for p in self._path
-                if ours or in_project(Path(p).resolve(), self._options.project)
+                if is_same_python or in_project(Path(p).resolve(), self._options.project)
             ],
-            replace_path=ours,
+            replace_path=is_same_python,
             environment=forwarded if remote else self._environment,
             modules=[name for name in self._libraries() if with_torchrec or name in MEASURING],
         )
 
     def _libraries(self) -> list[str]:
-        return [] if self._develops_the_stack() else self._modules
+        return [] if self._project_holds_libraries() else self._modules
 
-    def _develops_the_stack(self) -> bool:
-        """If TorchRec itself is the project, each side of a pair must import its own."""
+    def _project_holds_libraries(self) -> bool:
+        """Tell whether the project holds torch, TorchRec or FBGEMM, so each side needs its own."""
         if not self._checks_out:
             return False
         specs = [util.find_spec(name) for name in ("torch", "torchrec", "fbgemm_gpu")]
@@ -293,7 +297,7 @@ class RankManager:
         return any(in_project(origin, self._options.project) for origin in origins)
 
     def stop_ranks(self) -> list[str]:
-        """Returns what the user should hear of the working tree's ranks, and has not yet."""
+        """Stop every side's ranks, and return the unreported remarks on the candidate's."""
         unclean = {side: side.stop() for side in self._sides}
         if "side" not in vars(self):
             return []

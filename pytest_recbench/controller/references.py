@@ -1,7 +1,4 @@
-"""Finding the code that each benchmark is compared with.
-
-Following benchmarks that were renamed, or moved to another file.
-"""
+"""Finds the code that each benchmark is compared with, following renamed and moved benchmarks."""
 
 import ast
 import contextlib
@@ -27,18 +24,18 @@ from pytest_recbench.records.files import parse_old_baselines
 from pytest_recbench.records.platform import Platform
 from pytest_recbench.records.store import BaselineStore, nearest
 
-_LEAST_LIKENESS = 0.5
-"""As for the renames that git itself finds."""
-_MOST_COMMITS = 20
+_MIN_SIMILARITY = 0.5
+"""The similarity from which two functions count as a rename. It is git's default for files."""
+_MAX_COMMITS = 20
 _Sources = Mapping[str, str]
-"""By a test's id without its parameters. A config file goes by its path alone."""
+"""Source text by test id without parameters. A config file's key is its path alone."""
 
 
 class References:
-    """Gives the run's `--recbench-against`, or else the commit of a benchmark's baseline.
+    """Finds each benchmark's reference: `--recbench-against`, or else its baseline's commit.
 
-    That is the commit that last changed its counters' entry. Unlike a hash that is stored in the
-    entry, this survives dirty trees, rebases and squashes.
+    A baseline's commit is the one that last changed its counters' entry. Unlike a hash stored in
+    the entry, this survives dirty trees, rebases and squashes.
     """
 
     def __init__(self, options: RunOptions, ranks: RankManager, store: BaselineStore) -> None:
@@ -51,6 +48,7 @@ class References:
         self._entries = cache(self._read_entries)
 
     def of(self, test_id: str, former_id: str, platform: Platform) -> Reference | NoReference:
+        """Return the test's reference. `former_id` is its id before a rename, or the same id."""
         if self._options.pairing:
             return self._with_id(self._paired(), former_id)
         for id_ in (test_id, former_id):
@@ -89,7 +87,7 @@ class References:
         )
         is_inside = path.is_relative_to(self._root)
         if not (last := is_inside and self._last_change(path, found.entry, "HEAD")):
-            return self._as_recorded(found.entry)
+            return self._of_uncommitted(found.entry)
         commit, entries = last
         if commit.is_cut_off:
             return NoReference(f"the baseline's commit {git.NOT_IN_SHALLOW_CLONE}")
@@ -98,8 +96,11 @@ class References:
         (then,) = difflib.get_close_matches(test_id, ids, n=1, cutoff=0)
         return self._with_id(self._reference(commit.id[:12], commit.id, None, CurrentTests()), then)
 
-    def _as_recorded(self, entry: Entry) -> NoReference:
-        """An uncommitted baseline names the commit that was checked out when it was taken."""
+    def _of_uncommitted(self, entry: Entry) -> NoReference:
+        """Handle an uncommitted baseline: no reference runs, but changes can still be listed.
+
+        They are taken from the commit that was checked out when the baseline was recorded.
+        """
         try:
             commit = self._resolve((entry.commit or "").removesuffix("-dirty"))
         except RecbenchError:
@@ -109,7 +110,7 @@ class References:
     def _last_change(
         self, path: Path, entry: Entry, start: str
     ) -> tuple[git.Commit, dict[str, Entry]] | None:
-        """Return the commit that brought the entry, under any id, and all entries of its file."""
+        """Return the commit that added the entry, under any id, and its file's entries then."""
 
         def has_it(commit: str, file: Path) -> bool:
             return entry in self._entries(commit, file).values()
@@ -117,7 +118,7 @@ class References:
         same = list(takewhile(lambda commit: has_it(commit.id, path), self._history(path, start)))
         if not same:
             return None
-        # A commit that only merges the entry in, or moves its file, may bring a slowdown with it.
+        # Look past a commit that only merges the entry in or moves its file: it may be slower.
         for parent in same[-1].parents:
             earlier = self._moves(parent, same[-1].id).get(path, path)
             if has_it(parent, earlier):
@@ -143,6 +144,7 @@ class References:
         return file.benchmarks if file else {}
 
     def _find_changes(self, commit: str, tests: CurrentTests) -> Changes:
+        """List the files changed since `commit`, except baselines and those both sides share."""
         same = [PACKAGE_FOLDER, *(self._root / name for name in tests.files)]
         same += [self._store.folder.resolve() / kind for kind in ("counters", "timings")]
         same.append(self._store.folder.resolve() / ".gitignore")
@@ -161,9 +163,9 @@ class References:
 def find_renames(
     root: Path, options: RunOptions, baselines: Sequence[BaselineFile], ids: Collection[str]
 ) -> dict[str, str]:
-    """Map each new benchmark function to the one that it was, by the likeness of their source.
+    """Map each renamed benchmark function to its former name, by the similarity of their source.
 
-    `root` is pytest's, and `ids` are those of the benchmarks that were collected.
+    `root` is pytest's root directory, and `ids` are those of the benchmarks that were collected.
     """
     root, functions = root.resolve(), set(map(function_of, ids))
     stored = {function_of(test_id) for file in baselines for test_id in file.benchmarks}
@@ -187,7 +189,7 @@ def find_renames(
         )
     elif options.in_repository and stored - functions and (new := functions - stored):
         repository, old = git.repository_root(root), list(map(_key, stored - functions))
-        history = git.history(repository, options.baselines.resolve())[:_MOST_COMMITS]
+        history = git.history(repository, options.baselines.resolve())[:_MAX_COMMITS]
         commits = ["HEAD", *(commit.id for commit in history)]
     else:
         return {}
@@ -206,7 +208,7 @@ def find_renames(
 
 
 def renamed(test_id: str, names: Mapping[str, str]) -> str:
-    """Return the id with its function's other name, if it has one."""
+    """Return the test id with its function renamed by `names`, keeping its parameters."""
     function = function_of(test_id)
     return names.get(function, function) + test_id.removeprefix(function)
 
@@ -234,16 +236,16 @@ def _definitions(file: str, raw: bytes) -> Iterator[tuple[str, str]]:
 
 
 def _match(new: _Sources, gone: _Sources) -> dict[str, str]:
-    """Pair them off: those that have kept their name first, and then the most alike."""
+    """Pair new functions with removed ones: by equal name first, and then by similarity."""
     pairs = []
     for function, text in new.items():
         name, is_config = function.partition("::")[2], _key(function) != function
         alike = [key for key in gone if ("::" not in key) == is_config]
         moved = [key for key in alike if key.partition("::")[2] == name]
         for key in moved or alike:
-            ours, theirs = (re.findall(r"\w+", one) for one in (text, gone[key]))
-            likeness = difflib.SequenceMatcher(None, ours, theirs, autojunk=False).ratio()
-            if text and likeness >= _LEAST_LIKENESS:
+            after, before = (re.findall(r"\w+", one) for one in (text, gone[key]))
+            likeness = difflib.SequenceMatcher(None, after, before, autojunk=False).ratio()
+            if text and likeness >= _MIN_SIMILARITY:
                 old = f"{key}::{name}" if is_config else key
                 pairs.append((not moved, -likeness, function, old))
     names: dict[str, str] = {}

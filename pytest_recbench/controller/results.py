@@ -1,4 +1,4 @@
-"""All that the run has heard of its tests, from which its report is made at any time."""
+"""Collects the results of the run's tests, from which a report can be built at any time."""
 
 from collections.abc import Sequence
 from datetime import datetime, timezone
@@ -14,7 +14,7 @@ from pytest_recbench.records.results import BASELINES, BenchmarkResult, Report
 
 
 class TestConclusion(BaseModel):
-    """What a distributed test's last report carries."""
+    """How a distributed test ended. It is attached to the test's teardown report."""
 
     __test__ = False
 
@@ -36,14 +36,14 @@ class CollectionSummary(BaseModel):
 
 
 class RunResults:
-    """Under xdist it is the main process's that counts."""
+    """The run's results so far. Under xdist, only the main process has all of them."""
 
     def __init__(self, options: RunOptions) -> None:
         self.collection_summary = CollectionSummary()
         self.conclusions: dict[str, TestConclusion] = {}
         self.failed: dict[str, None] = {}
         self.reference_only: dict[str, str] = {}
-        """The benchmarks that only the control of a paired run measures, and why."""
+        """The benchmarks that only the reference of a paired run measures, and why."""
         self.variant_times: dict[VariantSet, VariantTimes] = {}
         self.out_of_ranking: dict[str, str] = {}
         """The variants that have a result and did not pass when launched again, and why."""
@@ -61,7 +61,7 @@ class RunResults:
         return all(test_id in self.conclusions for test_id in self.collection_summary.planned)
 
     def unwanted_baselines(self) -> list[Expected]:
-        """Of this machine: orphans, and those of tests that were allowed to go unchecked."""
+        """Return this machine's baselines to prune: orphans, and those allowed to go unchecked."""
         results = self.results
         machines = list({result.platform for result in results})
         settled = {*self.failed, *(result.id for result in results)}
@@ -74,7 +74,10 @@ class RunResults:
         ]
 
     def forget(self, pruned: Sequence[Expected]) -> None:
-        """Those that are not orphans stay in the account, which says what allowed them."""
+        """Stop expecting the pruned orphans.
+
+        Other pruned baselines stay expected, so that the report names the allowance for each.
+        """
         gone = {one.id for one in pruned if one.is_orphan}
         self.collection_summary.expected = [
             one for one in self.collection_summary.expected if one.id not in gone
@@ -88,7 +91,7 @@ class RunResults:
             if reason == NOT_RUN and test_id in self.conclusions:
                 expected[test_id] = "it did not call recbench(...)"
         no_result = {id_: one.no_result for id_, one in self.conclusions.items() if one.no_result}
-        # Variants are ranked after the last test, so until then none lacks a ranking.
+        # Variants are ranked after the last test. Until then, do not report any as unranked.
         is_ranked = finished and not options.policy.updating
         sets = self.collection_summary.variant_sets if is_ranked else list(self.variant_times)
         absent = no_result | self.out_of_ranking
@@ -111,10 +114,11 @@ class RunResults:
         return build_report(results, options.policy, facts)
 
     def _due(self, results: Sequence[BenchmarkResult]) -> list[Expected]:
+        """Return the expected baselines that apply to this machine and this gate mode."""
         machines = list({result.platform for result in results})
         expected = self.collection_summary.expected
         due = [one for one in expected if one.is_of(machines)]
-        # A GPU model without counters of its own is held to those of another.
+        # A GPU model without stored counters is compared with another model's.
         if not any(one.kind == "counters" for one in due):
             due += [one for one in expected if one.kind == "counters"]
         if self._options.policy.mode == "counters":

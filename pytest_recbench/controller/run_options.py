@@ -34,7 +34,7 @@ class Revision:
 
 @dataclass(frozen=True)
 class Pairing:
-    """The control side of a paired run: a revision, another interpreter, or both."""
+    """The reference of a paired run: a revision, another interpreter, or both."""
 
     compared_with: ComparedWith
     revision: Revision | None
@@ -43,7 +43,7 @@ class Pairing:
 
 @dataclass(frozen=True)
 class RunOptions:
-    """All that the command line says of this run, with paths made absolute."""
+    """The run's checked command-line options, with paths made absolute."""
 
     trial: type[Trial]
     project: Path
@@ -51,9 +51,9 @@ class RunOptions:
     in_repository: bool
     """Whether the baseline folder is within a git repository."""
     in_git: bool
-    """Whether the tests have a history there, so that earlier code can be run."""
+    """Whether the tests have commits in that repository, so that earlier code can be run."""
     culprits: str
-    """How far to search for them: `off`, `bounded` or `unbounded`."""
+    """How far to search for culprits: `off`, `bounded` or `unbounded`."""
     revision: str | None
     """The commit that stands in for the working tree, in a bisection."""
     one_at_a_time: bool
@@ -61,7 +61,7 @@ class RunOptions:
     policy: Policy
     allowances: list[Allowance]
     notes: list[str]
-    """On the merge base, and on trailers that were not understood."""
+    """Notes for the report, about the merge base and commit trailers that were not understood."""
     baselines: Path
     prune: bool
     json: Path | None
@@ -137,6 +137,7 @@ def read_options(config: pytest.Config) -> RunOptions:
 
 
 def _commits_of_the_change(config: pytest.Config, pairing: Pairing | None) -> list[tuple[str, str]]:
+    """List the commits since the reference revision, whose trailers may hold allowances."""
     # A bisection looks for the commit that made a difference, whether it was intended or not.
     if not (pairing and pairing.revision) or config.option.recbench_revision:
         return []

@@ -1,6 +1,7 @@
-"""Measuring one benchmark in the way that this run asks for, and gating it.
+"""Sets up each benchmark's trial, with its baselines, reference and allowances.
 
-Mistakes in a test's settings that show only once it has run.
+It also suggests the commands that update baselines, and finds mistakes in a test's settings that
+show only once the test has run.
 """
 
 import math
@@ -50,7 +51,7 @@ _SHORTEST_USEFUL_BUDGET = 1.0
 
 
 class BenchmarkRunner:
-    """Gives each benchmark to the run's kind of trial, and knows the baselines for all of them."""
+    """Creates each benchmark's trial, and holds the baselines of the whole run."""
 
     def __init__(
         self, config: pytest.Config, options: RunOptions, ranks: RankManager, progress: Progress
@@ -62,16 +63,16 @@ class BenchmarkRunner:
         self.store = BaselineStore(options.baselines)
         self._references = References(options, ranks, self.store)
         self.former_names: dict[str, str] = {}
-        """Of the benchmark functions that were renamed since their reference."""
+        """The old name of each benchmark function that was renamed since its reference."""
 
     @cached_property
     def baselines(self) -> list[BaselineFile]:
         return [] if self._options.pairing else list(self.store.load().values())
 
     def follow_renames(self, ids: Collection[str]) -> None:
-        """From now on, give the collected benchmarks the references of their former names.
+        """Detect renamed benchmarks, and give them the baselines and references of their old ids.
 
-        An update moves their baselines.
+        An update also renames the stored baselines.
         """
         if not (self._ranks.current_tests.files or self._options.revision):
             root = self._config.rootpath
@@ -104,11 +105,11 @@ class BenchmarkRunner:
         return changed
 
     def removal_of(self, test_id: str) -> Allowance | None:
-        """A change that prunes a benchmark's baselines means to remove the benchmark."""
+        """Return an allowance for a missing benchmark, if the change also pruned its baselines."""
         device = self._options.devices.kind
         changed = [file for file in self.changed_baselines if file.old.platform.device == device]
         had = next((file for file in changed if test_id in file.old.benchmarks), None)
-        # Renaming a file, or dropping that of a retired machine, says nothing of its tests.
+        # If another file still has the test, a file was only renamed or a machine retired.
         if had is None or any(
             test_id in file.benchmarks and file.platform.device == device
             for file in self.store.load().values()
@@ -121,6 +122,7 @@ class BenchmarkRunner:
         return git.current_commit(self._config.rootpath)
 
     def check_needs_no_measuring(self, item: pytest.Item) -> None:
+        """Raise if a test that did not call `recbench(...)` has an enforced baseline."""
         if not self._options.policy.enforces or allowing_all(self._options.allowances, item.nodeid):
             return
         if any(item.nodeid in file.benchmarks for file in self.baselines):
@@ -163,7 +165,7 @@ class BenchmarkRunner:
         return run.trial(launch, options)
 
     def _has_left_its_devices(self, test: Test, settings: Settings) -> bool:
-        """Tell whether the test chooses its devices, and this run has those of its baseline."""
+        """Tell whether the test chose its own devices, though the run has its baseline's."""
         devices = self._options.devices
         if test.sandbox.command and self._options.pairing:
             return True
@@ -204,6 +206,7 @@ class BenchmarkRunner:
         return failure_message(result, help_)
 
     def update_command(self, targets: list[str]) -> str:
+        """Return the command that updates the baselines of `targets` with this run's options."""
         devices, option = self._options.devices, self._config.option
         words = ["pytest", *targets]
         if devices.limited:
@@ -218,13 +221,13 @@ class BenchmarkRunner:
 
 
 def as_argument(config: pytest.Config, path: Path, test_id: str) -> str:
-    """Name a test, or its whole file, as pytest takes it from where it was started."""
+    """Return the pytest argument for a test or file, relative to where pytest was started."""
     _, separator, name = test_id.partition("::")
     return os.path.relpath(path, config.invocation_params.dir) + separator + name
 
 
 def remarks_on_settings(settings: Settings, launch: LaunchData) -> Iterator[str]:
-    """Raises if the test is to be gated on a metric that does not exist."""
+    """Yield notes on likely mistakes. Raise if `gate` or `limits` names an unknown metric."""
     if launch.platform.simulated:
         return
     if launch.turns and settings.budget < _SHORTEST_USEFUL_BUDGET:
@@ -238,7 +241,7 @@ def remarks_on_settings(settings: Settings, launch: LaunchData) -> Iterator[str]
             if name in known or name.startswith(PHASE):
                 continue
             problem = f"{setting}: {unknown_name('metric', name, known)}"
-            # A tolerance may be meant for other tests, and one that is unused lets nothing pass.
+            # An unused tolerance is harmless, and may be meant for other tests.
             if setting != "tolerance":
                 raise RecbenchError(problem)
             yield problem

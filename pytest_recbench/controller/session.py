@@ -1,4 +1,4 @@
-"""The controller's hooks: from collected tests to proxies, and the ranks' lifetime."""
+"""The controller's pytest hooks, which give each distributed test a proxy and stop the ranks."""
 
 import contextlib
 import logging
@@ -38,7 +38,7 @@ from pytest_recbench.records.platform import CPU, DeviceKind
 from pytest_recbench.settings.vocabulary import complete
 
 _NOT_REPEATED = ("keyword", "deselect", "lf", "stepwise")
-"""pytest's options that select tests, and that a suggested command lacks."""
+"""pytest's options that select tests, and that a suggested update command does not repeat."""
 
 
 @contextlib.contextmanager
@@ -50,7 +50,7 @@ def _as_usage_error() -> Iterator[None]:
 
 
 def _log_protocol(config: pytest.Config) -> None:
-    """Into the file of pytest's `--debug`, among its own hook calls."""
+    """Log the messages to and from ranks in pytest's `--debug` file, among its hook calls."""
     trace = config.trace.root.get("recbench")
     filter_debug_log(config, redaction.redact)
 
@@ -89,7 +89,7 @@ class Controller:
         with _as_usage_error():
             self._ranks = rank_manager.RankManager(config, options, progress)
         self._benchmarks: list[pytest.Item] = []
-        """All that were collected, selected or not."""
+        """Every collected benchmark, selected or not."""
         self._runner = BenchmarkRunner(config, options, self._ranks, progress)
         self._services = Services(options, self._ranks, self._runner, progress)
         self.summary = Summary(config, options, self._update_command, self._ranks.time_breakdown)
@@ -100,7 +100,7 @@ class Controller:
         keep_pdb_from(config, self._proxies)
 
     def _update_command(self, ids: list[str]) -> str:
-        """The command that updates these benchmarks and no others, by whole files where it can."""
+        """Return the command that updates only these benchmarks, naming whole files if it can."""
         narrowed = any(self._config.getoption(name, None) for name in _NOT_REPEATED)
         # What a conftest or `-m` has deselected, the command deselects again.
         selected = self._collection.ids - (set() if narrowed else self._collection.deselected)
@@ -118,6 +118,7 @@ class Controller:
         return not (self._config.option.collectonly or self._options.under_xdist)
 
     def prepare_early(self) -> None:
+        """Load the baselines and start the launchers, before collection."""
         with _as_usage_error():
             if self._options.policy.updating and not hasattr(self._config, "workerinput"):
                 self.summary.remarks += self._runner.store.resolve_conflicts()
@@ -127,12 +128,14 @@ class Controller:
                 self._ranks.warm_up()
 
     def before_selection(self, items: list[pytest.Item]) -> None:
+        """Record the benchmarks, before `-k`, `-m` or other plugins deselect any."""
         for item in items:
             if "recbench" in our_fixtures(item):
                 self._benchmarks.append(item)
                 other_plugins.announce(item)
 
     def adopt(self, items: list[pytest.Item]) -> None:
+        """Give each distributed test a proxy, and deselect those for another kind of device."""
         devices, elsewhere = self._options.devices, set()
         with _as_usage_error():
             if only := self._config.option.recbench_only:
@@ -220,8 +223,8 @@ class Controller:
             return []
         pairing = self._options.pairing
         against = f", paired with {pairing.compared_with}" if pairing else ""
-        is_theirs = all(proxy.chooses_its_ranks for proxy in self._proxies.values())
-        devices = "the ranks that each command starts" if is_theirs else self._options.devices
+        only_commands = all(proxy.chooses_its_ranks for proxy in self._proxies.values())
+        devices = "the ranks that each command starts" if only_commands else self._options.devices
         lines = [f"{devices}{against}", *self._ranks.pool.instructions()]
         return [f"recbench: {line}" for line in lines]
 
@@ -260,7 +263,11 @@ class Controller:
 
     @property
     def _times_variants(self) -> bool:
-        """A bisection asks about one test, and a simulation ranks its predictions."""
+        """Whether this run times variants against each other.
+
+        A bisection does not, as it concerns one test. Nor does a simulation, which ranks
+        predictions.
+        """
         option = self._config.option
         policy = self._options.policy
         untimed = policy.mode == "counters" or policy.updating or option.recbench_simulate
@@ -279,6 +286,7 @@ class Controller:
             )
 
     def _find_reference_only(self) -> None:
+        """In a paired run, record the benchmarks that the reference has and this run lacks."""
         config, run_results = self._config, self.summary.run_results
         # A bisection asks about one metric of the tests that both of its commits have.
         is_a_check = not (config.option.collectonly or config.option.recbench_revision)
@@ -299,6 +307,7 @@ class Controller:
 
 
 def _modules_needed(items: dict[pytest.Item, Proxy]) -> list[str]:
+    """Return the modules that launchers should import for these tests before forking ranks."""
     used = {name for item in items for name in our_fixtures(item)}
     if used & (MODEL_FIXTURES - {"shard"}):
         return rank_manager.BUILT_IN

@@ -1,7 +1,4 @@
-"""Which of the selected tests `versus=` sets against each other.
-
-After the last test: timing the variants of each test with `versus=` against each other.
-"""
+"""Groups the tests with `versus=` into sets of variants, and times each set after the last test."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -27,15 +24,16 @@ from pytest_recbench.settings.vocabulary import Settings
 
 _Variants = Mapping[str, Mapping[str, str]]
 """By test id, the values of its parameters and swept settings."""
-_MOST_ALIVE = 8
+_MAX_INTERLEAVED = 8
+"""The most variants whose ranks are kept alive together, to be interleaved."""
 _TESTS_PER_VARIANT = 3
-"""For the time left: a variant's launches take about as long as this many tests do."""
+"""For the progress estimate: a variant's launches take about as long as this many tests do."""
 
 
 def variant_sets(
     tests: Mapping[pytest.Item, Settings], collected: Sequence[pytest.Item]
 ) -> tuple[list[VariantSet], list[str]]:
-    """The sets of two or more among the selected `tests`, and notes on what makes no set."""
+    """Group the selected `tests` into sets of two or more variants, with notes on any left over."""
     functions: dict[tuple[str, str], dict[str, Mapping[str, str]]] = defaultdict(dict)
     for item, settings in tests.items():
         if settings.versus is None:
@@ -43,7 +41,7 @@ def variant_sets(
         parameters = _parameters(item)
         if settings.versus in parameters:
             functions[function_of(item.nodeid), settings.versus][item.nodeid] = parameters
-        elif _is_its_own(item, settings):
+        elif _sets_versus_itself(item, settings):
             swept = f"It has {', '.join(parameters)}; name one" if parameters else "Sweep it"
             raise RecbenchError(
                 f"{item.name}: versus={settings.versus!r} names no swept setting or parameter of "
@@ -53,13 +51,13 @@ def variant_sets(
     notes = [f"not ranked: no selected test sweeps {name}" for name in sorted(filter(None, idle))]
     sets = []
     for (function, name), variants in functions.items():
-        # Two selected tests that differ in everything would look like variants of each other.
+        # Include deselected tests, or two that differ in every parameter would look like variants.
         siblings = {
             one.nodeid: variants.get(one.nodeid) or _parameters(one)
             for one in collected
             if function_of(one.nodeid) == function
         }
-        divided = _divide(siblings | variants, name)
+        divided = _group_by_other_parameters(siblings | variants, name)
         selected = ([test_id for test_id in ids if test_id in variants] for ids in divided)
         found = [ids for ids in selected if len(ids) > 1]
         sets += [VariantSet(setting=name, ids=tuple(ids)) for ids in found]
@@ -69,25 +67,28 @@ def variant_sets(
 
 
 def _parameters(item: pytest.Item) -> dict[str, str]:
-    """As text, since a parameter can be anything, such as a list or a tensor."""
+    """Return the test's parameters and swept settings as text, since some are not hashable."""
     given = dict(item.callspec.params) if hasattr(item, "callspec") else {}
     swept = given.pop(SWEEP, {})
     return {name: repr(value) for name, value in {**given, **swept}.items()}
 
 
-def _is_its_own(item: pytest.Item, settings: Settings) -> bool:
-    """Given for a class, a module or a run, `versus` is meant for the tests that sweep it."""
+def _sets_versus_itself(item: pytest.Item, settings: Settings) -> bool:
+    """Tell whether `versus` is set on the test itself or in its config file.
+
+    Set for a class, a module or a run, it applies only to the tests that sweep that setting.
+    """
     given = [mark.kwargs for mark in item.own_markers if mark.name == "recbench"]
     if settings.config:
         given.append(configs_read(item.config)[settings.config].layer)
     return any(values.get("versus") == settings.versus for values in given)
 
 
-def _divide(variants: _Variants, name: str) -> Sequence[list[str]]:
-    """One list of ids for each combination of the other parameters.
+def _group_by_other_parameters(variants: _Variants, name: str) -> Sequence[list[str]]:
+    """Group the ids by the values of all parameters other than `name`.
 
-    A parameter that goes with the named one, as in `parametrize("name, kernel", ...)`, is part of
-    the variant, and divides nothing.
+    A parameter that varies together with `name`, as in `parametrize("name, kernel", ...)`, is part
+    of the variant, and does not split a group.
     """
     distinct = len({values.get(name) for values in variants.values()})
     others = [
@@ -102,13 +103,14 @@ def _divide(variants: _Variants, name: str) -> Sequence[list[str]]:
 
 
 def length_in_tests(variants: VariantSet) -> int:
+    """Estimate how long ranking the set takes, as a number of tests."""
     return _TESTS_PER_VARIANT * len(variants.ids)
 
 
 def time_variant_sets(
     proxies: Mapping[str, Proxy], run_results: RunResults, services: Services, *, is_asked_for: bool
 ) -> None:
-    """Rank each set of variants. One that no change affects is skipped, unless `is_asked_for`."""
+    """Time each set of variants. Skip those that no change affects, unless `is_asked_for`."""
     results = {result.id: result for result in run_results.results}
     for variant_set in run_results.collection_summary.variant_sets:
         if is_untouched(variant_set, results) and not is_asked_for:
@@ -151,10 +153,11 @@ def _leave_out(test_id: str, error: RanksError, run_results: RunResults) -> None
 
 
 def _why_apart(variants: Sequence[Variant], services: Services) -> str | None:
+    """Return why the variants cannot be interleaved, or None if they can."""
     if services.options.one_at_a_time:
         return ONE_AT_A_TIME
-    if len(variants) > _MOST_ALIVE:
-        return f"there are more than {_MOST_ALIVE}"
+    if len(variants) > _MAX_INTERLEAVED:
+        return f"there are more than {_MAX_INTERLEAVED}"
     if services.ranks.pool.remote:
         return "the other hosts' free memory is not known"
     return why_too_large([variant.sample for variant in variants])

@@ -1,4 +1,4 @@
-"""A config file as a benchmark by itself."""
+"""Collects a YAML or JSON config file as a benchmark."""
 
 from pathlib import Path
 from types import ModuleType
@@ -15,6 +15,7 @@ _FOR_PROGRAMS = {
     "args": ("script",),
     **dict.fromkeys(["step_on", "cwd", "env"], ("script", "command")),
 }
+"""The keys that only apply to a script or a command, and which of those each needs."""
 
 
 def is_config(path: Path) -> bool:
@@ -25,7 +26,7 @@ def is_config(path: Path) -> bool:
 
 
 class ConfigBenchmark(GeneratedModule):
-    """A module with one marked test, so that sweeps, ids and selection work as they always do."""
+    """Presents a config file as a module with one marked test, for normal sweeps, ids and `-k`."""
 
     def make_module(self) -> ModuleType:
         try:
@@ -49,7 +50,7 @@ class ConfigBenchmark(GeneratedModule):
             recbench(replay)
 
         def script(recbench: Any) -> None:
-            __tracebackhide__ = True  # Its source would be the file's text, with the arguments.
+            __tracebackhide__ = True  # A traceback would show the config file's arguments.
             recbench.script()
 
         def command(recbench: Any) -> None:

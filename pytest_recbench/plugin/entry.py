@@ -1,4 +1,4 @@
-"""What every pytest run loads. The rest is imported when a test or an option calls for it."""
+"""The plugin's entry point. The rest is imported only when a test or an option calls for it."""
 
 import pkgutil
 from collections.abc import Generator

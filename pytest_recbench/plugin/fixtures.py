@@ -1,10 +1,8 @@
-"""The public fixtures, declared in every pytest so that it knows their names and scopes.
+"""Declares the public fixtures in every pytest, and tells which tests run on ranks.
 
-Their values exist on ranks only. Each asks for a private fixture that is registered there, by
-`rank.hooks` or `workloads.fixtures`. The built-in ones depend on private names alone, so a
+The fixtures' values exist on ranks only. Each asks for a private fixture that is registered there,
+by `rank.hooks` or `workloads.fixtures`. The built-in ones depend on private names alone, so a
 user's own `batches` cannot leak into `train_step`.
-
-Which tests run on ranks.
 """
 
 from __future__ import annotations
@@ -94,7 +92,7 @@ def replay(request: pytest.FixtureRequest) -> Any:
 
 
 def our_fixtures(item: pytest.Item) -> set[str]:
-    """Those that the test really gets: a user's fixture of the same name is not ours."""
+    """Return the recbench fixtures that the test uses, except those a user's fixture replaces."""
     definitions = pytest_internals.fixture_definitions(item)
     used = set()
     for name in PUBLIC_FIXTURES.intersection(definitions):
@@ -107,6 +105,7 @@ def our_fixtures(item: pytest.Item) -> set[str]:
 
 
 def is_distributed(item: pytest.Item) -> bool:
+    """Tell whether the test runs on ranks: it has the marker, or uses a recbench fixture."""
     return item.get_closest_marker("recbench") is not None or bool(our_fixtures(item))
 
 

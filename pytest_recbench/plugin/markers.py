@@ -1,4 +1,7 @@
-"""From the ini file, options and markers to each test's settings. Ranks do this too."""
+"""Resolves each test's settings from the ini file, options, config files and markers.
+
+Both the controller and the ranks do this.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,10 +17,13 @@ from pytest_recbench.settings.configs import ConfigFile, read_config
 from pytest_recbench.settings.layers import Layer, Sweep
 
 SWEEP = "_recbench_sweep"
+"""The hidden parameter that holds a test's values of the swept settings."""
 
 
 @dataclass(frozen=True)
 class RunSettings:
+    """The run-wide settings: `defaults` yield to a test's own, and `overrides` replace them."""
+
     defaults: Layer
     overrides: Layer
 
@@ -44,6 +50,7 @@ def _run_settings(config: pytest.Config, option: Callable[[str], Any]) -> RunSet
 
 
 def configs_read(config: pytest.Config) -> dict[Path, ConfigFile]:
+    """Return the cache of the config files that have been read so far, by path."""
     return config.stash.setdefault(_CONFIGS, {})
 
 
@@ -73,6 +80,7 @@ def _combinations(item: pytest.Item) -> dict[str, Layer]:
 
 
 def parametrize_sweeps(metafunc: pytest.Metafunc) -> None:
+    """Parametrize the test with each combination of its swept settings."""
     try:
         combinations = _combinations(metafunc.definition)
     except RecbenchError as error:
@@ -83,7 +91,7 @@ def parametrize_sweeps(metafunc: pytest.Metafunc) -> None:
 
 
 def explicit_settings(item: pytest.Item) -> Layer:
-    """Without the defaults, which depend on the device."""
+    """Return the settings given for the test, without the defaults, which depend on the device."""
     swept = item.callspec.params.get(SWEEP, {}) if hasattr(item, "callspec") else {}
     chosen = {**_merged(item, None), **swept}.get("config")
     values = {**_merged(item, None if isinstance(chosen, Sweep) else chosen), **swept}
@@ -97,7 +105,7 @@ def explicit_settings(item: pytest.Item) -> Layer:
 
 
 def own_criteria(item: pytest.Item) -> Criteria:
-    """Return what the project's files say of how to judge the test. Typed options are left out."""
+    """Return the test's tolerance, gate and limits from project files, not the command line."""
     config, effective = item.config, explicit_settings(item)
     addopts = " ".join(config.getini("addopts"))
     run = _run_settings(config, lambda name: config.getoption(name) if name in addopts else None)
@@ -111,7 +119,7 @@ def own_criteria(item: pytest.Item) -> Criteria:
 
 
 def swept_settings(item: pytest.Item) -> list[str]:
-    """Those in which this test differs from other variants of its function."""
+    """Return the names of the settings in which the test differs from others of its function."""
     own = item.callspec.params.get(SWEEP, {}) if hasattr(item, "callspec") else {}
     variants = _combinations(item).values() if own else []
     return [name for name in own if any(other.get(name) != own[name] for other in variants)]
