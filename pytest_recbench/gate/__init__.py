@@ -1,1 +1,1 @@
-"""From readings to verdicts and results. It starts no process, and needs no torch."""
+"""The gate, which turns readings into verdicts and results. It needs no processes and no torch."""

@@ -31,7 +31,9 @@ class Allows(Protocol):
     def waiver(self) -> Waiver: ...
     def covers_change(self, name: str, metric: MetricResult) -> bool: ...
     def covers_gap(self, name: str, gap: Gap, *, taken: bool) -> bool: ...
-    def sets(self, criteria: Criteria | None) -> bool: ...
+    def sets(self, criteria: Criteria | None) -> bool:
+        """Tell whether this accepts `criteria` as the test's new gate, tolerances and limits."""
+        ...
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ class Allowance:
     waiver: Waiver
     pattern: str
     metric: str | None = None
-    """None allows anything of the test, a skip or a removal too."""
+    """The metric that may change. None allows anything, including a skip or a removal."""
     bound: float = math.inf
     """The most by which the metric may get worse: 0.2 is 20% more cost."""
 
@@ -53,7 +55,7 @@ class Allowance:
         return re.compile("".join(_WILDCARDS.get(p) or re.escape(p) for p in parts), re.DOTALL)
 
     def matches(self, test_id: str) -> bool:
-        """By its id, its file, or its name within the file, with or without its parameters."""
+        """Tell whether the pattern matches the test's id, file or name, parameters optional."""
         function = function_of(test_id)
         parts, parameters = function.split("::"), test_id.removeprefix(function)
         names = ["::".join(parts[start:]) for start in range(len(parts))]
@@ -63,12 +65,12 @@ class Allowance:
     def covers_change(self, name: str, metric: MetricResult) -> bool:
         if self.metric is None:
             return True
-        if self.metric not in (as_word(name), _leader(metric_of(name, metric))):
+        if self.metric not in (as_word(name), _parent_metric(metric_of(name, metric))):
             return False
         return worsening(name, metric) <= self.bound + _ROUNDING
 
     def covers_gap(self, name: str, gap: Gap, *, taken: bool) -> bool:
-        """A bound cannot be checked on a metric that was not compared."""
+        """Tell whether the metric may go unchecked. A bounded allowance needs a comparison."""
         return self.metric in (None, as_word(name)) and self.bound == math.inf
 
     def sets(self, criteria: Criteria | None) -> bool:
@@ -76,21 +78,22 @@ class Allowance:
 
 
 def as_word(metric: str) -> str:
-    """A phase's name may have spaces, which in an allowance would end it."""
+    """Replace the spaces in a phase's name, since they separate the fields of an allowance."""
     return re.sub(r"\s", "_", metric)
 
 
-def _leader(metric: Metric) -> str | None:
-    """The metric of which this one is another view. Allowing that one allows both."""
+def _parent_metric(metric: Metric) -> str | None:
+    """Return the metric that this one derives from, if any. Allowing that one allows both."""
     return "step_time" if metric.rate_of else metric.tolerance_from
 
 
 def worsening(name: str, metric: MetricResult) -> float:
-    """The best estimate. A rise from zero and a changed plan have no size, so exceed any bound."""
+    """Return the estimated worsening: infinite for a rise from zero or a changed plan."""
     return math.inf if metric.change is None else metric_of(name, metric).worsening(metric.change)
 
 
 def parse_allowance(text: str, source: str) -> Allowance:
+    """Parse an allowance, or raise a `RecbenchError` that names its `source`."""
     text = text.strip()
     if len(text) > 2 and text[0] == text[-1] and text[0] in "'\"":
         text = text[1:-1]  # as when the option's argument is pasted into a commit message
@@ -112,7 +115,7 @@ def parse_allowance(text: str, source: str) -> Allowance:
         raise RecbenchError(f"{source}: {text!r}: write the bound as a percentage, such as +20%")
     bound = float(percentage[1]) / 100
     if bound < 0:
-        # Of a figure that the test records, the sign says that more is better.
+        # For a figure that the test records, a negative bound implies that higher is better.
         metric = METRICS.get(name) or Metric(name, "", higher_is_better=not name.startswith(PHASE))
         if not metric.higher_is_better:
             raise RecbenchError(f"{source}: {text!r}: less {name} is no regression; write +N%")
@@ -121,10 +124,10 @@ def parse_allowance(text: str, source: str) -> Allowance:
 
 
 def read_trailers(commits: Iterable[tuple[str, str]]) -> tuple[list[Allowance], list[str]]:
-    """The allowances in these commits' messages, and what is wrong with the others.
+    """Return the allowances in these commits' messages, and a message for each malformed one.
 
     Unlike git, this takes a trailer from any paragraph, where several `-m` options put them. A
-    malformed one is only reported, since a commit that has been pushed is hard to mend.
+    malformed one is only reported, since a commit that has been pushed is hard to fix.
     """
     allowances, problems = [], []
     for commit, message in commits:
@@ -137,10 +140,11 @@ def read_trailers(commits: Iterable[tuple[str, str]]) -> tuple[list[Allowance], 
 
 
 def exact_pattern(test_id: str) -> str:
-    """A pattern for this test alone."""
+    """Return a pattern that matches this test, with its wildcards and whitespace made safe."""
     function, bracket, parameters = re.sub(r"[*?]", r"\\\g<0>", test_id).partition("[")
     return re.sub(r"\s", "?", function) + bracket + re.sub(r"[^\S ]", "?", parameters)
 
 
 def allowing_all(allowances: Iterable[Allowance], test_id: str) -> Allowance | None:
+    """Return the first allowance that covers the whole test, and not just one metric."""
     return next((one for one in allowances if not one.metric and one.matches(test_id)), None)

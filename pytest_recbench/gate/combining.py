@@ -1,7 +1,4 @@
-"""Several launches of one side, as one set of readings.
-
-The figures that a test records itself, over its ranks and launches, as readings.
-"""
+"""Combining several launches of one side into one set of readings."""
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -15,21 +12,21 @@ from pytest_recbench.units import rounded
 
 
 def by_launch(launches: Sequence[LaunchData]) -> dict[str, list[Reading]]:
-    """Each figure of each launch, from the rank on which it is worst."""
+    """Return each figure from `recbench.record` for each launch, taken from its worst rank."""
     figures = defaultdict(list)
     for launch in launches:
         for name in dict.fromkeys(name for rank in launch.recorded for name in rank):
             ranks = [rank[name] for rank in launch.recorded if name in rank]
             metric = metric_of(name, ranks[0])
             worst = min if metric.higher_is_better else max
-            # Where no timing is taken or trusted, neither is anything else that is measured.
+            # A launch that was not timed contributes only exact figures.
             if metric.exact or launch.turns:
                 figures[name].append(worst(ranks, key=lambda reading: reading.value))
     return figures
 
 
 def over_launches(name: str, launches: Sequence[Reading]) -> Reading:
-    """Return the median. An exact figure that does not repeat is a sample, as a counter is."""
+    """Return the median. An exact figure that varies keeps its values, as a counter does."""
     values = [reading.value for reading in launches]
     update: dict[str, object] = {"value": median(values)}
     if not metric_of(name, launches[0]).exact:
@@ -42,7 +39,7 @@ def over_launches(name: str, launches: Sequence[Reading]) -> Reading:
 def combine(
     launches: Sequence[LaunchData], timed: Sequence[LaunchData], named: Collection[str] = ()
 ) -> Entry:
-    """Take the counters from `launches`, and the time and memory from those in `timed`.
+    """Build an entry with the counters of `launches`, and the time and memory of `timed`.
 
     A time of zero is left out, unless it is `named`.
     """
@@ -63,7 +60,7 @@ def combine(
 
 
 def _measured(launches: Sequence[LaunchData], named: Collection[str]) -> dict[str, Reading]:
-    # Earlier tests can leave memory or caches behind, so fresh processes have the last word.
+    # Earlier tests can leave memory or caches behind, so memory and set-up prefer fresh processes.
     fresh = [launch for launch in launches if not launch.reused] or launches
     every, own = ([launch.figures() for launch in some] for some in (launches, fresh))
     taken = [name for figures in every for name in figures]
@@ -77,14 +74,14 @@ def _measured(launches: Sequence[LaunchData], named: Collection[str]) -> dict[st
     if setup := readings.get("setup_time"):
         setup.reused = launches[0].reused
     if (peak := readings.get("peak_memory")) and not fresh[0].platform.device_type.accelerator:
-        _divide_memory(peak, fresh)
+        _add_memory_breakdown(peak, fresh)
     return readings
 
 
 def add_sample(entry: Entry, samples: Sequence[LaunchData], *, watched: bool) -> None:
-    """Note the steps that ran with no other side beside them, by which stored times are judged.
+    """Add to `entry` the block times of the first sample, for comparison with stored times.
 
-    `watched` says that the first sample was long enough to show stalls.
+    `watched` says that this sample was long enough to show stalls.
     """
     if not (samples and (step := entry.metrics.get("step_time"))):
         return
@@ -98,8 +95,8 @@ def add_sample(entry: Entry, samples: Sequence[LaunchData], *, watched: bool) ->
         entry.metrics["mean_step_time"].stalls = stalls
 
 
-def _divide_memory(peak: Reading, launches: Sequence[LaunchData]) -> None:
-    """Say whose the memory of a CPU rank is."""
+def _add_memory_breakdown(peak: Reading, launches: Sequence[LaunchData]) -> None:
+    """Add to a CPU rank's peak memory its parts: idle, shared, children, code and leftovers."""
     idle = fmean(launch.idle_memory for launch in launches)
     own = {file: rounded(size) for file, size in launches[0].import_memory.items()}
     peak.idle = rounded(idle) or None

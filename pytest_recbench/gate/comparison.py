@@ -1,4 +1,4 @@
-"""One benchmark's readings against its reference, metric by metric."""
+"""The comparison of one benchmark's readings with its reference, metric by metric."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -21,7 +21,7 @@ OUTDATED = "an earlier release measured it in another way; --recbench-update rep
 
 @dataclass(frozen=True)
 class Comparison:
-    """All that bears on the verdicts of a benchmark's metrics, and the one place that gives them.
+    """A benchmark's readings, baselines and rules, and the only source of its metrics' verdicts.
 
     A trial makes one after every run. The last one goes into the result.
     """
@@ -30,7 +30,7 @@ class Comparison:
     platform: Platform
     baselines: Mapping[Kind, Baseline | None]
     own_rules: Rules
-    """As the test now has them."""
+    """The test's current rules. `rules` has the ones that are enforced."""
     timing: Timing = field(default_factory=Timing)
     obstacle: str | None = None
     """Why nothing at all can be compared, such as a revision whose test fails."""
@@ -58,11 +58,11 @@ class Comparison:
 
     @property
     def rules(self) -> Rules:
-        """Those in force: a change cannot loosen what its reference was held to."""
-        return self._held[0]
+        """The rules in force, which are no looser than the reference's until an update."""
+        return self._rules_and_edits[0]
 
     @cached_property
-    def _held(self) -> tuple[Rules, list[str]]:
+    def _rules_and_edits(self) -> tuple[Rules, list[str]]:
         rules, new = self.own_rules, self.current.criteria
         old = self._reference.criteria if self._reference else None
         is_accepted = rules.policy.updating or any(one.sets(new) for one in rules.allowances)
@@ -80,12 +80,12 @@ class Comparison:
         if name in old.not_taken and not (name in old.metrics and name in self.current.metrics):
             return "the latest update did not take it"
         is_in_doubt = name not in self._findings or found.verdict in ("regressed", "inconclusive")
-        if is_in_doubt and self.is_left_to_the_clock(name) and self._clock_has_spoken:
+        if is_in_doubt and self.is_left_to_the_clock(name) and self._timing_is_decisive:
             return "the step was timed, so the clock decides"
         return self.other_environment(name) if name in old.metrics else None
 
     def is_left_to_the_clock(self, name: str) -> bool:
-        """Tell whether a counter stands in for a time that is gated itself."""
+        """Tell whether a counter is only a proxy for step time, so that timing can overrule it."""
         rules, step_time = self.rules, METRICS["step_time"]
         is_named = name in rules.tolerance or any(
             name in (one.gate or ()) for one in (rules, rules.earlier) if one
@@ -93,15 +93,15 @@ class Comparison:
         return self.known[name].work and not is_named and rules.gates(step_time, self.platform)
 
     @cached_property
-    def _clock_has_spoken(self) -> bool:
-        """It has not if nothing was timed, or if the step may well be slower and may not be."""
+    def _timing_is_decisive(self) -> bool:
+        """Whether the step was timed, and is not both inconclusive and over its tolerance."""
         step = self._findings.get("step_time", NOTHING)
         if step.change is None or self.timing.not_timed:
             return False
         return step.verdict != "inconclusive" or step.change <= self.rules.tolerance_of("step_time")
 
     def other_environment(self, name: str) -> str | None:
-        """Say why a change of a counter is not the code's doing, if so."""
+        """Name the change of library, Python or GPU that could explain a counter's change."""
         metric, new = self.known[name], self.current
         if (baseline := self.baselines.get(metric.kind)) is None:
             return None
@@ -131,7 +131,7 @@ class Comparison:
 
     def differences(self) -> list[str]:
         """Say how the benchmark itself differs from its reference."""
-        found, edits = [], self._held[1]
+        found, edits = [], self._rules_and_edits[1]
         if changes := self.workload_changes:
             found.append(f"compared across {'; '.join(changes)}")
         if self._size != 1:
@@ -141,6 +141,7 @@ class Comparison:
         return found
 
     def notes(self) -> list[str]:
+        """Return remarks on other versions or GPUs, and on drift since the first baseline."""
         notes = []
         for kind in self.baselines:
             if (baseline := self._comparable(kind)) is None:
@@ -160,7 +161,7 @@ class Comparison:
         return list(dict.fromkeys(notes))
 
     def baseline_entry(self, kind: Kind) -> Entry | None:
-        """Return what the run is held to, if there is anything comparable."""
+        """Return the entry that metrics of this kind are compared with, if one is comparable."""
         if kind == "timings" and self.timing.reference:
             return self.timing.reference.entry
         baseline = None if self.obstacle else self._comparable(kind)
@@ -182,11 +183,11 @@ class Comparison:
             return [OUTDATED]
         if baseline.entry.settings.get("hardware") != self.current.settings.get("hardware"):
             return ["the hardware file, or the way of simulating it, has changed"]
-        theirs, ours = (
+        baseline_platform, current_platform = (
             Identity.of(self.current, one.model_copy(update={"threads": None}), kind).platform
             for one in (baseline.platform, self.platform)
         )
-        return theirs.differences(ours)
+        return baseline_platform.differences(current_platform)
 
     def _comparable(self, kind: Kind) -> Baseline | None:
         return None if self._mismatches.get(kind) else self.baselines.get(kind)
@@ -223,7 +224,7 @@ class Comparison:
         if new.recorded and old.unit != new.unit:
             return Finding("incomparable", [f"unit of {metric.name} {old.unit!r} → {new.unit!r}"])
         if new.shardings:
-            # Neither better nor worse, but a different plan is for someone to accept.
+            # A changed plan is neither better nor worse, but someone has to accept it.
             moved = identity.plan_differences(old, new)
             return Finding("regressed" if moved else "unchanged", moved, old.value)
         if self.platform.repeats(metric):

@@ -1,4 +1,4 @@
-"""From each rank's counting passes to per-step counters."""
+"""Turning each rank's counting passes into per-step counter readings."""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
@@ -16,7 +16,7 @@ _Ranks = Sequence[RankCount]
 
 
 def counter_readings(launches: Sequence[Sequence[RankCounts]]) -> dict[str, Reading]:
-    """Return each counter. One that differs between passes, or between launches, is a sample."""
+    """Return each counter's reading. One that varies by pass or launch keeps all in `by_pass`."""
     return {metric.name: _reading(metric, counts) for metric, counts in _by_metric(launches)}
 
 
@@ -48,11 +48,12 @@ def _totals(count: RankCount, free: Sequence[str] = ()) -> list[float]:
 
 
 def _series(ranks: _Ranks) -> list[float]:
-    """Return each pass's count per step, on the rank with the most, without what is free."""
+    """Return each pass's count per step on the rank with the most, without the free parts."""
     return list(map(max, zip(*(_totals(count, count.free) for count in ranks), strict=True)))
 
 
 def _agree(metric: Metric, values: Sequence[float]) -> bool:
+    """Tell whether counts are equal, apart from the variation that the metric allows."""
     if metric.lowest_pass:
         return True
     slack = max(metric.least_change, metric.default_tolerance * min(values)) / 2
@@ -60,7 +61,7 @@ def _agree(metric: Metric, values: Sequence[float]) -> bool:
 
 
 def _reading(metric: Metric, launches: Sequence[_Ranks]) -> Reading:
-    if metric.jitters:  # A steady launch shows that the scatter of one as long was only jitter.
+    if metric.jitters:  # Prefer steady full-length launches: the others' scatter was jitter.
         passes = max(len(ranks[0].passes) for ranks in launches)
         full_length = [one for one in launches if len(one[0].passes) == passes]
         launches = [one for one in full_length if _agree(metric, _series(one))] or launches
@@ -70,7 +71,9 @@ def _reading(metric: Metric, launches: Sequence[_Ranks]) -> Reading:
     series, period, chosen = _series(longest), None, list(longest)
     if varying:
         period = period_of(series[longest[0].first_in_a_row :])
-        chosen = [_with(count, count.passes[-(period or len(series)) :]) for count in longest]
+        chosen = [
+            _with_passes(count, count.passes[-(period or len(series)) :]) for count in longest
+        ]
     elif _agree(metric, means := [fmean(_series(ranks)) for ranks in launches]):
         series = []
         if metric.jitters:
@@ -96,14 +99,14 @@ def _reading(metric: Metric, launches: Sequence[_Ranks]) -> Reading:
     )
 
 
-def _with(count: RankCount, passes: Sequence[Mapping[str, float]]) -> RankCount:
+def _with_passes(count: RankCount, passes: Sequence[Mapping[str, float]]) -> RankCount:
     return count.model_copy(update={"passes": passes})
 
 
 def _lowest_pass(launches: Sequence[RankCount]) -> RankCount:
     passes = [(count, parts) for count in launches for parts in count.passes]
     count, parts = min(passes, key=lambda found: sum(found[1].values()))
-    return _with(count, [parts])
+    return _with_passes(count, [parts])
 
 
 def _parts(count: RankCount) -> dict[str, float]:
@@ -112,6 +115,7 @@ def _parts(count: RankCount) -> dict[str, float]:
 
 
 def _mean_sites(ranks: Sequence[RankCount]) -> list[Site]:
+    """Return each call site's counts, averaged over the ranks."""
     sums: dict[tuple[Line | None, Line | None], dict[str, float]] = defaultdict(dict)
     shapes: dict[Line | None, dict[str, str]] = {}
     for site in (site for count in ranks for site in count.sites):

@@ -1,7 +1,4 @@
-"""When two runs are of the same workload on the same platform.
-
-What differs between two runs of a benchmark.
-"""
+"""Whether two runs have the same workload and platform, and what differs between them."""
 
 import json
 from collections import defaultdict
@@ -24,17 +21,20 @@ _SHOWN = 4
 
 @dataclass(frozen=True)
 class Identity:
-    """What is equal throughout a series of the history, and throughout a baseline's entry."""
+    """The platform and workload, which must be equal for readings to be comparable.
+
+    A baseline's entry has one identity, and so does a series of the history.
+    """
 
     platform: Platform
     workload: str
-    """As canonical JSON, so that identities can be the keys of a dict."""
+    """The workload as canonical JSON, so that identities are hashable."""
 
     @classmethod
     def of(cls, conditions: Conditions, platform: Platform, kind: Kind) -> "Identity":
         if kind == "counters":
             platform = platform.for_counters().model_copy(update={"gpu": None})
-        # A setting at its default is left out, so a run from before it existed is the same run.
+        # Settings at their defaults are left out, so adding a setting keeps old runs comparable.
         defaults = _defaults(platform.device)
         settings = {
             name: value
@@ -51,7 +51,7 @@ class Identity:
         return cls(platform, json.dumps(whole_numbers(workload), sort_keys=True))
 
     def differences(self, current: "Identity") -> list[str]:
-        """In words. On another platform the workload's are left out, since its defaults differ."""
+        """Describe the differences. Across platforms, list only those, since defaults differ."""
         if self.platform != current.platform:
             return self.platform.differences(current.platform)
         old, new = json.loads(self.workload), json.loads(current.workload)
@@ -88,8 +88,8 @@ def size_ratio(old: Conditions, new: Conditions) -> float:
 def explained_by_size(metric: Metric, ratio: float, size: float) -> float:
     """Return the part of a metric's `ratio` that is due to a step of `size` times the samples.
 
-    Time goes by the sample. Any other cost has changed only as far as it has both per step and
-    per sample, since some grow with the batch and some do not.
+    Time is compared per sample. Other costs may or may not grow with the batch, so they count as
+    changed only as far as they have changed both per step and per sample.
     """
     if not metric.per_step:
         return 1.0
@@ -101,7 +101,7 @@ def library_changes(old: Conditions, new: Conditions) -> list[str]:
 
 
 def version_changes(old: Conditions, new: Conditions, names: tuple[str, ...]) -> list[str]:
-    """The part after `+` only names the build: 2.13.0+cpu runs the same operators as 2.13.0."""
+    """Describe the changed versions among `names`, ignoring build suffixes such as `+cpu`."""
     return [
         f"{name} {old.versions[name]} → {new.versions[name]}"
         for name in names
@@ -112,7 +112,10 @@ def version_changes(old: Conditions, new: Conditions, names: tuple[str, ...]) ->
 
 
 def plan_differences(old: Reading, new: Reading) -> list[str]:
-    """A new table that is laid out like a removed one counts as renamed."""
+    """Describe the tables whose sharding changed.
+
+    A new table that is sharded like a removed one counts as renamed, and is left out.
+    """
     before, after = dict(old.shardings), dict(new.shardings)
     gone = defaultdict(list)
     for table in before.keys() - after.keys():
@@ -133,7 +136,7 @@ def plan_differences(old: Reading, new: Reading) -> list[str]:
 def part_differences(
     name: str, old: Mapping[str, Reading], new: Mapping[str, Reading]
 ) -> list[str]:
-    """A counter's parts that moved, largest first. Collectives show calls and bytes together."""
+    """Describe a counter's changed parts, largest first. Collectives show both calls and bytes."""
     growth, free = _growth(old[name], new[name]), {*old[name].free, *new[name].free}
     parts = sorted(
         filter(growth.get, growth), key=lambda part: (part in free, -abs(growth[part]), part)

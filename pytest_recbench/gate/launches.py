@@ -1,4 +1,4 @@
-"""What one launch of a benchmark showed."""
+"""The raw data of one launch of a benchmark, and the figures that are derived from it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -44,7 +44,7 @@ class LaunchData:
     child_memory: int = 0
     child_cpu_time: float = 0.0
     thread_time: float = 0.0
-    """Of other Python threads. Both are per step."""
+    """The CPU time of other Python threads. Like `child_cpu_time`, it is per step."""
     counts: Sequence[RankCounts] = ()
     """By rank."""
     unavailable: dict[str, str] = field(default_factory=dict)
@@ -57,7 +57,7 @@ class LaunchData:
     has_stalls: bool = False
     """Whether its slow steps are taken to be the code's own, so that they count in the mean."""
     other_batches: bool = False
-    """Whether the side beside it draws batches of other sizes, as with another seed."""
+    """Whether the other side draws batches of different sizes, as with another seed."""
     calibration: float | None = None
     """The seconds that a fixed workload took after its steps."""
     overlap: OverlapDetail | None = None
@@ -109,7 +109,7 @@ class LaunchData:
         return {n: value for n, value in figures.items() if n in METRICS or n.startswith(PHASE)}
 
     def time_for(self, work: Work) -> str:
-        """Name the time that a rate is taken over. nccl-tests times calls that are queued ahead."""
+        """Name the time that a rate divides by. As in nccl-tests, bandwidth uses device time."""
         is_bandwidth = work != "samples" and "device_time" in self.blocks[-1]
         return "device_time" if is_bandwidth else "step_time"
 
@@ -124,7 +124,7 @@ class LaunchData:
         return work
 
     def memory_growth(self) -> float:
-        """Return the bytes per step by which the peak rose, if it did all the way through."""
+        """Return the rise in peak memory per step if it rose throughout the launch, or else 0."""
         if len(self.turns) < 3:
             return 0.0
         marks = [round(third * (len(self.turns) - 1) / 3) for third in range(4)]
@@ -135,7 +135,7 @@ class LaunchData:
         return float(rises.sum() // sum(turn.steps for turn in self.turns[1:]))
 
     def detail(self, later: Sequence["LaunchData"] = ()) -> TimingDetail | None:
-        """Describe the warm-up and the ranks of this launch, and the steps of later ones too."""
+        """Describe this launch's warm-up and ranks, and the step times of it and of `later`."""
         if not self.turns:
             return None
         turns = [turn for launch in (self, *later) for turn in launch.turns]
@@ -169,7 +169,7 @@ class LaunchData:
         )
 
     def measurement(self, counted: "LaunchData") -> Measurement:
-        """Return what `recbench(step)` does: these figures, with the counters of `counted`."""
+        """Build the return value of `recbench(step)`, with the counters of `counted`."""
         counters = counter_readings([counted.counts] if counted.counts else [])
         values = {name: value for name, value in self.figures().items() if value}
         values |= {name: reading.value for name, reading in counters.items()}

@@ -1,4 +1,4 @@
-"""What is gated, and what fails a test."""
+"""The rules for which metrics are gated, with what tolerance, and what fails a test."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -22,7 +22,7 @@ GateMode = Literal["all", "counters", "none"]
 
 @dataclass(frozen=True)
 class Policy:
-    """What the run's options say, for all of its tests."""
+    """The gate's options for a whole run."""
 
     mode: GateMode = "all"
     strict: bool = False
@@ -40,19 +40,20 @@ class Policy:
         return self.enforces and verdict == "regressed"
 
     def fails_limit(self) -> bool:
-        """An update cannot move a limit, so it does not excuse one."""
+        """Tell whether a broken limit fails its test, as it does even in an update."""
         return self.mode != "none"
 
     def fails_gap(self, gap: Gap, compared_with: ComparedWith) -> bool:
+        """Tell whether a gated metric that went unchecked for this reason fails its test."""
         if gap == "new":
-            # A paired revision cannot be asked to hold what was added after it.
+            # A paired revision cannot be expected to have what was added after it.
             return self.enforces and self.strict and not compared_with.paired
         return self.enforces and gap == "missing"
 
 
 @dataclass(frozen=True)
 class Rules:
-    """What one test is held to: its own settings, under the run's policy."""
+    """The gate, tolerances, limits and allowances of one test, with the run's policy."""
 
     tolerance: Mapping[str, float] = field(default_factory=dict)
     gate: tuple[str, ...] | None = None
@@ -60,17 +61,17 @@ class Rules:
     trusts_predicted_time: bool = False
     """Whether a simulation's hardware has been calibrated."""
     allowances: Sequence[Allows] = ()
-    """Those that apply to this test."""
+    """The allowances that apply to this test."""
     limits: Mapping[str, float] = field(default_factory=dict)
     left_its_devices: bool = False
-    """Whether the test asks for other devices than those of its baseline, which the run has."""
+    """Whether the test asks for other devices than its baseline's, though the run has those."""
     earlier: "Rules | None" = None
-    """The reference's, if its gate has metrics that this one has dropped."""
+    """The reference's rules, if they gate metrics that these do not."""
 
     def held_to(
         self, old: Criteria, new: Criteria, known: Mapping[str, Metric], platform: Platform
     ) -> tuple["Rules", list[str]]:
-        """Return these rules with all undone that `new` has loosened, and those edits in words."""
+        """Revert whatever `new` has loosened since `old`. Return the rules and those edits."""
         was, now = (Rules(one.tolerance, one.gate, self.policy) for one in (old, new))
         tolerance, limits, earlier, edits = dict(self.tolerance), dict(self.limits), None, []
         for name, metric in known.items():
@@ -99,15 +100,16 @@ class Rules:
         return list(dict.fromkeys([*(self.gate or ()), *self.tolerance, *self.limits, *earlier]))
 
     def allowing_change(self, name: str, metric: MetricResult) -> Waiver | None:
+        """Return the waiver that covers this change of a metric, if any."""
         return next((a.waiver for a in self.allowances if a.covers_change(name, metric)), None)
 
     def allowing_gap(self, name: str, gap: Gap, *, taken: bool) -> Waiver | None:
-        """Return what allows a metric to go unchecked. `taken` is whether the run measured it."""
+        """Return the waiver for an unchecked metric, if any. `taken` says that it was measured."""
         covering = (one for one in self.allowances if one.covers_gap(name, gap, taken=taken))
         return next((one.waiver for one in covering), None)
 
     def allowing_limit(self, name: str) -> Waiver | None:
-        """A bound is on a change, so only an allowance without one covers a limit."""
+        """Return the waiver for a broken limit, if any. Bounded allowances cover only changes."""
         return self.allowing_gap(name, "excused", taken=True)
 
     def tolerance_of(self, name: str, reading: Reading | None = None) -> float:
@@ -120,7 +122,7 @@ class Rules:
         return self.tolerance.get(metric.name, metric.default_tolerance)
 
     def gates(self, metric: Metric, platform: Platform) -> bool:
-        """Whether the metric is meant to be checked. It may still be excused."""
+        """Tell whether the metric is gated. `Comparison.exemption` may still exempt it."""
         if self.policy.mode == "counters" and not metric.exact:
             return False
         if self.earlier and self.earlier.gates(metric, platform):
@@ -135,7 +137,7 @@ class Rules:
 
 
 def given_tolerances(result: BenchmarkResult) -> dict[str, float]:
-    """Those of a result's tolerances that its test had set, as far as their values tell."""
+    """Return the tolerances that a result's test had set, as inferred from their values."""
     given = {}
     for name, metric in metrics_of(result.metrics).items():
         found = result.metrics[name]

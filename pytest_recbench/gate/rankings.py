@@ -1,4 +1,4 @@
-"""From the times of a test's variants to their places. No ranking fails a test."""
+"""Ranking a test's variants by their times. A ranking never fails a test."""
 
 import math
 import shlex
@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict
 from pytest_recbench.records.results import BenchmarkResult, RankedBy, RankedVariant, Ranking
 
 _LEAST_DIFFERENCE = 0.2
-"""Variants that are closer than this share of the tolerance are tied, however sure that is."""
+"""Variants closer than this share of the tolerance are tied, even if the gap is significant."""
 
 
 class VariantSet(BaseModel):
@@ -28,16 +28,16 @@ class VariantSet(BaseModel):
 
 @dataclass(frozen=True)
 class VariantTimes:
-    """The step time of each variant, and how sure the difference of each two is."""
+    """The step time of each variant, and the uncertainty of each pair's difference."""
 
     step_times: Mapping[str, float]
     margins: Mapping[frozenset[str], float] = field(default_factory=dict)
-    """Predictions have none, since they repeat exactly."""
+    """The margin of each pair's log ratio. Predictions have none, since they repeat exactly."""
     launches: int = 0
     notes: Sequence[str] = ()
 
     def half_width(self, one: str, other: str) -> float:
-        """Of the interval around the logarithm of their ratio."""
+        """Return half the width of the interval for the log ratio of two variants."""
         return self.margins.get(frozenset({one, other}), 0.0)
 
 
@@ -58,7 +58,7 @@ class Order:
                 self.places.append([id_])
 
     def _change(self, id_: str, leader: str) -> tuple[float, float, float]:
-        """The lower end of the interval, the estimate, and the upper end."""
+        """Return a variant's extra cost over `leader`: lower bound, estimate and upper bound."""
         center, half = self._costs[id_] - self._costs[leader], self._times.half_width(id_, leader)
         # Two noisy launches can give a bound whose exponential would overflow.
         return math.expm1(center - half), math.expm1(center), math.expm1(min(center + half, 700))
@@ -96,6 +96,7 @@ class Order:
         return ranked_variants
 
     def _efficiency(self, id_: str) -> float:
+        """Return the scaling efficiency, relative to the variant with the fewest ranks."""
         smallest = min(self._results.values(), key=lambda result: result.world_size)
         speedup = math.exp(self._costs[smallest.id] - self._costs[id_])
         # Throughput is that of all ranks together. The other two are already a rank's own.
@@ -104,7 +105,10 @@ class Order:
         return speedup
 
     def previous_best(self) -> str | None:
-        """Works back from each variant's own change, so the other side is not launched again."""
+        """Return the variant that was clearly best in the reference, if it has lost first place.
+
+        This works back from each variant's own change, so the reference is not launched again.
+        """
         best, before, margins = self.places[0][0], {}, {}
         for id_, result in self._results.items():
             step = result.metrics.get("mean_step_time") or result.metrics["step_time"]
@@ -123,7 +127,10 @@ class Order:
 
 
 def _work_per_step(results: Sequence[BenchmarkResult]) -> tuple[RankedBy, dict[str, float]]:
-    """A larger batch makes a longer step, so steps are compared only if nothing better is known."""
+    """Choose the metric to rank by, and return it with each variant's work per step.
+
+    A larger batch makes a longer step, so step time is the last resort.
+    """
     samples = {r.id: float(r.samples * r.world_size) for r in results if r.samples}
     if len(samples) == len(results):
         return "throughput", samples
@@ -134,6 +141,7 @@ def _work_per_step(results: Sequence[BenchmarkResult]) -> tuple[RankedBy, dict[s
 
 
 def why_left_out(result: BenchmarkResult) -> str | None:
+    """Say why a result cannot be ranked, or return None."""
     if result.overflow:
         return result.overflow
     if result.error or not result.complete:
@@ -155,7 +163,7 @@ def build_rankings(
     absent: Mapping[str, str],
     measured: Mapping[VariantSet, VariantTimes],
 ) -> tuple[list[Ranking], list[str]]:
-    """The rankings, and a note on the sets that have none. `absent` says why a test has no time."""
+    """Return the rankings, and notes on unranked sets. `absent` says why a test has no time."""
     by_id, rankings, notes = {result.id: result for result in results}, [], []
     for variants in sets:
         left_out = {}

@@ -1,6 +1,6 @@
-"""The one way to a result.
+"""Building each benchmark's result, and the run's report.
 
-The account of a run: every expected benchmark ends as checked, as allowed, or as missing.
+The report accounts for every expected benchmark: it is checked, allowed, or missing.
 """
 
 from collections import defaultdict
@@ -37,19 +37,19 @@ _UNCHECKED = "not checked: "
 
 @dataclass(frozen=True)
 class TrialResult:
-    """What a trial hands over: all that a result is made from, apart from how the test ends."""
+    """Everything from a trial that a result is built from, apart from how the test ends."""
 
     test_id: str
     comparison: Comparison
     observations: Observations = field(default_factory=Observations)
     compared_with: ComparedWith = BASELINES
     differences: Sequence[str] = ()
-    """From its reference, besides those that the readings show."""
+    """Differences from the reference, besides those that the readings show."""
 
 
 @dataclass(frozen=True)
 class Ending:
-    """How a test ended in pytest's eyes, once its teardown is over."""
+    """A test's outcome in pytest, after its teardown."""
 
     outcome: TestOutcome
     error: str | None = None
@@ -59,7 +59,7 @@ class Ending:
 
 
 def build_result(trial_result: TrialResult, ending: Ending | None = None) -> BenchmarkResult:
-    """Without an `ending`, the outcome is the gate's own, which is what the test is failed by."""
+    """Build a benchmark's result. Without an `ending`, the gate alone decides its outcome."""
     comparison, seen = trial_result.comparison, trial_result.observations
     entry, platform, metrics = comparison.current, comparison.platform, comparison.metrics
     rules, policy = comparison.rules, comparison.rules.policy
@@ -109,6 +109,7 @@ def build_result(trial_result: TrialResult, ending: Ending | None = None) -> Ben
 
 
 def _verdict(comparison: Comparison, unchecked: Mapping[str, Unchecked]) -> Verdict:
+    """Return the overall verdict. If timed, `improved` needs a measured or a memory gain."""
     metrics, known = comparison.metrics, comparison.known
     found = worst(metrics.values())
     if found != "regressed" and any(one.gap == "missing" for one in unchecked.values()):
@@ -122,14 +123,17 @@ def _verdict(comparison: Comparison, unchecked: Mapping[str, Unchecked]) -> Verd
 
 @dataclass(frozen=True)
 class RunFacts:
-    """What a run knows besides its results."""
+    """What the report needs to know about a run, besides its results."""
 
     expected: Mapping[str, str] = field(default_factory=dict)
-    """The selected benchmarks that the baselines or the paired revision have. Each has the reason
-    to give if nothing more is heard of it."""
+    """The selected benchmarks that the baselines or the paired revision have.
+
+    Each maps to the reason to report if it gives no result.
+    """
     orphans: Sequence[str] = ()
+    """The baselines whose test is gone."""
     optional: Collection[str] = ()
-    """Those of both that only a strict run answers for, such as for want of devices."""
+    """The expected or orphaned tests that only a strict run requires, as for lack of devices."""
     deselected: Sequence[str] = ()
     failed: Sequence[str] = ()
     """Every test that failed, whether it is a benchmark or not."""
@@ -146,15 +150,16 @@ class RunFacts:
 def build_report(
     results: Sequence[BenchmarkResult], policy: Policy, facts: RunFacts | None = None
 ) -> Report:
+    """Build the run's report, with its missing benchmarks and the errors that fail it."""
     facts = facts or RunFacts()
     missing = {}
     for test_id, reason in _missing(results, policy, facts):
         allowance = allowing_all(facts.allowances, test_id)
-        is_due = policy.strict or (policy.enforces and test_id not in facts.optional)
+        is_required = policy.strict or (policy.enforces and test_id not in facts.optional)
         missing[test_id] = Missing(
             reason=reason,
             allowed_by=allowance.waiver if allowance else None,
-            fails=is_due and not allowance,
+            fails=is_required and not allowance,
         )
     ids = {result.id for result in results}
     used = [one for result in results for one in result.allowed.values()]
@@ -166,7 +171,7 @@ def build_report(
     if count := sum(one.reason != GONE for one in failing):
         errors.append(f"{_UNCHECKED}{plural(count, 'benchmark')}")
     if policy.strict:
-        errors += [_STRICT + one for one in _breaches(results, missing, policy, facts)]
+        errors += [_STRICT + one for one in _strict_errors(results, missing, policy, facts)]
     return Report(
         format=REPORT_FORMAT,
         benchmarks=list(results),
@@ -179,7 +184,10 @@ def build_report(
         strict=policy.strict,
         counters_only=policy.mode == "counters",
         allowances=[one.waiver for one in facts.allowances],
-        notes=[*facts.notes, *_unused(facts.allowances, used, [*ids, *facts.no_result, *missing])],
+        notes=[
+            *facts.notes,
+            *_unused_allowance_notes(facts.allowances, used, [*ids, *facts.no_result, *missing]),
+        ],
         errors=errors,
         time=facts.time,
         finished=facts.finished,
@@ -187,18 +195,19 @@ def build_report(
 
 
 def own_errors(report: Report) -> list[str]:
-    """Those of the run itself, which no other comparison of its results would find again."""
+    """Return the errors of the run itself, which `build_report` cannot derive from its results."""
     return [error for error in report.errors if not error.startswith((_STRICT, _UNCHECKED))]
 
 
 def _missing(
     results: Sequence[BenchmarkResult], policy: Policy, facts: RunFacts
 ) -> Iterator[tuple[str, str]]:
+    """Yield the id of each benchmark that escaped the gate, with the reason."""
     # A test that failed needs no second mention.
     settled = {*facts.failed, *(result.id for result in results)}
     expected = {**facts.expected, **dict.fromkeys(facts.orphans, GONE)}
     if policy.strict and not (results or expected):
-        # Such a run fails for gating nothing. Naming its skips lets them be allowed.
+        # A strict run that gates nothing fails. List its skips, so that allowances can cover them.
         expected = dict(facts.no_result)
     for test_id, reason in expected.items():
         if test_id not in settled:
@@ -210,14 +219,14 @@ def _missing(
             yield result.id, f"it ended as {result.outcome}, which hid that the gate fails it"
 
 
-def _breaches(
+def _strict_errors(
     results: Sequence[BenchmarkResult],
     missing: Mapping[str, Missing],
     policy: Policy,
     facts: RunFacts,
 ) -> Iterator[str]:
-    yield from _idle_sweeps(results, facts)
-    # A paired revision cannot be asked to hold a project's first benchmark.
+    yield from _unread_sweep_errors(results, facts)
+    # A paired revision cannot be expected to have a project's first benchmark.
     accounted = any(r.was_checked or r.allowed or r.compared_with.paired for r in results)
     if not facts.finished:
         yield "the run did not finish"
@@ -225,13 +234,16 @@ def _breaches(
         yield "this run gated no benchmark"
 
 
-def _idle_sweeps(results: Sequence[BenchmarkResult], facts: RunFacts) -> Iterator[str]:
-    """Some variants may rightly ignore a setting, as a barrier does `size`. All of them may not."""
-    in_part = {function_of(test_id) for test_id in (*facts.deselected, *facts.no_result)}
+def _unread_sweep_errors(results: Sequence[BenchmarkResult], facts: RunFacts) -> Iterator[str]:
+    """Yield an error for each swept setting that no variant of a test reads.
+
+    Some variants may rightly ignore a setting, as a barrier ignores `size`.
+    """
+    partly_run = {function_of(test_id) for test_id in (*facts.deselected, *facts.no_result)}
     variants = defaultdict(list)
     for result in results:
         function = function_of(result.id)
-        if function not in in_part and not allowing_all(facts.allowances, result.id):
+        if function not in partly_run and not allowing_all(facts.allowances, result.id):
             variants[function].append(set(result.unread_sweeps))
     for function, unread in variants.items():
         for name in sorted(set.intersection(*unread) if len(unread) > 1 else ()):
@@ -241,7 +253,7 @@ def _idle_sweeps(results: Sequence[BenchmarkResult], facts: RunFacts) -> Iterato
             )
 
 
-def _unused(
+def _unused_allowance_notes(
     allowances: Sequence[Allowance], used: Sequence[Waiver], ids: Sequence[str]
 ) -> Iterator[str]:
     for allowance in allowances:

@@ -1,7 +1,4 @@
-"""The verdict on a measured metric, from interleaved runs or else from stored figures.
-
-How much a measured metric has changed: over interleaved runs, or against a stored figure.
-"""
+"""Intervals and verdicts for measured metrics, from interleaved runs or from stored figures."""
 
 import math
 from collections.abc import Sequence
@@ -24,12 +21,12 @@ from pytest_recbench.records.metrics import Metric
 from pytest_recbench.records.results import Verdict
 from pytest_recbench.units import quantity
 
-_QUIET = 0.005
+_DEDICATED_SCATTER = 0.005
 """The scatter between a sample's blocks, below which the device is taken to be dedicated."""
-_SHARED_CORES = math.log(1.5)
-"""Otherwise the speed of its cores may differ this much from one day to the next."""
+_SHARED_CORES_MARGIN = math.log(1.5)
+"""The log of the factor by which the speed of shared cores may differ from day to day."""
 _SCATTERS = 3
-_WIDEST = math.log(2)
+_WIDEST_MARGIN = math.log(2)
 _OUTSIDE = "the cause is outside the repository: a library, a driver, a variable or the data"
 _CLEARED: tuple[Verdict, ...] = ("unchanged", "improved")
 
@@ -49,11 +46,11 @@ class Pair:
 
     @property
     def seconds(self) -> float:
-        """What the timed steps of both sides took."""
+        """The total time of both sides' timed steps."""
         return sum(turn.seconds for turn in (*self.candidate.turns, *self.reference.turns))
 
     def ratio(self, metric: Metric) -> Ratio | None:
-        """Compare the two launches. None if either lacks the metric."""
+        """Return the log ratio of the two launches' costs, or None if either lacks the metric."""
         new, old = (_figure(metric, launch) for launch in (self.candidate, self.reference))
         if new is None or old is None:
             return None
@@ -86,7 +83,7 @@ class Pair:
 
 
 def interleaved(metric: Metric, pairs: Sequence[Pair]) -> Interval | None:
-    """Estimate the change in cost. Memory and set-up go by fresh processes, if there were any."""
+    """Estimate the log change in cost over the runs. Memory and set-up prefer fresh processes."""
     if not metric.timed:
         pairs = [pair for pair in pairs if not pair.reused] or pairs
     ratios = [ratio for pair in pairs if (ratio := pair.ratio(metric))]
@@ -98,7 +95,7 @@ def interleaved(metric: Metric, pairs: Sequence[Pair]) -> Interval | None:
         ratios = [replace(ratio, variance=max(ratio.variance, noise)) for ratio in ratios]
     if not ratios:
         return None
-    # Every run draws the same batches, so by how much those favour one side does not average out.
+    # Every run draws the same batches, so their bias towards one side does not average out.
     is_shared = metric.timed and pairs[0].candidate.other_batches
     shared = shared_variance([pair.log_ratios() for pair in pairs]) if is_shared else 0.0
     return across_runs(ratios, metric.spread, shared)
@@ -111,7 +108,7 @@ def _figure(metric: Metric, launch: LaunchData) -> float | None:
 
 
 def _log_ratio(metric: Metric, new: float, old: float) -> float:
-    """Return the change in cost. A zero is taken to be the least change."""
+    """Return the log change in cost. A value of zero counts as the metric's `least_change`."""
     if abs(new - old) <= metric.least_change:
         return 0.0
     new, old = (value if value > 0 else metric.least_change or 1e-12 for value in (new, old))
@@ -131,13 +128,15 @@ def stored_interval(metric: Metric, current: Entry, stored: Entry) -> Interval:
     if not metric.timed:
         launches = [_logs(one.launches, metric.least_change) for one in (new, old) if one.launches]
         noise = _SCATTERS * max(map(scatter, launches), default=0.0)
-        return Interval.around(center, min(_WIDEST, 2 * metric.spread + noise))
-    # A step that only waits does not care how fast the cores are.
+        return Interval.around(center, min(_WIDEST_MARGIN, 2 * metric.spread + noise))
+    # The speed of the cores matters only for the share of the step that keeps them busy.
     cpu_time, step_time = current.metrics.get("cpu_time"), steps[0]
     busy = min(1.0, cpu_time.value / step_time.value) if cpu_time and step_time else 1.0
     noisier = max(map(_sample_scatter, steps))
-    noise = _SCATTERS * noisier + (busy * _SHARED_CORES if noisier > _QUIET else 0.0)
-    interval = Interval.around(center, min(_WIDEST, 2 * metric.spread + noise))
+    noise = _SCATTERS * noisier + (
+        busy * _SHARED_CORES_MARGIN if noisier > _DEDICATED_SCATTER else 0.0
+    )
+    interval = Interval.around(center, min(_WIDEST_MARGIN, 2 * metric.spread + noise))
     return replace(interval, low=interval.low - busy * _machine_slowdown(*steps))
 
 
@@ -153,7 +152,7 @@ def _machine_slowdown(new: Reading | None, old: Reading | None) -> float:
 
 
 def memory_left_out(current: Reading, baseline: Reading) -> float:
-    """Return the growth in a CPU rank's memory that is libraries and other tests' files."""
+    """Return the growth in a CPU rank's memory that is due to libraries and other tests' files."""
     if current.shared is None or baseline.shared is None:
         return 0.0
     return current.shared - baseline.shared
@@ -165,7 +164,7 @@ def _logs(values: Sequence[float], floor: float = 0.0) -> list[float]:
 
 @dataclass(frozen=True)
 class Timing:
-    """What is known of a benchmark's time and memory, beyond its readings and stored baselines."""
+    """The interleaved runs of a benchmark, and the facts that decide when stored times apply."""
 
     sample: Entry | None = None
     """The readings of the launches that ran alone, if others were interleaved."""
@@ -175,17 +174,18 @@ class Timing:
     final: bool = False
     """Whether no more runs will be taken, although a verdict is not clear."""
     has_commit: bool = False
-    """Whether the code that gave the baseline is at hand."""
+    """Whether the baseline's commit is available to run."""
     same_code: bool = False
     """Whether nothing that the benchmark reads differs from the reference."""
     upgrades: Sequence[str] = ()
     """The libraries that differ from the baseline's."""
     not_timed: str | None = None
+    """Why the reference did not need to be timed."""
     obstacle: str | None = None
     """Why the reference could not be run."""
 
     def judge(self, metric: Metric, tolerance: float, stored: Finding, size: float) -> Finding:
-        """Choose between the interleaved runs and `stored`, which is what stored figures say."""
+        """Return the finding of the interleaved runs, or `stored`, that of the stored figures."""
         paired = self._interleaved(metric, tolerance, size)
         if paired and paired.verdict == "regressed":
             return paired
@@ -225,6 +225,7 @@ class Timing:
 
 
 def against_stored(metric: Metric, current: Entry, stored: Entry, tolerance: float) -> Finding:
+    """Judge a measured metric against its stored figure."""
     new, old = current.metrics[metric.name], stored.metrics[metric.name]
     interval = stored_interval(metric, current, stored)
     found = _finding(metric, interval, old.value, tolerance, size_ratio(stored, current))
@@ -250,6 +251,7 @@ def _finding(
     *,
     final: bool = False,
 ) -> Finding:
+    """Judge an interval of log ratios, after removing what a change of batch size explains."""
     scale = explained_by_size(metric, math.exp(interval.center), size)
     interval = interval.shifted(-math.log(scale))
     center, low, high = interval.center, interval.low, interval.high

@@ -1,7 +1,4 @@
-"""Which of a benchmark's gated metrics went unchecked, and why.
-
-Absolute limits, which need no baseline.
-"""
+"""Finding the gated metrics that went unchecked, and checking absolute limits."""
 
 from pytest_recbench.gate.comparison import OUTDATED, Comparison
 from pytest_recbench.records.baselines import Entry
@@ -12,7 +9,10 @@ _ROUNDING = 1e-9
 
 
 def find_gaps(comparison: Comparison, seen: Observations) -> dict[str, Unchecked]:
-    """Find them by what the gate and the reference expect, and not by what the run has."""
+    """Return the gated metrics that were not checked, with the reasons.
+
+    This goes by what the gate and the reference expect, so a metric that the run lacks is found.
+    """
     counted = comparison.baseline_entry("counters")
     vanished = counted and vanished_work(counted, comparison.current)
     gaps = {}
@@ -36,17 +36,18 @@ def _when_taken(name: str, comparison: Comparison) -> Unchecked | None:
         return Unchecked(gap="new", reason="there is nothing to compare it with")
     if metric.verdict != "incomparable":
         return None
-    # Figures of other devices or of another method are no reference, unless the test has left them.
-    is_due = comparison.baseline_entry("counters") or comparison.baseline_entry("timings")
-    is_due_too = comparison.obstacle or comparison.rules.left_its_devices
-    has_reference = (is_due or is_due_too) and metric.detail != [OUTDATED]
+    # A baseline of another method is no reference. Nor is one of other devices, unless the test
+    # itself has moved off them.
+    old_entry = comparison.baseline_entry("counters") or comparison.baseline_entry("timings")
+    should_compare = comparison.obstacle or comparison.rules.left_its_devices
+    has_reference = (old_entry or should_compare) and metric.detail != [OUTDATED]
     return Unchecked(gap="missing" if has_reference else "new", reason="; ".join(metric.detail))
 
 
 def _when_absent(name: str, comparison: Comparison, seen: Observations) -> Unchecked | None:
     metric, counted = comparison.known[name], comparison.baseline_entry("counters")
     old = comparison.baseline_entry(metric.kind)
-    # Time has a reference wherever counters do: the code that gave those.
+    # Wherever counters are stored, time has a reference too: the commit that gave them.
     has_reference = (old and name in old.metrics) or (
         counted and name in seen.unavailable and not metric.exact
     )
@@ -74,7 +75,7 @@ def why_absent(name: str, comparison: Comparison, seen: Observations) -> str:
 
 
 def vanished_work(old: Entry, new: Entry) -> str | None:
-    """Say what every step did, and none does now. That is faster, and no better."""
+    """Describe work that every step used to do and none does, which is not a real speedup."""
     was, now = old.metrics.get("ops"), new.metrics.get("ops")
     if was and now and was.backward and now.backward == 0:
         return "work has vanished: the step seems no longer to run a backward pass"
@@ -86,6 +87,7 @@ def vanished_work(old: Entry, new: Entry) -> str | None:
 
 
 def check_limits(comparison: Comparison) -> dict[str, Limit]:
+    """Check each absolute limit, which needs no baseline. `kept` is None for an absent metric."""
     limits = {}
     for name, limit in comparison.rules.limits.items():
         metric, reading = comparison.known.get(name), comparison.current.metrics.get(name)

@@ -1,6 +1,6 @@
-"""Making a result the baseline, without letting small steps add up unseen.
+"""Updating baselines from results, and treating an updated baseline as a waiver.
 
-In a paired run, a baseline that the change itself has updated says that it is intended.
+In a paired run, a change that updates its own baseline declares its cost to be intended.
 """
 
 from collections import defaultdict
@@ -32,12 +32,13 @@ from pytest_recbench.records.store import BaselineStore, Revision, key_platform
 
 
 def revised(old: Entry | None, result: BenchmarkResult, kind: Kind) -> Entry | None:
-    """Unchanged and unmeasured metrics keep their values, so that small steps add up and show.
+    """Return the entry to store for a result, or None if it has no metrics of this kind.
+
+    Unchanged and unmeasured metrics keep their old values, so that small slowdowns accumulate until
+    they fail. The comparison is made afresh, as `old` may not be the entry the result saw.
 
     The counters' entry is also rewritten if the benchmark's code has changed. Later runs are timed
     against the commit that last changed it, so that is how a slower step is accepted.
-
-    It compares afresh, because the stored entry may not be the one that the result saw.
     """
     new = result.entry().of_kind(kind)
     if not new.metrics:
@@ -66,19 +67,21 @@ def revised(old: Entry | None, result: BenchmarkResult, kind: Kind) -> Entry | N
     is_edited = kind == "counters" and (result.code_changed or old.criteria != new.criteria)
     if entry == old and not (is_edited or library_changes(old, new)):
         return old
-    metrics = {name: _with_lines(one, new.metrics.get(name)) for name, one in entry.metrics.items()}
+    metrics = {
+        name: _with_current_sites(one, new.metrics.get(name)) for name, one in entry.metrics.items()
+    }
     return entry.model_copy(update={**new.conditions(), "metrics": metrics})
 
 
-def _with_lines(kept: Reading, new: Reading | None) -> Reading:
-    """Give a count that is the same as today's the lines that make it up today."""
+def _with_current_sites(kept: Reading, new: Reading | None) -> Reading:
+    """Return the kept reading, with the new one's call sites if their counts are equal."""
     if new and new.sites and new.value == kept.value:
         return kept.model_copy(update={"sites": new.sites})
     return kept
 
 
 def _not_taken(old: Entry, result: BenchmarkResult) -> list[str]:
-    """Those that a check would miss. Metrics that are not gated, such as `gc_time`, come and go."""
+    """Return the gated metrics that the result lacks. Others, such as `gc_time`, come and go."""
     gated = [name for name, metric in metrics_of(old.metrics).items() if metric.gated]
     return [name for name in gated if name not in result.metrics]
 
@@ -90,6 +93,7 @@ def _has_moved(name: str, metric: MetricResult) -> bool:
 
 
 def _successor(old: Reading | None, new: Reading) -> Reading:
+    """Return the new reading, with the value of the first baseline carried over."""
     if old is None or new.shardings:
         return new
     first = old.value if old.first is None else old.first
@@ -98,15 +102,18 @@ def _successor(old: Reading | None, new: Reading) -> Reading:
 
 @dataclass
 class Accepted:
-    """What became of one result's baselines."""
+    """What an update did to one result's baselines."""
 
     written: bool = False
     losses: list[str] = field(default_factory=list)
-    """What they were held to before, and no longer are."""
+    """Messages about stored figures that are no longer checked."""
 
 
 def accept(store: BaselineStore, results: Sequence[BenchmarkResult]) -> dict[str, Accepted]:
-    """By test id. Each file is read and written once, however many results it takes."""
+    """Store the results as baselines, and return what changed, by test id.
+
+    Each file is read and written once, however many results go into it.
+    """
     outcomes = {result.id: Accepted() for result in results}
     commits: dict[str, str | None] = {}
 
@@ -158,7 +165,7 @@ class UpdatedBaseline:
     old: Entry
     new: Entry
     is_new_workload: bool
-    """Whether the update has recorded another workload, and the one that now runs."""
+    """Whether the update changed the workload, to the one that is being run."""
 
     def covers_change(self, name: str, metric: MetricResult) -> bool:
         if not self._has_moved(name):
@@ -197,12 +204,14 @@ class UpdatedBaseline:
 def updated_baselines(
     files: Sequence[ChangedFile], ids: tuple[str, str], conditions: Conditions, platform: Platform
 ) -> Iterator[UpdatedBaseline]:
-    """Yield the updates of one test. `ids` are the revision's for it, and today's."""
+    """Yield one test's updated baselines. `ids` are its id in the revision and its current id."""
     for file in files:
         kind, recorded_on = file.old.kind, file.old.platform
         old = file.old.benchmarks.get(ids[0])
         new = file.new.benchmarks.get(ids[1]) if file.new else None
         if old and new and old != new and recorded_on == key_platform(kind, platform):
-            was, now, ours = (Identity.of(one, platform, kind) for one in (old, new, conditions))
+            was, now, of_this_run = (
+                Identity.of(one, platform, kind) for one in (old, new, conditions)
+            )
             waiver = Waiver(text="an updated baseline", source=file.name)
-            yield UpdatedBaseline(waiver, kind, old, new, was != now == ours)
+            yield UpdatedBaseline(waiver, kind, old, new, was != now == of_this_run)

@@ -1,7 +1,4 @@
-"""The rule that turns an interval into a verdict.
-
-Whether the change of an exact metric would cost anything.
-"""
+"""The rule that turns an interval into a verdict, and the comparison of counters."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -33,14 +30,16 @@ class Finding:
 
 
 NOTHING = Finding("new")
+"""The finding for a metric that has nothing to be compared with."""
 
 
 def verdict(
     worsening: float, low: float, high: float, tolerance: float, *, final: bool = False
 ) -> Verdict:
-    """Judge an interval. All are fractions of the baseline's cost: 0.05 is 5% worse.
+    """Return the verdict for an estimated `worsening` and its interval from `low` to `high`.
 
-    `final` says that the measuring has ended without a clear answer.
+    All are fractions of the baseline's cost: 0.05 is 5% worse. `final` means that no more runs will
+    be taken, so an estimate over the tolerance regresses if its interval is above zero.
     """
     tolerance += _ROUNDING
     if low > tolerance or (final and low > 0 and worsening > tolerance):
@@ -53,7 +52,7 @@ def verdict(
 
 
 def worst(metrics: Iterable[MetricResult]) -> Verdict:
-    """Of the gated metrics, or of all when none is gated."""
+    """Return the worst verdict of the gated metrics, or of all metrics if none is gated."""
     metrics = list(metrics)
     verdicts = [metric.verdict for metric in metrics if metric.gated]
     verdicts = verdicts or [metric.verdict for metric in metrics]
@@ -63,7 +62,7 @@ def worst(metrics: Iterable[MetricResult]) -> Verdict:
 def judge_count(
     metric: Metric, old: Reading, new: Reading, rules: Rules, size: float = 1.0
 ) -> Finding:
-    """Compare two counts. The new one's step takes `size` times as many samples."""
+    """Compare two readings of a counter. The new step takes `size` times as many samples."""
     tolerance = rules.tolerance_of(metric.name, new)
     # Parts that cost nothing are left out, unless the test gives the metric its own tolerance.
     before, after = _by_rank(old, new, literal=metric.name in rules.tolerance)
@@ -82,7 +81,7 @@ def judge_count(
             metric.worsening(now / was - 1) if was else metric.sign * math.copysign(math.inf, now)
         )
 
-    # Work that has only moved from one rank to another is no more work.
+    # Judge single ranks only if the total got worse: moving work between ranks adds none.
     if not (old.by_pass or new.by_pass) and metric.sign * (sum(after) - scale * sum(before)) > 0:
         for rank, (one, other) in enumerate(zip(before, after, strict=True)):
             if worsening(scale * one, other) > max(tolerance, worsening(was, now)):
@@ -116,7 +115,7 @@ def _sampled(old: Reading, new: Reading) -> tuple[float, float, float]:
 def _by_rank(
     old: Reading, new: Reading, *, literal: bool
 ) -> tuple[Sequence[float], Sequence[float]]:
-    """Return the counts of as many ranks on one side as on the other."""
+    """Return both sides' counts by rank, at equal lengths. `literal` includes the free parts."""
     before, after = (
         (None if literal else one.costly_by_rank) or one.by_rank or [one.value]
         for one in (old, new)

@@ -1,1 +1,1 @@
-"""Which steps run when, and against what: one `Trial` for each way of comparing."""
+"""Trials, which decide what steps of a benchmark run when, and against which reference."""

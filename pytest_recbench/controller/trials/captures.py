@@ -34,6 +34,7 @@ _SLOWED_BY_PROFILING = 10
 
 
 def take_those_asked_for(launch: Launch, options: TrialOptions, *, timed: bool) -> None:
+    """Confirm any straggler, and take the profiles and traces that the options ask for."""
     if timed:
         launch.confirm_straggler()
     if options.trace_folder:
@@ -45,12 +46,14 @@ def take_those_asked_for(launch: Launch, options: TrialOptions, *, timed: bool) 
 
 
 def _block(launch: Launch) -> int:
+    """Return the steps in a profiled block: the usual number, or one cycle if steps are slow."""
     cycle = launch.ready.cycle
     block = round_up(BLOCK_STEPS, cycle)
     return block if block * launch.step_time < _PROFILE_TIME else cycle
 
 
 def take_profile(launch: Launch) -> None:
+    """Profile a few blocks into `launch.data.profile`, or note why that is not possible."""
     block = _block(launch)
     if launch.steps_left < block:
         launch.ready.notes.append("not profiled: the loop is too short")
@@ -75,6 +78,7 @@ def take_profile(launch: Launch) -> None:
 
 
 def save_traces(parent: Path, launch: Launch) -> None:
+    """Save each rank's profiler trace, and a merged one, in the test's folder under `parent`."""
     steps, folder = _block(launch), parent / file_stem(launch.side.test.id)
     extra_time = _SLOWED_BY_PROFILING * steps * launch.step_time
     replies = launch.side.ask(TakeTrace(steps=steps), TraceTaken, extra_time)
@@ -90,7 +94,7 @@ def save_traces(parent: Path, launch: Launch) -> None:
 
 
 def _save_each(folder: Path, replies: list[TraceTaken]) -> Iterator[object]:
-    """One rank at a time, since traces are large. Yields the merged trace's events."""
+    """Save each rank's files, one at a time as traces are large, and yield the merged events."""
     origin = None
     for rank, reply in enumerate(replies):
         document = json.loads(gzip.decompress(base64.b64decode(reply.packed)))
@@ -106,6 +110,7 @@ def _save_each(folder: Path, replies: list[TraceTaken]) -> Iterator[object]:
 
 
 def record_trace(folder: Path, launch: Launch) -> None:
+    """Record the step's communication, and write it to `folder` for replay."""
     steps, test_id = launch.ready.counting_cycle, launch.side.test.id
     replies = launch.side.ask(Record(steps=steps), Recorded, 2 * steps * launch.step_time)
     if problem := next(filter(None, (reply.problem for reply in replies)), None):
@@ -118,7 +123,7 @@ def record_trace(folder: Path, launch: Launch) -> None:
 
 
 def locate_stall(launch: Launch, sample: LaunchData) -> SlowLine | None:
-    """Watch the steps for as long as it takes a stall of the sample to come, and find its line."""
+    """Run enough steps for the sample's stall to recur, and return the line that causes it."""
     if not sample.has_stalls:
         return None
     seconds, period = sample.stall()
@@ -129,7 +134,7 @@ def locate_stall(launch: Launch, sample: LaunchData) -> SlowLine | None:
     ranks = launch.side.ask(FindSlowLine(steps=steps), SlowLine, extra_time)
     launch.steps_done += steps
     longest = max(rank.seconds for rank in ranks)
-    # The others reach their wait after the rank that they wait for has begun to stall.
+    # Ranks that wait for the stalled one are slow too, but their wait begins after its stall.
     first = min(
         (rank for rank in ranks if rank.seconds >= longest / 2), key=lambda rank: rank.start
     )

@@ -1,6 +1,7 @@
-"""The search for the hunks that made a benchmark fail. It runs after the verdict.
+"""Runs for the culprit search, which follows a failing verdict.
 
-Measuring private copies of the candidate, in which some hunks are undone.
+`diagnosis.culprits` bisects the diff. The gauges here answer its questions by measuring private
+copies of the candidate in which some hunks are undone.
 """
 
 import contextlib
@@ -38,23 +39,26 @@ _LONGEST_LINE = 200
 
 
 class Copies:
-    """Starts the copies for one run at a time, while the budget lasts."""
+    """Starts copies of the candidate with hunks undone, a run at a time, within the budget."""
 
     def __init__(self, trial: Trial, new_side: Callable[[Hunks], Side], ids: Sequence[str]) -> None:
-        """`ids` are the test's, and the one that it has if its renaming is undone."""
+        """Take as `ids` the test's current id, and the id that it has if a rename is undone."""
         self.runs, self.spent = 0, 0.0
         self.error = ""
-        """Why the latest copy that failed did."""
+        """The summary of the latest failure of a copy."""
         self.first, self.options, test = trial.first, trial.options, trial.test
         self._new_side, self._ids = new_side, ids
-        # Half of a change can deadlock.
-        patience = max(_LEAST_TIMEOUT, self.options.budget, 2 * trial.side.longest_wait)
-        self._test = replace(test, timeout=min(test.timeout, patience), next_id=None, last=True)
+        # A partly undone change can deadlock, so do not wait for the test's whole timeout.
+        timeout = max(_LEAST_TIMEOUT, self.options.budget, 2 * trial.side.longest_wait)
+        self._test = replace(test, timeout=min(test.timeout, timeout), next_id=None, last=True)
 
     @contextlib.contextmanager
-    def run(self, *undone: Hunks, is_due: bool) -> Iterator[list[tuple[Side, Test]]]:
-        """Surround a run, and swallow its failure. A run that `is_due` is never refused."""
-        if self.spent >= self.options.search_budget and not is_due:
+    def run(self, *undone: Hunks, is_guaranteed: bool) -> Iterator[list[tuple[Side, Test]]]:
+        """Yield a side for each set of `undone` hunks. Put a failure in `error`, without raising.
+
+        Raise `OutOfBudgetError` once the budget is spent, unless the run `is_guaranteed`.
+        """
+        if self.spent >= self.options.search_budget and not is_guaranteed:
             raise OutOfBudgetError
         self.runs += 1
         self.options.progress(f"undoing hunks of the diff, run {self.runs}")
@@ -68,19 +72,22 @@ class Copies:
             self.spent += clock() - started
         except RanksError as error:
             self.error = without_asserted_values(error.summary)
-            self.spent += time.monotonic() - started_at  # It may not have got past its start.
+            self.spent += time.monotonic() - started_at  # Wall time: it may have hung at start-up.
         finally:
             for side in sides:
                 side.kill()
 
     def named_as_on(self, side: Side, test: Test) -> Test:
+        """Return the test with the id under which this copy collects it."""
         collected = side.collect(test).ids
         return replace(test, id=next((id_ for id_ in self._ids if id_ in collected), test.id))
 
 
 class _Gauge:
+    """The base of the two implementations of `diagnosis.culprits.Gauge`."""
+
     least_runs: int
-    """Those that it may take whatever the budget."""
+    """The number of runs that it may take even if the budget is spent."""
 
     def __init__(self, copies: Copies, verdict: Comparison, names: Sequence[str]) -> None:
         self.regression: Effect = {name: verdict.metrics[name] for name in names}
@@ -89,10 +96,10 @@ class _Gauge:
 
     def _run(self, *undone: Hunks) -> contextlib.AbstractContextManager[list[tuple[Side, Test]]]:
         self._runs += 1
-        return self._copies.run(*undone, is_due=self._runs <= self.least_runs)
+        return self._copies.run(*undone, is_guaranteed=self._runs <= self.least_runs)
 
-    def _of(self, comparison: Comparison) -> Effect:
-        """A metric that one copy lacks shows no effect."""
+    def _effect_of(self, comparison: Comparison) -> Effect:
+        """Return the results of the regressed metrics. One that a copy lacks shows no effect."""
         return {
             name: comparison.metrics.get(name)
             or MetricResult(value=0, unit=metric.unit, verdict="new", gated=False, tolerance=0)
@@ -101,11 +108,12 @@ class _Gauge:
 
 
 class Counters(_Gauge):
-    """Counts each copy once. At precision 2 it goes on for longer, for counters that vary."""
+    """Measures hunks by counting each copy once. Precision 2 takes more passes."""
 
     precisions = range(1, 3)
+    """The longer count is for counters that vary by step."""
     least_runs = 8
-    """Counting is outside the budget, as for a verdict. These find one hunk among 64."""
+    """Enough to find one hunk among 64. As for a verdict, the budget does not refuse counting."""
 
     def __init__(self, copies: Copies, verdict: Comparison, names: Sequence[str]) -> None:
         super().__init__(copies, verdict, names)
@@ -114,14 +122,16 @@ class Counters(_Gauge):
     def effect(self, part: Hunks, undone: Hunks, precision: int) -> Effect | None:
         if not (without := self._count(undone | part, further=precision > 1)):
             return None
-        # Only a copy can confirm. If copies lacked the regression, any undoing would seem a cure.
+        # Confirm against a copy: if copies lacked the regression, any undo would seem to fix it.
         is_copy = undone or precision
-        having = self._count(undone, further=precision > 1) if is_copy else self._copies.first.data
-        if not having:
+        with_part = (
+            self._count(undone, further=precision > 1) if is_copy else self._copies.first.data
+        )
+        if not with_part:
             return None
         old, rules = Baseline(combine([without], []), without.platform), self._verdict.rules
-        return self._of(
-            Comparison(combine([having], []), having.platform, {"counters": old}, rules)
+        return self._effect_of(
+            Comparison(combine([with_part], []), with_part.platform, {"counters": old}, rules)
         )
 
     def _count(self, undone: Hunks, *, further: bool) -> LaunchData | None:
@@ -142,7 +152,7 @@ class Counters(_Gauge):
 
 
 class Clock(_Gauge):
-    """Interleaves two copies, for one run more than the precision."""
+    """Measures hunks by interleaving two copies, for `precision + 1` runs."""
 
     precisions = range(CHECKS[0] - 1, CHECKS[2])
     least_runs = CHECKS[0]
@@ -166,24 +176,24 @@ class Clock(_Gauge):
         if not all(taken):
             return None
         pairs, rules = list(filter(None, taken)), self._verdict.rules
-        having, without = [one.candidate for one in pairs], [one.reference for one in pairs]
+        with_part, without = [one.candidate for one in pairs], [one.reference for one in pairs]
         reference = Baseline(combine(without, without, rules.named), without[0].platform)
         timing = Timing(reference=reference, pairs=pairs)
-        current = combine(having, having, rules.named)
-        return self._of(Comparison(current, having[0].platform, {}, rules, timing))
+        current = combine(with_part, with_part, rules.named)
+        return self._effect_of(Comparison(current, with_part[0].platform, {}, rules, timing))
 
     def _interleave(self, part: Hunks, undone: Hunks) -> Pair | None:
         copies = self._copies
         with self._run(undone | part, undone) as sides:
-            entrants = []
+            participants = []
             for side, test in sides:
                 named = copies.named_as_on(side, replace(test, timed=True))
-                entrants.append(interleaving.Participant(side, named, copies.first.data))
+                participants.append(interleaving.Participant(side, named, copies.first.data))
                 if self._why_apart:
                     side.stop()
-            lineup = interleaving.Lineup(self._why_apart, entrants[0].side)
-            without, having = lineup.run(entrants, self._measure)
-            return Pair(having.data, without.data, not lineup.why_apart)
+            lineup = interleaving.Lineup(self._why_apart, participants[0].side)
+            without, with_part = lineup.run(participants, self._measure)
+            return Pair(with_part.data, without.data, not lineup.why_apart)
         return None
 
 
@@ -200,6 +210,7 @@ def failing_metrics(comparison: Comparison) -> list[str]:
 def find_culprits(
     trial: Trial, log: TrialLog, changes: Changes, why_apart: str | None
 ) -> tuple[list[Culprit], SearchRecord]:
+    """Search the diff for the hunks that failed the test, and return them with a record."""
     options = trial.options
     assert options.copy_side is not None
     verdict = log.comparison()
@@ -240,6 +251,7 @@ def find_culprits(
 
 
 def _culprits(search: Search, suspects: Suspects, end: SearchEnd) -> Iterator[Culprit]:
+    """Yield the confirmed hunks, largest cause first, or an unfinished search's best guess."""
     causes = sorted(search.causes, key=lambda cause: -cause.share)
     for number, cause in enumerate(causes):
         yield from (_culprit(hunk, number, cause) for hunk in suspects.ranked(cause.hunks))

@@ -1,9 +1,4 @@
-"""The measuring loop, for one side or for several.
-
-One run: launching its sides, together or one at a time, and letting them end.
-
-How much of the shorter of two activities is hidden behind the other.
-"""
+"""The measuring loop, which launches one or more sides and times their steps in turns."""
 
 import contextlib
 import math
@@ -35,19 +30,19 @@ RUN_BLOCKS = 8
 LONG_BLOCKS = 25
 """With four steps to a block, this shows a stall that comes once in 100 steps."""
 RUNS_PER_BUDGET = 4
-"""The steps of one run or sample take at most this part of the budget."""
+"""The steps of one run or sample take at most the budget divided by this."""
 _FEWEST_BLOCKS = 2
 _SHORTEST_BLOCK = 0.025
-_STRETCH_BLOCKS = 4
+_LONG_TURN_BLOCKS = 4
 _DRAIN_BLOCKS = 8
-"""Enough to empty a prefetch queue that is filled more slowly than it is drawn on."""
+"""Enough to empty a prefetch queue that is filled more slowly than it is consumed."""
 _TIME_BETWEEN_CLOCK_READS = 2e-4
 _PRECISION = 0.1
-"""A change that is known to this part of itself needs no more blocks."""
+"""No more blocks are needed once the standard error is this fraction of the change."""
 _order = random.SystemRandom()  # a test or a plugin may have seeded the shared generator
+_OVERLAP_ROUNDS = 5
+_FEWEST_OVERLAP_ROUNDS = 2
 Measure = Callable[[Sequence[Launch]], None]
-_ROUNDS = 5
-_FEWEST_ROUNDS = 2
 
 
 def in_random_order(count: int) -> list[int]:
@@ -57,20 +52,22 @@ def in_random_order(count: int) -> list[int]:
 def interleave(
     launches: Sequence[Launch], blocks: int, limit: float, seconds: float = 0, *, alike: bool = True
 ) -> None:
-    """Time `blocks` blocks of each launch, or more until `seconds` have passed, within `limit`.
+    """Time `blocks` blocks of each launch, or more until `seconds` have passed.
 
-    A pair stops sooner, once more blocks would tell little.
+    The timed steps stay within about `limit` seconds, and a new launch gets a warm-up and at least
+    two blocks. A pair stops short of `seconds` once its ratio is precise enough.
 
-    The launches take turns in random order, so whatever the machine does, it does to all. A turn
-    is one block. It is several where a pause would change the next steps: on a GPU, in a pipeline,
-    in the user's own loop, and with background work. `alike` launches take the same steps.
+    The launches take turns in random order, so that machine noise affects all of them equally. A
+    turn is one block, or several where a pause would change the next steps: on a GPU, in a
+    pipeline, in the user's own loop, and with background work. With `alike`, all launches get
+    blocks of the same number of steps.
     """
     is_new = not launches[0].data.turns
     backgrounds = [(launch.read_background(), launch.steps_done) for launch in launches if is_new]
     background = any(launch.has_background for launch in launches)
-    flowing = any(launch.ready.overlapped or launch.own_loop for launch in launches)
-    per_turn = _STRETCH_BLOCKS if background or flowing else 1
-    # Slow steps at the start of a job are no stalls, so a run that counts stalls begins after them.
+    needs_long_turns = any(launch.ready.overlapped or launch.own_loop for launch in launches)
+    per_turn = _LONG_TURN_BLOCKS if background or needs_long_turns else 1
+    # A slow start is not a stall, so a run that counts stalls warms up for longer.
     has_stalls = launches[0].data.has_stalls
     warm_up = LONG_BLOCKS if has_stalls else _DRAIN_BLOCKS if background else 1
     with _taking_turns(launches, stop_others=background) as turn_of:
@@ -92,14 +89,14 @@ def interleave(
                 with turn_of(launches[index]):
                     spent += launches[index].time(taken, *sizes[index])
             done += taken
-            if len(launches) == 2 and done >= max(needed, fewest) and _is_sharp(launches):
+            if len(launches) == 2 and done >= max(needed, fewest) and _is_precise_enough(launches):
                 break
     for launch, (before, first_step) in zip(launches, backgrounds, strict=True) if is_new else ():
         launch.note_background(before, launch.steps_done - first_step)
 
 
-def _is_sharp(launches: Sequence[Launch]) -> bool:
-    """Tell whether the blocks' noise is below what differs between processes, or the change."""
+def _is_precise_enough(launches: Sequence[Launch]) -> bool:
+    """Tell whether the standard error is below the process spread, or small beside the change."""
     ratio = Ratio.of_blocks(Pair(launches[0].data, launches[1].data).log_ratios())
     return ratio.variance <= max(METRICS["step_time"].spread, _PRECISION * abs(ratio.center)) ** 2
 
@@ -131,7 +128,10 @@ def _seconds_per_block(launches: Sequence[Launch], sizes: Sequence[tuple[int, in
 def _taking_turns(
     launches: Sequence[Launch], *, stop_others: bool
 ) -> Iterator[Callable[[Launch], contextlib.AbstractContextManager[None]]]:
-    """Keep the waiting launches stopped, or their loaders would catch up in the pause."""
+    """Yield a context manager that surrounds one launch's turn.
+
+    With `stop_others`, the waiting launches are paused, so that their loaders cannot catch up.
+    """
     pauses = {launch: contextlib.ExitStack() for launch in launches}
 
     def pause(launch: Launch) -> None:
@@ -162,59 +162,59 @@ class Participant:
 
 @dataclass
 class Lineup:
-    """Runs entrants together, or one at a time once it is known that they do not fit."""
+    """Runs participants together, or one at a time once it is known that they do not fit."""
 
     why_apart: str | None = None
     candidate: Side | None = None
-    """A side that is launched first, and whose failures are its own unless memory ran out."""
+    """The side launched first. Its failures are raised, not retried, unless memory ran out."""
 
-    def run(self, entrants: Sequence[Participant], measure: Measure) -> list[Launch]:
-        """Launch each in processes that have not run its test, measure it, and let it end.
+    def run(self, participants: Sequence[Participant], measure: Measure) -> list[Launch]:
+        """Launch each participant in processes that have not run its test, measure it, and end it.
 
         The caller tears the tests down.
         """
         if not self.why_apart:
             try:
-                return _together(entrants, measure)
+                return _together(participants, measure)
             except (RunEndedError, MissingTestError):
                 raise
             except RanksError as error:
-                is_own = self.candidate is not None and error.side is self.candidate
-                if error.loop_steps or (is_own and "out of memory" not in error.text.lower()):
+                is_candidate = self.candidate is not None and error.side is self.candidate
+                if error.loop_steps or (is_candidate and "out of memory" not in error.text.lower()):
                     raise
                 summary = without_asserted_values(error.summary).partition(". ")[0]
                 self.why_apart = f"when alive together, {summary}"
-                for entrant in entrants:
+                for participant in participants:
                     with contextlib.suppress(RanksError):
-                        entrant.side.rest()
-        return _one_at_a_time(entrants, measure)
+                        participant.side.rest()
+        return _one_at_a_time(participants, measure)
 
 
-def _together(entrants: Sequence[Participant], measure: Measure) -> list[Launch]:
-    # What earlier tests have left in the processes cancels only if those were the same tests.
-    if len({entrant.side.tests_before(entrant.test) for entrant in entrants}) > 1:
-        for entrant in entrants:
-            entrant.side.dismiss()
-    alive = [launch(entrant.side, entrant.test) for entrant in entrants]
+def _together(participants: Sequence[Participant], measure: Measure) -> list[Launch]:
+    # State left by earlier tests cancels out only if every side ran the same tests.
+    if len({participant.side.tests_before(participant.test) for participant in participants}) > 1:
+        for participant in participants:
+            participant.side.dismiss()
+    alive = [launch(participant.side, participant.test) for participant in participants]
     measure(alive)
     if len(alive) > 1 and any(one.ran_short for one in alive):
-        # Each retry synchronizes, and slows only the side that has it.
+        # Each allocator retry synchronizes the device, which slows only that side.
         raise RanksError("failed", "the GPU ran short of memory, and a side had to free its cache")
-    for entrant, one in zip(entrants, alive, strict=True):
-        one.finish(entrant.counted)
+    for participant, one in zip(participants, alive, strict=True):
+        one.finish(participant.counted)
     return alive
 
 
-def _one_at_a_time(entrants: Sequence[Participant], measure: Measure) -> list[Launch]:
-    for entrant in entrants:
-        entrant.side.stop()
+def _one_at_a_time(participants: Sequence[Participant], measure: Measure) -> list[Launch]:
+    for participant in participants:
+        participant.side.stop()
     launches = {}
-    for index in in_random_order(len(entrants)):
+    for index in in_random_order(len(participants)):
         try:
-            (launches[index],) = _together([entrants[index]], measure)
+            (launches[index],) = _together([participants[index]], measure)
         finally:
-            entrants[index].side.rest()
-    return [launches[index] for index in range(len(entrants))]
+            participants[index].side.rest()
+    return [launches[index] for index in range(len(participants))]
 
 
 def launch(side: Side, test: Test) -> Launch:
@@ -229,7 +229,10 @@ def launch(side: Side, test: Test) -> Launch:
 
 
 def why_too_large(launches: Sequence[LaunchData]) -> str | None:
-    """Say if these would overfill the host together. The kernel could then kill any process."""
+    """Say why these launches do not fit in host memory together, or return None.
+
+    If they overfilled it, the kernel could kill any process.
+    """
     needed = sum(
         rank.peaks["host_memory"] + launch.child_memory - launch.shared_memory
         for launch in launches
@@ -241,13 +244,16 @@ def why_too_large(launches: Sequence[LaunchData]) -> str | None:
 
 
 def measure_overlap(launch: Launch, limit: float) -> OverlapDetail:
-    """Time each part alone and both together, in turns, so that all three meet the same machine."""
+    """Measure how much of the shorter of a step's two parts is hidden behind the other.
+
+    Each part alone and both together are interleaved, so that machine noise affects all three.
+    """
     parts, cycle = launch.ready.parts, launch.ready.cycle
     block = launch.data.timed_steps // len(launch.data.blocks)
     times: dict[str | None, list[float]] = {part: [] for part in (None, *parts)}
     spent = 0.0
-    for done in range(_ROUNDS):
-        if done >= _FEWEST_ROUNDS and spent > limit:
+    for done in range(_OVERLAP_ROUNDS):
+        if done >= _FEWEST_OVERLAP_ROUNDS and spent > limit:
             break
         for part, series in times.items():
             turn = launch.run(block // cycle * cycle, cycle, part=part)

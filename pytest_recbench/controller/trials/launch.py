@@ -1,4 +1,4 @@
-"""One launch of a benchmark: the controller decides every step count, for all ranks at once."""
+"""Driving the ranks through one launch. The controller decides every step count for them."""
 
 import math
 from collections.abc import Sequence
@@ -29,6 +29,7 @@ from pytest_recbench.records.metrics import ALLOCATOR_RETRIES, METRICS
 from pytest_recbench.records.platform import joint_platform
 
 _STRAGGLER_TIME = 2.0
+"""The seconds to spend on confirming a straggler."""
 _SLOWED_BY_COUNTING = 3
 _LEAST_THREAD_TIME = 0.05
 """The system counts a thread's time in ticks of 10 ms, and an idle thread can gain one."""
@@ -37,8 +38,8 @@ _LEAST_THREAD_TIME = 0.05
 class Launch:
     """One call of `recbench(step)` in one group of processes, as the controller drives it.
 
-    It goes through `begin`, perhaps `count`, any number of turns and `finish`, and keeps what it
-    sees in `data`.
+    Call `begin`, optionally `count`, then any number of turns, and `finish`. The measurements
+    collect in `data`.
     """
 
     def __init__(self, side: Side, ready: Sequence[Ready]) -> None:
@@ -69,7 +70,7 @@ class Launch:
         )
         self.queued_setup = slowest.queued
         self.has_background = False
-        """Whether it has child processes or other Python threads."""
+        """Whether any rank has child processes or other Python threads."""
         self.straggler: Straggler | None = None
         self.steps_done = 0
         self.length = side.test.loop_steps or math.inf
@@ -79,7 +80,7 @@ class Launch:
 
     @property
     def steps_left(self) -> float:
-        """Before the user's loop ends, if it is known to."""
+        """The steps until the user's loop ends, or infinity if no end is known."""
         return self.length - self.steps_done
 
     def run(
@@ -90,7 +91,7 @@ class Launch:
             steps=steps,
             stride=stride,
             reset_peak=reset_peak,
-            # Steps are slower on released pages, and a user's loop is to read as under torchrun.
+            # Releasing pages slows the next steps, and a user's loop must time as under torchrun.
             release_memory=reset_peak and not self.own_loop,
             part=part,
         )
@@ -100,13 +101,16 @@ class Launch:
         return Turn(steps, [RankTurn(reply.ends, reply.totals, reply.peaks) for reply in replies])
 
     def begin(self) -> None:
-        """Take the first steps one at a time: their length is not known, and each is progress."""
+        """Take the first steps, and estimate `step_time` from them.
+
+        They run one at a time, since their length is unknown and each reply shows progress.
+        """
         steps = steps_before_counting(self.ready.cycle, self.ready.counting_cycle)
         with self.side.time_breakdown.charge_to("warm-up"):
             times = [self.run(1).seconds for _ in range(steps)]
         self.data.setup_time += times[0]
         self.data.warmup_time += sum(times)
-        # A step that compiles must not pass for the usual length.
+        # Use the fastest cycle, so that a step that compiles does not inflate the estimate.
         cycle = self.ready.cycle
         usual = min(fmean(times[at : at + cycle]) for at in range(0, steps, cycle))
         self.step_time = max(1e-8, usual) + self._untimed
@@ -118,7 +122,7 @@ class Launch:
         self.step_time = max(1e-8, turn.seconds / steps) + self._untimed
 
     def time(self, blocks: int, block_steps: int, stride: int) -> float:
-        """Take a turn that counts towards the figures. Returns the seconds that it took."""
+        """Take a timed turn of `blocks` blocks, add it to `data`, and return its seconds."""
         steps = blocks * block_steps
         if not self.data.turns:
             self.data.warmup_steps = self.steps_done
@@ -134,7 +138,7 @@ class Launch:
         return any(self.data.series(ALLOCATOR_RETRIES))
 
     def count(self) -> None:
-        """Take the counters. This comes right after `begin`, so always sees the same batches."""
+        """Take the counters. Call this right after `begin`, so that it sees the same batches."""
         command = counting(
             self.ready.counting_cycle, own_loop=self.own_loop, steps_left=self.steps_left
         )
@@ -147,7 +151,7 @@ class Launch:
         self.straggler = find_straggler([reply.arrivals for reply in replies])
 
     def count_further(self, seconds: float) -> None:
-        """Add to the counters' passes, for up to about so long."""
+        """Take more counting passes, for up to about `seconds`."""
         affordable = min(seconds / _SLOWED_BY_COUNTING / self.step_time, self.steps_left / 2)
         command = counting_further(self.ready.counting_cycle, affordable)
         if command.all_steps > self.steps_left:
@@ -170,7 +174,7 @@ class Launch:
         return self.side.ask(command, Counted, extra_time=expected)
 
     def confirm_straggler(self) -> None:
-        """Keep the straggler only if it is as late without counting, which is uneven too."""
+        """Drop the straggler unless it is late without counting, which slows ranks unevenly."""
         steps = round_up(min(STRAGGLER_STEPS, _STRAGGLER_TIME / self.step_time), self.ready.cycle)
         if self.straggler is None or steps > self.steps_left:
             self.straggler = None
@@ -191,7 +195,7 @@ class Launch:
         return ranks
 
     def note_background(self, before: list[Background], steps: int) -> None:
-        """Note the memory so far, and the background work in the `steps` since that survey."""
+        """Record peak memory, and the background work in the `steps` steps since `before`."""
         data, ranks = self.data, self.read_background(code_memory=True)
         data.peaks = data.turns[-1].peaks()
         data.child_memory = max(rank.child_memory for rank in (*before, *ranks))
@@ -204,5 +208,5 @@ class Launch:
                 data.thread_time = max(data.thread_time, used / steps)
 
     def finish(self, counted: LaunchData) -> None:
-        """Let the test go on. Its `Measurement` has the counters of `counted`."""
+        """Let `recbench(step)` return, with a `Measurement` that has the counters of `counted`."""
         self.data.recorded = self.side.finish(self.data.measurement(counted))

@@ -1,4 +1,4 @@
-"""All that a benchmark's runs have shown, from which its comparison is made at any time."""
+"""The record of a benchmark's runs so far, from which its comparison is built at any time."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -30,35 +30,36 @@ from pytest_recbench.units import quantity, rounded
 
 
 class TrialLog:
-    """The launches of one `MeasuredTrial`, by what they were for."""
+    """The launches of one `MeasuredTrial`, grouped by purpose."""
 
     def __init__(
         self, first: Launch, options: TrialOptions, stored: Mapping[Kind, Baseline | None]
     ) -> None:
         self._first, self._options, self._stored = first, options, stored
         self.paired = options.compared_with.paired
-        """Whether the reference stands in for stored baselines, and so is counted too."""
+        """Whether the reference replaces the stored baselines, and so is counted too."""
         self.launches: list[Launch] = []
-        """The candidate's that ran alone."""
+        """The candidate's launches that ran without the reference."""
         self.samples: list[Launch] = []
-        """Those of them that were timed."""
+        """The timed ones among `launches`."""
         self.reference_counts: list[Launch] = []
         self.pairs: list[Pair] = []
         self.run_times: list[float] = []
         self.explained: Sequence[Launch] = ()
-        """The candidate and the reference, as they were profiled."""
+        """The profiled launches of the candidate and the reference."""
         self.slow_line: SlowLine | None = None
         self.culprits: list[Culprit] = []
         self.search: SearchRecord | None = None
         self.spent = 0.0
-        """Seconds of the budget."""
+        """The seconds of the budget used so far."""
         self.final = False
+        """Whether interleaving had to end before the verdict was clear."""
         self.read_by_both: Sequence[str] = ()
         self.reference_failed = False
         self.is_new = False
-        """Whether the paired revision lacks the benchmark, and is to run today's."""
+        """Whether the paired revision lacks the benchmark, and runs the candidate's test files."""
         self.inputs: Imports | None = None
-        """What the candidate has read."""
+        """The files that the candidate has read."""
         self.stall_blocks = 0
         """How many blocks it took to see the stalls."""
         self._not_timed: str | None = None
@@ -78,13 +79,13 @@ class TrialLog:
 
     @property
     def watches_for_stalls(self) -> bool:
-        """Whether samples must be long. A bare collective has no code that could stall."""
+        """Whether samples must be long enough to show stalls."""
         options = self._options
         if self._first.ready.transfer:
-            return False
+            return False  # A collective microbenchmark has no code that could stall.
         if options.rules.policy.updating:
-            return not options.in_repository  # Then the stored figures are all that a check has.
-        # So would be those of a report that is accepted, or compared with another.
+            return not options.in_repository  # Without a commit, checks rely on this sample.
+        # With no reference, the sample also serves if this report is later accepted or compared.
         has_no_reference = isinstance(options.reference, NoReference)
         is_asked_for = options.is_ranked or "mean_step_time" in options.rules.named
         return has_no_reference or self.code_changed or is_asked_for
@@ -93,7 +94,7 @@ class TrialLog:
         self._notes.append(text)
 
     def prepare_run(self, launches: Sequence[Launch], comparison: Comparison) -> tuple[int, float]:
-        """Tell launches what the earlier runs have shown. Returns a side's blocks and seconds."""
+        """Pass earlier runs' findings on to `launches`, and return a side's blocks and seconds."""
         has_stalls = self.samples[0].data.has_stalls
         other_batches = stopping.draws_other_batches(comparison)
         for launch in launches:
@@ -107,12 +108,12 @@ class TrialLog:
 
     @property
     def _left_for_steps(self) -> float:
-        """The seconds of the budget for another run's steps, if its set-up is like the last."""
+        """The seconds of budget left for another run's steps, after a set-up like the last one."""
         return self._options.budget - self.spent - (self.run_times[-1] - self.pairs[-1].seconds)
 
     @property
     def fits_another_run(self) -> bool:
-        """The last run may be half as long, unless it has stalls or other batches to see."""
+        """Whether half of another run fits the budget. Stalls or other batches need all of it."""
         last = self.pairs[-1]
         share = 1 if last.candidate.has_stalls or last.candidate.other_batches else 0.5
         return self._left_for_steps >= share * last.seconds
@@ -123,6 +124,7 @@ class TrialLog:
         self.run_times.append(seconds)
 
     def give_up_reference(self, name: str, error: RanksError) -> None:
+        """Stop using a reference that failed. Keep its runs only if they suffice for a verdict."""
         self.reference_failed = True
         if len(self.pairs) >= CHECKS[0]:
             self.final = True
@@ -145,12 +147,12 @@ class TrialLog:
             return False
         # A launch that only counts does not get as far as `recbench.record`.
         needs_figures = self.paired and not self.launches[0].data.turns
-        has_use = any(
+        needs_timing = any(
             comparison.rules.gates(known[name], comparison.platform)
             and (not known[name].exact or (metric.recorded and needs_figures))
             for name, metric in comparison.metrics.items()
         )
-        if not has_use:
+        if not needs_timing:
             self._not_timed = "only its counters are gated"
         elif stopping.fails_by_counter(comparison):
             self._not_timed = "a counter has failed already"
@@ -162,20 +164,25 @@ class TrialLog:
         return False
 
     def comparison(self) -> Comparison:
+        """Build the comparison from all launches so far."""
         alone, samples = _data(self.launches), _data(self.samples)
         candidates = [pair.candidate for pair in self.pairs]
         explained = _data(self.explained)
         named = self._options.rules.named
-        ours = combine([*alone, *candidates, *explained[:1]], candidates or samples, named)
-        sampled = combine(alone, samples, named) if candidates else ours
-        for entry in (ours, sampled) if candidates else (sampled,):
+        candidate_entry = combine(
+            [*alone, *candidates, *explained[:1]], candidates or samples, named
+        )
+        sampled = combine(alone, samples, named) if candidates else candidate_entry
+        for entry in (candidate_entry, sampled) if candidates else (sampled,):
             entry.commit = self._options.commit
             add_sample(entry, samples, watched=self.watches_for_stalls)
         baselines, references = self._stored, [pair.reference for pair in self.pairs]
-        theirs = [*_data(self.reference_counts), *references, *explained[1:]]
+        reference_launches = [*_data(self.reference_counts), *references, *explained[1:]]
         reference = None
-        if theirs:
-            reference = Baseline(combine(theirs, references, named), theirs[0].platform)
+        if reference_launches:
+            reference = Baseline(
+                combine(reference_launches, references, named), reference_launches[0].platform
+            )
         if self.paired:
             counted = reference and Baseline(
                 reference.entry.of_kind("counters"), reference.platform
@@ -195,12 +202,12 @@ class TrialLog:
             final=self.final,
             has_commit=has_commit and not self.paired,
             same_code=not self.code_changed,
-            upgrades=library_changes(counters.entry, ours) if counters else [],
+            upgrades=library_changes(counters.entry, candidate_entry) if counters else [],
             not_timed=self._not_timed,
             obstacle=self._obstacle,
         )
         comparison = Comparison(
-            ours,
+            candidate_entry,
             self._first.data.platform,
             baselines,
             self._options.rules,
@@ -208,7 +215,7 @@ class TrialLog:
             obstacle=self._obstacle if self.paired and not self.reference_counts else None,
         )
         if comparison.workload_changes and not (self.code_changed or timing.upgrades):
-            # The commit would get the same options and variables, so only stored times can tell.
+            # The reference would get the same changed options and variables, so use stored times.
             return replace(comparison, timing=replace(timing, has_commit=False))
         return comparison
 

@@ -1,4 +1,4 @@
-"""A benchmark on real devices: count, see what differs, sample, interleave, explain, and undo."""
+"""The trial of a benchmark on real devices: count, sample, interleave, profile, find culprits."""
 
 from dataclasses import replace
 
@@ -29,15 +29,15 @@ from pytest_recbench.gate.stats.intervals import CHECKS
 from pytest_recbench.gate.stats.step_times import stall_share
 
 _MOST_SAMPLES = 3
-_WATCHING_TIME = 4.0
-"""For a fast step's stalls, in seconds of its usual steps."""
+_STALL_WATCH_TIME = 4.0
+"""The seconds for which a fast step is watched for stalls, not counting the stalls themselves."""
 
 
 class MeasuredTrial(Trial):
-    """Takes the runs that a benchmark needs, and enters them in its `log`.
+    """Takes the runs that a benchmark needs, and records them in its `log`.
 
-    `_choose` is the schedule. Every launch runs to its end before the next choice, since a
-    test may record figures after its steps.
+    `_choose` is the schedule. Every launch runs to its end before the next choice, since a test may
+    record figures after its steps.
     """
 
     def __init__(self, first: Launch, options: TrialOptions) -> None:
@@ -93,6 +93,7 @@ class MeasuredTrial(Trial):
         return self._paired.reference.name if self._paired else ""
 
     def _choose(self) -> Run | None:
+        """Return the next run that the verdict needs, or None."""
         log, counts = self.log, self.runs.count("count")
         can_pair = self._paired is not None and not log.reference_failed
         if can_pair and log.paired and len(log.reference_counts) < counts:
@@ -112,14 +113,14 @@ class MeasuredTrial(Trial):
         if len(log.samples) < _MOST_SAMPLES and stopping.needs_another_sample(comparison):
             return "sample again"
         if counts == 1 and stopping.regressed(comparison, exact=True):
-            return self._recount(comparison)  # The clock has left it to fail by itself.
+            return self._recount(comparison)  # Timing has not exempted the counter.
         explainable = can_pair and log.pairs and "explain" not in self.runs
         if explainable and stopping.regressed(comparison, exact=False):
             return "explain"
         return None
 
     def _next(self) -> Run | None:
-        """Once the verdict needs no more runs, a failure gets its search for culprits."""
+        """Return the next run: those for the verdict, then a failure's search for culprits."""
         if "undo" in self.runs:
             return None
         if run := self._choose():
@@ -145,6 +146,7 @@ class MeasuredTrial(Trial):
         return "count"
 
     def _needs_another_run(self, comparison: Comparison) -> bool:
+        """Decide whether to interleave again. Set `log.final` if the runs or budget ran out."""
         log, taken = self.log, len(self.log.pairs)
         if taken < CHECKS[0]:
             return log.samples[0].data.has_stalls or not stopping.is_unchanged(comparison)
@@ -157,13 +159,13 @@ class MeasuredTrial(Trial):
 
     def _count(self, launch: Launch) -> None:
         """Take either side's counters, and let its test end."""
-        log, is_ours = self.log, launch.side is self.side
+        log, is_candidate = self.log, launch.side is self.side
         launch.count()
-        if self._paired and not is_ours:
+        if self._paired and not is_candidate:
             self._paired.check_reference(launch)
         if self._counts_further:
             launch.count_further(self.options.budget / 2)
-        # A short loop has too few steps left.
+        # Sample in a new launch if CUPTI is attached, or a short loop has too few steps left.
         samples_later = log.timed and (self.test.attaches_cupti or self.test.loop_steps is not None)
         if log.timed and not samples_later:
             if launch is self.first:
@@ -173,20 +175,21 @@ class MeasuredTrial(Trial):
         if launch is self.first:
             captures.take_those_asked_for(launch, self.options, timed=log.timed)
         if samples_later:
-            if is_ours:
+            if is_candidate:
                 self._look_for_changes()
             launch.side.abandon()
-        elif is_ours:
+        elif is_candidate:
             self._finish(launch)
         else:
             launch.finish(launch.data)
-        (log.launches if is_ours else log.reference_counts).append(launch)
+        (log.launches if is_candidate else log.reference_counts).append(launch)
 
     def _finish(self, launch: Launch) -> None:
         launch.finish(self.first.data)
         self._look_for_changes()
 
     def _look_for_changes(self) -> None:
+        """Record the files that the candidate has read, and whether any of them has changed."""
         log = self.log
         if (self._paired or self._reference.changes) and (log.paired or not log.code_changed):
             log.inputs = inputs_of(self.side)
@@ -208,12 +211,15 @@ class MeasuredTrial(Trial):
         log.samples.append(launch)
 
     def _shows_stalls(self, launch: Launch) -> bool:
-        """A slow step at the start, or a busy moment of the machine, does not come twice."""
+        """Extend the sample, and tell whether the code has stalls.
+
+        Slow steps must recur in a second stretch, which rules out a slow start or a busy machine.
+        """
         least = self.options.rules.tolerance_of("mean_step_time")
         interleave([launch], LONG_BLOCKS - SAMPLE_BLOCKS, self._limit)
         if stall_share(launch.data.series()) <= least:
             watched = launch.data.timed_steps * launch.step_time
-            left = min(_WATCHING_TIME, self._limit) - watched
+            left = min(_STALL_WATCH_TIME, self._limit) - watched
             if left > 2 * watched / len(launch.data.blocks):
                 interleave([launch], 0, left, left)
         if stall_share(so_far := launch.data.series()) <= least:

@@ -1,4 +1,4 @@
-"""The runs of a benchmark in which its reference takes part."""
+"""The runs of a benchmark in which the reference takes part."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -15,7 +15,7 @@ from pytest_recbench.gate.timing import Pair
 
 
 class PairedRuns:
-    """Runs the reference, alone or beside the candidate, and enters what it sees in the log."""
+    """Runs the reference, alone or beside the candidate, and records the results in the log."""
 
     def __init__(
         self, first: Launch, reference: Reference, log: TrialLog, options: TrialOptions
@@ -32,16 +32,16 @@ class PairedRuns:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        """Surround a run, and tear the reference down. Its failures are not the test's."""
+        """Wrap a run and tear the reference down. Its failures are logged, and not raised."""
         side = self.reference.side()
         try:
             yield
         except RanksError as error:
-            is_ours = isinstance(error, RunEndedError) or error.side in (None, self._side)
-            if is_ours or error.loop_steps:
+            fails_test = isinstance(error, RunEndedError) or error.side in (None, self._side)
+            if fails_test or error.loop_steps:
                 raise
             is_new = isinstance(error, MissingTestError) and not self._log.reference_counts
-            if not (is_new and self._turn_to_todays_tests()):
+            if not (is_new and self._switch_to_candidate_tests()):
                 self._log.give_up_reference(self.reference.name, error)
             if self._side.measuring:
                 self._side.abandon()
@@ -49,8 +49,11 @@ class PairedRuns:
             with contextlib.suppress(RanksError):
                 side.rest() if self._lineup.why_apart else side.teardown()
 
-    def _turn_to_todays_tests(self) -> bool:
-        """Have the revision run today's benchmark, unless that would compare it with itself."""
+    def _switch_to_candidate_tests(self) -> bool:
+        """Give the reference the candidate's test files, and tell whether it is worth retrying.
+
+        It is not if both sides would then run the same code.
+        """
         log, inputs = self._log, self._log.inputs
         if not (self.reference.with_todays_tests and inputs):
             return False
@@ -68,7 +71,7 @@ class PairedRuns:
         return replace(test, id=self.reference.test_id or test.id)
 
     def check_reference(self, launch: Launch) -> None:
-        """Make sure that the reference runs its own code, or it would pass anything."""
+        """Raise if the reference imported code from outside its tree, which would hide changes."""
         inputs = inputs_of(launch.side)
         if inputs.misplaced:
             raise launch.side.failure(f"it did not run its own code: {inputs.misplaced[0]}")
@@ -84,7 +87,7 @@ class PairedRuns:
             for launch in launches:
                 if launch.side is not self._side and not (log.pairs or log.paired):
                     self.check_reference(launch)
-            # Against noise, more steps are cheaper than more runs, which each need a set-up.
+            # More steps reduce noise more cheaply than more runs, which each need a set-up.
             limit *= len(launches)
             interleave(launches, blocks, limit, limit if len(launches) > 1 else 0)
 
@@ -114,10 +117,10 @@ class PairedRuns:
     def _run_both(self, test: Test, measure: Measure) -> list[Launch]:
         log, lineup = self._log, self._lineup
         counted = log.reference_counts[0].data if log.reference_counts else self._first.data
-        entrants = [
+        participants = [
             Participant(self._side, test, self._first.data),
             Participant(self.reference.side(), self._for_reference(test), counted),
         ]
         if self._on_this_host and not (lineup.why_apart or log.pairs):
             lineup.why_apart = interleaving.why_too_large([log.samples[0].data] * 2)
-        return lineup.run(entrants, measure)
+        return lineup.run(participants, measure)

@@ -27,7 +27,7 @@ from pytest_recbench.records.results import BenchmarkResult
 
 @dataclass(frozen=True)
 class Variant(Participant):
-    """A test that has had its own trial, and a side on which to launch it again."""
+    """A test that has finished its own trial, and a side on which to launch it again."""
 
     result: BenchmarkResult
     sample: LaunchData
@@ -73,9 +73,10 @@ def time_variants(
 def _times(
     variants: Sequence[Variant], runs: Sequence[Sequence[LaunchData]], runs_together: int
 ) -> VariantTimes:
+    """Estimate each variant's step time, and the margin of the difference of each pair."""
     metric, ids = METRICS["mean_step_time"], [variant.test.id for variant in variants]
     usual = fmean(math.log(launch.figures()[metric.name]) for run in runs for launch in run)
-    # A variant's cost is its mean difference from all, so that the differences add up.
+    # Use each variant's mean log ratio to all variants, so that pairwise ratios are consistent.
     levels, margins = dict.fromkeys(ids, usual), {}
     for one, other in itertools.combinations(range(len(ids)), 2):
         pairs = [Pair(run[one], run[other], n < runs_together) for n, run in enumerate(runs)]

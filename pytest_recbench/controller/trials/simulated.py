@@ -1,4 +1,4 @@
-"""Capturing representative ranks one after another, and judging the prediction made of them."""
+"""The trial of a simulated benchmark: capture representative ranks, and judge the prediction."""
 
 import re
 from collections.abc import Collection
@@ -27,7 +27,7 @@ from pytest_recbench.units import plural
 
 @dataclass(frozen=True, kw_only=True)
 class SimulatedDevices(Devices):
-    """Devices that exist as a hardware file. Each rank that is captured is a lone CPU process."""
+    """Devices that a hardware file describes. Each captured rank is a single CPU process."""
 
     hardware: Hardware
 
@@ -116,6 +116,7 @@ class SimulatedTrial(Trial):
         return TrialResult(graph.id, comparison, observations)
 
     def _graph(self) -> Graph:
+        """Capture rank 0, then each other representative rank in turn, and join their graphs."""
         first, hardware = self._capture(), self._first.hardware
         self._setup_times = first.setup_times
         chosen = prediction.choose(first.graph, first.shards, self._first.world_size)

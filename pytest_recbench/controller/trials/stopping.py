@@ -1,4 +1,4 @@
-"""The stopping rule: what a comparison still needs. It sees figures, and no ranks."""
+"""Stopping rules: which further runs a comparison needs. They use its figures, and no ranks."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,7 @@ from pytest_recbench.records.results import MetricResult
 
 
 def _may_fail(comparison: Comparison, *, exact: bool) -> dict[str, MetricResult]:
-    """Return the gated metrics of one kind, but for those whose change is allowed."""
+    """Return the gated counters (`exact`) or measured metrics that no allowance covers."""
     return {
         name: metric
         for name, metric in comparison.metrics.items()
@@ -21,11 +21,12 @@ def _may_fail(comparison: Comparison, *, exact: bool) -> dict[str, MetricResult]
 
 
 def regressed(comparison: Comparison, *, exact: bool) -> list[str]:
+    """Return the names of the regressed counters, or measured metrics, that may fail the test."""
     metrics = _may_fail(comparison, exact=exact)
     return [name for name, metric in metrics.items() if metric.verdict == "regressed"]
 
 
-def _open_counters(comparison: Comparison) -> dict[str, MetricResult]:
+def _unsettled_counters(comparison: Comparison) -> dict[str, MetricResult]:
     """Return the counters that are about to fail or to be stored, or that may have regressed."""
     if comparison.rules.policy.updating:
         metrics = comparison.metrics.items()
@@ -35,16 +36,16 @@ def _open_counters(comparison: Comparison) -> dict[str, MetricResult]:
 
 
 def needs_recount(comparison: Comparison, *, will_be_timed: bool) -> bool:
-    """Tell whether a counter is open. It may differ between processes, or need more steps."""
+    """Tell whether to count again, as an unsettled counter may vary by process or by step."""
     is_timing = will_be_timed and not comparison.rules.policy.updating
-    names = _open_counters(comparison)
+    names = _unsettled_counters(comparison)
     return any(not (is_timing and comparison.is_left_to_the_clock(name)) for name in names)
 
 
 def needs_more_steps(comparison: Comparison) -> bool:
-    """Tell whether an open counter scatters enough for a longer count to tell more."""
+    """Tell whether an unsettled counter varies enough for a longer count to help."""
     baseline = comparison.baseline_entry("counters")
-    for name, new in _open_counters(comparison).items():
+    for name, new in _unsettled_counters(comparison).items():
         least = max(comparison.known[name].least_change, new.tolerance * new.value)
         old = baseline.metrics.get(name) if baseline else None
         for one in (reading for reading in (old, new) if reading and reading.by_pass):
@@ -56,7 +57,7 @@ def needs_more_steps(comparison: Comparison) -> bool:
 
 
 def draws_other_batches(comparison: Comparison) -> bool:
-    """Tell whether the reference's work varies by step, and the candidate's varies otherwise."""
+    """Tell whether the reference's work varies by step, and the candidate's does not follow it."""
     tolerance = comparison.rules.tolerance_of("step_time")
     counted = comparison.baselines.get("counters")
     for name, metric in comparison.metrics.items():
@@ -87,7 +88,7 @@ def agrees_with_stored(comparison: Comparison) -> bool:
 
 
 def needs_another_sample(comparison: Comparison) -> bool:
-    """Tell whether the samples alone would fail the test, as one busy moment can make them."""
+    """Tell whether the samples alone would fail the test. A busy machine could cause that."""
     over_stored = any(
         not comparison.metrics[name].interleaved for name in regressed(comparison, exact=False)
     )
@@ -98,7 +99,10 @@ def needs_another_sample(comparison: Comparison) -> bool:
 
 
 def needs_fresh_processes(comparison: Comparison, pairs: Sequence[Pair]) -> bool:
-    """Tell whether memory or set-up is in doubt, which earlier tests in the processes can cause."""
+    """Tell whether memory or set-up time is in doubt, and needs a run in fresh processes.
+
+    Earlier tests in reused processes can affect both.
+    """
     return sum(not pair.reused for pair in pairs) < CHECKS[0] and any(
         metric.verdict in ("regressed", "inconclusive") and metric.interleaved
         for name, metric in _may_fail(comparison, exact=False).items()
@@ -107,12 +111,12 @@ def needs_fresh_processes(comparison: Comparison, pairs: Sequence[Pair]) -> bool
 
 
 def is_unchanged(comparison: Comparison) -> bool:
-    """Tell whether every gated time and memory is unchanged. One run may show that, and no more."""
+    """Tell whether every gated time and memory is unchanged, the only verdict one run can give."""
     return all(one.verdict == "unchanged" for one in _may_fail(comparison, exact=False).values())
 
 
 def is_settled(comparison: Comparison, runs: int) -> bool:
-    """Tell whether a check is due after so many runs, and finds the test's outcome clear."""
+    """Tell whether `runs` is one of the `CHECKS`, and the test's outcome is clear at that check."""
     if runs not in CHECKS:
         return False
     if regressed(comparison, exact=False):

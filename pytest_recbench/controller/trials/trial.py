@@ -1,7 +1,4 @@
-"""What measuring a benchmark and simulating it have in common.
-
-The code that a benchmark is compared with, and whether anything that it reads differs.
-"""
+"""The base class of measured and simulated trials, their options, and the reference code."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
@@ -41,20 +38,20 @@ class Changes:
     root: Path
     commit: str
     candidate: str | None
-    """A commit, or else the working tree."""
+    """The candidate's commit, or None for the working tree."""
     tracked: Collection[PurePath]
     removed: Collection[PurePath]
     untracked: Collection[PurePath]
 
     def paths_read(self, inputs: Imports) -> set[PurePath]:
-        """Return the files that were read, also where links lead, and the folders above them."""
+        """Return the files that were read, the targets of symlinks, and all their parents."""
         named = {PurePath(name) for name in (*inputs.files, *inputs.opened)}
         real = [(self.root / name).resolve() for name in named]
         read = named | {one.relative_to(self.root) for one in real if one.is_relative_to(self.root)}
         return read | {folder for path in read for folder in path.parents}
 
     def hunks(self, read: Collection[PurePath]) -> list[Hunk]:
-        """Return the diff's hunks, and one for each untracked file of code that was read."""
+        """Return the diff's hunks, and one for each untracked source file that was read."""
         changed = {*self.tracked, *self.removed}
         files = git.file_changes(self.root, self.commit, self.candidate)
         files = [one for one in files if PurePath(one.path) in changed]
@@ -68,10 +65,10 @@ class Changes:
         if inputs.incomplete and (self.tracked or self.removed):
             return True
         read = self.paths_read(inputs)
-        # A submodule, or a link to a folder, changes as a whole.
+        # `read` includes folders, since git lists a submodule or a linked folder as one path.
         if not read.isdisjoint([*self.tracked, *self.untracked]):
             return True
-        # A file that is gone cannot be seen to be read, and `pip install .` reads a copy.
+        # Neither a deleted file nor one that `pip install .` has copied appears in `read`.
         installed = set(inputs.installed)
         return any(path.parent in read for path in self.removed) or any(
             installed.intersection(path.with_suffix("").parts)
@@ -82,31 +79,32 @@ class Changes:
 
 @dataclass(frozen=True)
 class Reference:
-    """A commit, another Python environment, or a commit in another environment."""
+    """What the candidate is compared with: a commit, another Python environment, or both."""
 
     name: str
     side: Callable[[], Side]
     changes: Callable[[], Changes] | None
-    """None if it is the working tree."""
+    """Returns the candidate's diff from it. None if the reference runs the working tree too."""
     is_other_python: bool = False
     """Whether it is another environment, in which anything may differ."""
     test_id: str | None = None
-    """The benchmark's id there, which differs if it was renamed."""
+    """The benchmark's id in the reference, which differs if it was renamed."""
     with_todays_tests: Callable[[], "Reference"] | None = None
-    """Gives the same commit with today's benchmarks laid over it, for one that it lacks."""
+    """Returns the same commit with the candidate's test files, for a benchmark that it lacks."""
 
     def differs(self, inputs: Imports) -> bool:
+        """Tell whether a benchmark that reads `inputs` could behave differently here."""
         return self.is_other_python or not self.changes or self.changes().affect(inputs)
 
 
 @dataclass(frozen=True)
 class NoReference:
-    """The code that gave a baseline is not at hand."""
+    """Takes the place of a `Reference` when the baseline's code is not available."""
 
     obstacle: str | None = None
-    """Set if there is such a commit, and this clone lacks it."""
+    """Why the baseline's commit cannot be run. Set if it exists, but this clone lacks it."""
     changes: Callable[[], Changes] | None = None
-    """Since a commit that is near enough to look for culprits, which experiments confirm."""
+    """Returns the diff from a nearby commit. That suffices for culprits, as runs confirm them."""
     test_id: str | None = None
 
 
@@ -115,7 +113,7 @@ def inputs_of(side: Side) -> Imports:
     ranks = side.ask(ListImports(of_this_test=True), Imports)
     return Imports(
         files={name: digest for rank in ranks for name, digest in rank.files.items()},
-        misplaced=[stray for rank in ranks for stray in rank.misplaced],
+        misplaced=[name for rank in ranks for name in rank.misplaced],
         opened=sorted({name for rank in ranks for name in rank.opened}),
         shared=sorted({name for rank in ranks for name in rank.shared}),
         installed=sorted({name for rank in ranks for name in rank.installed}),
@@ -125,7 +123,7 @@ def inputs_of(side: Side) -> Imports:
 
 @dataclass(frozen=True)
 class TrialOptions:
-    """How one benchmark is to be measured, and what is to be kept of it."""
+    """How to measure one benchmark, and which profiles and traces to save."""
 
     rules: Rules
     budget: float
@@ -134,33 +132,34 @@ class TrialOptions:
     search_budget: float = 0.0
     """The seconds after which the search for culprits begins no further run."""
     copy_side: Callable[[Changes, Sequence[str], Collection[Hunk]], Side] | None = None
+    """Makes a side with some hunks undone. None turns the search for culprits off."""
     root: Path = Path()
     """pytest's root directory, to which the lines of counters and profiles are relative."""
     commit: str | None = None
     baselines: Sequence[BaselineFile] = ()
     in_repository: bool = False
-    """Whether baselines can be committed where they are."""
+    """Whether the baselines are in a git repository, and so can be committed."""
     compared_with: ComparedWith = BASELINES
     reference: Reference | NoReference = field(default_factory=NoReference)
     why_apart: str | None = None
-    """Why the two sides must not be alive at once."""
+    """Why the two sides must run one at a time, if they must."""
     disturbance: str | None = None
-    """What would make timings worthless in this run."""
+    """Why timings would be worthless in this run, such as under xdist."""
     on_this_host: bool = False
     is_ranked: bool = False
     wants_profile: bool = False
-    """Even if nothing regresses."""
+    """Whether to take a profile even if nothing regresses."""
     profile_folder: Path | None = None
     trace_folder: Path | None = None
 
     @property
     def run_limit(self) -> float:
-        """The seconds that one side's steps may take at a stretch."""
+        """The most seconds that one side's steps may take in one run or sample."""
         return self.budget / RUNS_PER_BUDGET
 
 
 class Trial(ABC):
-    """One benchmark's way from its first launch to the evidence for its result.
+    """All the measuring of one benchmark, from its first launch to its `TrialResult`.
 
     It is made once the ranks have reached `recbench(step)`, and `begin` takes that launch to its
     end. Then `take_run` is called for as long as there is a `next_run`. Other benchmarks may use
@@ -173,18 +172,18 @@ class Trial(ABC):
         self.side, self.test = first.side, first.side.test
         self.next_run: Run | None = None
         self.runs: list[Run] = ["count"]
-        """Those that it has taken."""
+        """The runs taken so far."""
 
     @classmethod
     def prepare(
         cls, test: Test, devices: Devices, settings: Settings, fixtures: Collection[str]
     ) -> Test:
-        """Return the test as its ranks are to be started. RanksError if it cannot run this way."""
+        """Adapt the test to this kind of trial. Raise `RanksError` if it cannot run this way."""
         return test
 
     @classmethod
     def explain_failure(cls, test: Test, text: str) -> str:
-        """Add to a failure on ranks what the user needs to know of how they were run."""
+        """Return a rank's failure text, with any context that this kind of trial adds."""
         return text
 
     @abstractmethod
@@ -199,7 +198,7 @@ class Trial(ABC):
 
     @property
     def sample(self) -> LaunchData:
-        """The first launch that ran to its end."""
+        """The data of the first launch that was timed alone, or else of the first launch."""
         return self.first.data
 
     @property

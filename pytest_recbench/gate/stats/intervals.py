@@ -1,7 +1,4 @@
-"""Confidence intervals for a change in cost, as the logarithm of a ratio.
-
-Counters that vary from pass to pass.
-"""
+"""Confidence intervals for changes in time, as log ratios, and in counters that vary by pass."""
 
 import math
 from collections.abc import Sequence
@@ -15,9 +12,9 @@ CHECKS = (2, 3, 4, 8, 16)
 _ALPHA = 0.05 / len(CHECKS)
 """Each check's share of the 5% chance that any of the intervals misses the true change."""
 _PRIOR_RUNS = 8
-"""How many runs the expected variance counts for, beside the runs that were taken."""
+"""The weight of the expected variance, in runs, when it is pooled with the observed one."""
 CONFIDENCE = 0.999
-"""It is high because a run has many counters, and any of them can fail it."""
+"""The level of a counter's interval. It is high because any of many counters can fail a run."""
 
 
 @dataclass(frozen=True)
@@ -38,11 +35,11 @@ class Interval:
 
 @dataclass(frozen=True)
 class Ratio:
-    """What one run says of the change."""
+    """One run's estimate of the log ratio of the candidate's cost to the reference's."""
 
     center: float
     variance: float = 0.0
-    """Of the center, as far as the run's own blocks show it."""
+    """The variance of `center`, estimated from the run's own blocks."""
 
     @classmethod
     def of_blocks(cls, log_ratios: Sequence[float]) -> "Ratio":
@@ -71,12 +68,12 @@ def shared_variance(runs: Sequence[Sequence[float]]) -> float:
 def across_runs(ratios: Sequence[Ratio], spread: float, shared: float = 0.0) -> Interval:
     """Return the t interval for the mean of the runs.
 
-    Two processes of identical code differ a little all their life, so the run is the unit of
-    replication. A few runs say little of their own variance. It is therefore pooled with the one
-    that is expected: that of the blocks, plus the `spread` between processes. The `shared`
-    part of the blocks' variance does not shrink with more runs.
+    Two processes of identical code differ by a small, lasting amount, so the run is the unit of
+    replication. A few runs estimate their variance poorly, so it is pooled with an expected one:
+    that of the blocks, plus the `spread` between processes. The `shared` part of the blocks'
+    variance does not shrink with more runs.
     """
-    from scipy.special import stdtrit  # a fifth of a second, which many runs never need
+    from scipy.special import stdtrit  # imported late: it takes 0.2 s, and is often not needed
 
     centers = [ratio.center for ratio in ratios]
     expected = max(0.0, fmean(ratio.variance for ratio in ratios) - shared) + spread**2
@@ -96,9 +93,10 @@ def period_of(series: Sequence[float]) -> int | None:
 def compare_samples(
     before: Sequence[float], after: Sequence[float], old_period: int | None, new_period: int | None
 ) -> tuple[float, float, float]:
-    """Return two means and the margin of their difference. A constant series has a period of 1.
+    """Return the means of two series of counts, and the margin of their difference.
 
-    Each value is compared with that of the same steps, so equal batches cancel.
+    Values are paired by pass, so the effect of equal batches cancels. A constant series has a
+    period of 1, and one that does not repeat has None.
     """
     common = min(len(before), len(after))
     period = math.lcm(old_period or 0, new_period or 0)
@@ -106,19 +104,19 @@ def compare_samples(
     if has_constant and 0 < period <= common:
         return fmean(before[-period:]), fmean(after[-period:]), 0.0
     if has_constant and _margin_of_pairs(before[:common], after[:common]):
-        # That side may only have looked constant, so it is taken to scatter as the other does.
+        # The constant side may be so by chance, so assume that it varies as much as the other.
         constant, varying = (before, after) if old_period == 1 else (after, before)
         margin = margin_of_mean(varying) * math.sqrt(1 + len(varying) / len(constant))
     else:
-        # Batches that come round again are no further evidence.
+        # Repeated batches are not independent samples, so use only one period.
         before, after = before[:common][-period:], after[:common][-period:]
         margin = _margin_of_pairs(before, after)
     return fmean(before), fmean(after), margin
 
 
 def _margin_of_pairs(before: Sequence[float], after: Sequence[float]) -> float:
-    """Return the margin of a change that adds the same to every step, or multiplies each."""
-    # Work that few steps have would fit some factor by chance.
+    """Return the smaller margin of two models: a constant added to each step, or a factor."""
+    # Skip the factor if any count is zero, since sparse work would fit some factor by chance.
     factors = [1.0, sum(after) / sum(before)] if all(before) and all(after) else [1.0]
     return min(
         margin_of_mean([now - factor * was for was, now in zip(before, after, strict=True)])
@@ -130,7 +128,7 @@ def margin_of_mean(series: Sequence[float]) -> float:
     """Return half the width of the t interval for the mean of at least two values."""
     if min(series) == max(series):
         return 0.0
-    from scipy.special import stdtrit  # a fifth of a second, which many runs never need
+    from scipy.special import stdtrit  # imported late: it takes 0.2 s, and is often not needed
 
     quantile = float(stdtrit(len(series) - 1, (1 + CONFIDENCE) / 2))
     return quantile * stdev(series) / math.sqrt(len(series))

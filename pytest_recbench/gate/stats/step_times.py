@@ -1,11 +1,4 @@
-"""From each rank's clock readings to the step times of the group.
-
-Stalls: slow steps that the trimmed mean leaves out.
-
-Naming the rank that the others wait for.
-
-Collectives make every rank's step equally long, so step times cannot tell. Arrival times can.
-"""
+"""Statistics of step times: joining the ranks' clocks, trimmed means, stalls and stragglers."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,6 +7,7 @@ from itertools import pairwise
 from statistics import fmean, median, median_low, variance
 
 TRIM = 0.2
+"""The fraction of the values that a trimmed mean drops at each end."""
 _SHARE_OF_STEP = 0.15
 _LEAST_DELAY = 0.002
 
@@ -51,12 +45,12 @@ class Turn:
 
     @cached_property
     def costs(self) -> dict[str, float]:
-        """Per step and by metric, each on the rank with the most."""
+        """Each metric's cost per step, on the rank where it is highest."""
         totals = {"step_time": self.seconds, **largest([rank.totals for rank in self.ranks])}
         return {name: total / self.steps for name, total in totals.items()}
 
     def blocks(self, steps: int) -> list[dict[str, float]]:
-        """Return the costs of each block of so many steps. Only the step time differs by block."""
+        """Return the costs of each block of `steps` steps. Only the step time differs by block."""
         times = self.step_times()
         length = len(times) * steps // self.steps
         starts = range(0, len(times), length)
@@ -67,6 +61,7 @@ class Turn:
 
 
 def largest(ranks: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    """Return each metric's maximum over the ranks."""
     names = dict.fromkeys(name for rank in ranks for name in rank)
     return {name: max(rank.get(name, 0) for rank in ranks) for name in names}
 
@@ -77,7 +72,7 @@ def trimmed(values: Sequence[float]) -> list[float]:
 
 
 def trimmed_mean(values: Sequence[float]) -> float:
-    """SciPy has this too, in a module that takes a second to import."""
+    """Return the mean without the `TRIM` at each end. SciPy's takes a second to import."""
     return fmean(trimmed(values))
 
 
@@ -116,19 +111,25 @@ def describe_stalls(times: Sequence[float]) -> tuple[float, int | None]:
 
 @dataclass(frozen=True)
 class Straggler:
+    """A rank that the others wait for, and by how many seconds."""
+
     rank: int
     delay: float
 
 
 def find_straggler(arrivals: Sequence[Sequence[Sequence[float]]]) -> Straggler | None:
-    """`arrivals[rank][step]` are the times at which it reached each collective, then the end."""
+    """Return the rank that the others wait for, if there is one.
+
+    Collectives make every rank's step equally long, so this uses arrival times.
+    `arrivals[rank][step]` holds the times at which the rank reached each collective, then the end.
+    """
     if len(arrivals) < 2 or not any(arrivals):
         return None
     steps = list(zip(*arrivals, strict=True))
     if any(len({len(times) for times in ranks}) > 1 for ranks in steps):
         return None  # The ranks are in different groups, so their collectives do not line up.
     duration = median(max(_span(times) for times in ranks) for ranks in steps)
-    # Late in three steps of four: a noisy machine delays each rank now and then.
+    # Use the lower quartile, since a noisy machine delays each rank now and then.
     delays = [
         sorted(_delay(ranks, rank) for ranks in steps)[len(steps) // 4]
         for rank in range(len(arrivals))
@@ -144,7 +145,7 @@ def _span(times: Sequence[float]) -> float:
 
 
 def _delay(ranks: Sequence[Sequence[float]], rank: int) -> float:
-    """How long after all others this rank came to a collective, at most."""
+    """Return the longest time by which this rank reached a collective after all the others."""
     late: list[float] = [
         moments[rank] - max(moment for other, moment in enumerate(moments) if other != rank)
         for moments in zip(*ranks, strict=True)
