@@ -1,1 +1,1 @@
-"""Runs once for each device: a pytest that runs the real tests as the controller says."""
+"""The code of a rank: one process per device, whose pytest runs the tests for the controller."""

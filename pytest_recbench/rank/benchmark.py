@@ -1,4 +1,4 @@
-"""The `recbench` fixture's value."""
+"""The `Recbench` object, which tests get from the `recbench` fixture."""
 
 import contextlib
 import inspect
@@ -27,15 +27,19 @@ from pytest_recbench.records.metrics import Better
 from pytest_recbench.settings.vocabulary import Settings, validate
 
 _Batch = TypeVar("_Batch")
-_DEFERRING = (inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction)
+_ASYNC_OR_GENERATOR_CHECKS = (
+    inspect.iscoroutinefunction,
+    inspect.isgeneratorfunction,
+    inspect.isasyncgenfunction,
+)
 
 
 class Recbench:
     """Measures one benchmark: call it with a step, or use `command`, `script`, `loop` or `iterate`.
 
-    All take the same description. `samples` is per rank and step. `cycle` is the period of
-    the work, in steps. `workload` holds whatever else defines the benchmark. `model` is a model
-    that you sharded yourself.
+    They share these arguments. `samples` is the number of samples per rank and step. `cycle` is the
+    period of the work, in steps. `workload` holds whatever else defines the benchmark. `model` is a
+    model that you sharded yourself; `command` does not take it.
     """
 
     def __init__(self, state: TestState) -> None:
@@ -63,7 +67,7 @@ class Recbench:
 
     @property
     def result(self) -> Measurement | None:
-        """What has been measured, once that is done."""
+        """The measurement, or None until measuring has finished."""
         return self._result
 
     def phase(self, name: str) -> contextlib.AbstractContextManager[object]:
@@ -153,7 +157,7 @@ class Recbench:
     ) -> Measurement:
         """Run a command as you would type it, and measure the loop of the processes that train.
 
-        Give its words, or one line for bash. With neither, the setting `command` gives it.
+        Pass separate arguments, or one line for bash. With neither, the `command` setting is used.
         """
         __tracebackhide__ = True
         state = self._state
@@ -200,7 +204,7 @@ class Recbench:
         workload: Mapping[str, Any] | None = None,
         model: object = None,
     ) -> Iterator[_Batch]:
-        """Give as many batches as are needed, and measure the body of the `for` that takes them."""
+        """Yield as many batches as are needed, and measure the body of the `for` loop over them."""
         __tracebackhide__ = True
         server, state = self._server(samples, cycle, workload, model), self._state
 
@@ -243,7 +247,7 @@ def _check_function(function: object, taker: str, what: str) -> None:
         raise RecbenchError(
             f"{taker} got {type(function).__name__}: pass {what} without calling it"
         )
-    if any(is_kind(function) for is_kind in _DEFERRING):
+    if any(is_kind(function) for is_kind in _ASYNC_OR_GENERATOR_CHECKS):
         raise RecbenchError(NEVER_RUNS)
 
 

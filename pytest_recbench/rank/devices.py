@@ -1,4 +1,4 @@
-"""All that differs between CPU and CUDA ranks."""
+"""The `Device` classes, which hide the differences between CPU and CUDA ranks."""
 
 import contextlib
 from collections import Counter
@@ -17,15 +17,15 @@ from pytest_recbench.stack import explain_import_failure
 
 _BACK_TO_BACK_STEPS = 32
 _HOLD_CYCLES = 400_000
-"""For each step: about 0.2 ms, which is longer than the host takes to queue a collective."""
+"""GPU cycles to block the stream per step: about 0.2 ms, longer than queueing a collective."""
 _LAUNCHES = ("cudaLaunch", "cuLaunch", "cudaGraphLaunch")
 
 
 class Device:
     """The device that a rank computes on. This base class is the CPU.
 
-    `World` opens one when the rank starts, and keeps it until the rank ends. Another kind of
-    device is a subclass that `open_device` knows, and a description in `records.device_types`.
+    `World` opens one when the rank starts, and keeps it until the rank ends. To add a kind of
+    device, write a subclass, return it from `open_device`, and describe it in `DEVICE_TYPES`.
     """
 
     kind: DeviceKind = "cpu"
@@ -35,13 +35,13 @@ class Device:
     uses_host_memory = True
     """Whether its tensors are in the host's memory, where Python reads them without a copy."""
     profiler_name: str | None = None
-    """What torch's profiler calls it, if it has activity of its own to record."""
+    """The device's name in torch's profiler, or None if it has no device activity to record."""
     why_no_streams: str | None = "cannot run on cpu"
-    """Ends the message for work that needs streams. None if the device has them."""
+    """The end of the error message for work that needs streams. None if the device has them."""
     computes_values = True
     """Whether operators give real results, which can be checked."""
     is_synchronizing = False
-    """True within `synchronize`, since a wait of ours is none of the step's host reads."""
+    """True during `synchronize`, so that recbench's own waits are not counted as host reads."""
 
     def __init__(self) -> None:
         self.torch = torch.device("cpu")
@@ -51,43 +51,47 @@ class Device:
         return DEVICE_TYPES[self.kind]
 
     def planning_device(self, requested: torch.device) -> torch.device:
-        """The device to plan for, when a model is to be built on `requested`."""
+        """Return the device that the sharding planner should target for a model on `requested`."""
         return requested
 
     def nvml_uuid(self) -> str | None:
-        """Its id, if NVML can report its clocks and throttling."""
+        """Return the device's UUID, if NVML can report its clocks and throttling."""
         return None
 
     def model_name(self) -> str | None:
         return None
 
     def group_options(self) -> dict[str, Any]:
+        """Return extra keyword arguments for `init_process_group`."""
         return {}
 
     def synchronize(self) -> None:
         pass
 
     def drain(self) -> None:
-        """Wait until the work so far has ended, and the libraries hold no record of it."""
+        """Wait until all queued work has finished, and NCCL's watchdogs have released it."""
 
     def wait_for_stream(self) -> None:
-        """Unlike `synchronize`, this skips other streams, which may be waiting for a later call."""
+        """Wait for the current stream only, since the others may be waiting for a later call."""
 
     @contextlib.contextmanager
     def capture_stream(self) -> Iterator[None]:
-        """Meanwhile, the current stream is one on which a graph can be captured."""
+        """Temporarily switch to a stream on which a CUDA graph can be captured."""
         yield
 
     def events(self, count: int) -> list[Any]:
-        """Timing events, where the device has a clock of its own."""
+        """Return `count` timing events, or none if the device has no clock of its own."""
         return []
 
     def mark(self) -> Any:
-        """One such event, recorded now. None if that cannot be done."""
+        """Record a timing event and return it. Return None on the CPU, or during graph capture."""
         return None
 
     def time_back_to_back(self, enqueue: Callable[[], object], cycle: int) -> float | None:
-        """The device's time for a cycle of steps, when it never has to wait for the host."""
+        """Return the device's seconds per cycle of steps, with all steps queued ahead of time.
+
+        The device then never waits for the host. On the CPU this returns None.
+        """
         return None
 
     def reset_peak_memory(self) -> None:
@@ -97,11 +101,11 @@ class Device:
         return None
 
     def allocated_memory(self) -> int:
-        """In memory of its own."""
+        """Return the bytes allocated in device memory, which is 0 on the CPU."""
         return 0
 
     def allocator_retries(self) -> int:
-        """How often the allocator has run short, freed its cache, and tried again."""
+        """Return how often the allocator has run out of memory, freed its cache and retried."""
         return 0
 
     def total_memory(self) -> int | None:
@@ -111,10 +115,11 @@ class Device:
         pass
 
     def free_workspaces(self) -> None:
-        """Those that libraries keep for later calls. A captured graph may still point into them."""
+        """Free the workspaces that libraries cache. A captured graph may still point into them."""
 
     @contextlib.contextmanager
     def counting_kernels(self, totals: dict[str, Counter[str]]) -> Iterator[None]:
+        """Count the kernel launches within the block, and add them to `totals`."""
         yield
 
 
@@ -183,7 +188,7 @@ class CudaDevice(Device):
         start, end = self.events(2)
         occupy_cuda_stream(_HOLD_CYCLES * cycle * (cycles + 1))  # while the host queues it all
         for index in range(cycle * (cycles + 1)):
-            if index == cycle:  # the first cycle brings the ranks together
+            if index == cycle:  # the first cycle is untimed, and aligns the ranks
                 start.record()
             enqueue()
         end.record()
@@ -231,7 +236,8 @@ class CudaDevice(Device):
         # The host's launch calls are counted: kernel names and records vary with autotuning.
         calls = [event.name for event in profile.events() or []]
         launches = [name for name in calls if name.startswith(_LAUNCHES) and "HostFunc" not in name]
-        # A rank may launch nothing, but a profiler that works has seen the synchronisation above.
+        # Report zero launches only if the profiler works, in which case it has recorded the
+        # synchronisation above.
         if launches or "cudaDeviceSynchronize" in calls:
             totals.setdefault(KERNEL_LAUNCHES, Counter()).update(launches)
 

@@ -45,6 +45,7 @@ _WORKLOADS = "pytest_recbench.workloads.fixtures"
 
 
 def import_or_diagnose(name: str) -> None:
+    """Import a library, or raise an error that explains why it fails. A failure is not retried."""
     failure: object = process.preload_errors.get(name)
     if failure is None:
         try:
@@ -90,7 +91,7 @@ class RankPlugin:
         self._file_ids = {path: id_ for id_, path in job.files.items()}
         self._files_read = set(job.files.values())
         self._debug_failures = self._is_benchmark = False
-        self._stopping = self._last_test = self._times_next = self._abandoned = False
+        self._stopping = self._last_test = self._next_is_timed = self._abandoned = False
         self._setup_cost: SetupCost | None = None
         self._state: TestState | None = None
         root = redirected(job.rootdir, job.redirect) if job.redirect else job.rootdir
@@ -105,7 +106,7 @@ class RankPlugin:
             job.no_terminal,
         )
 
-    # The values behind `plugin.fixtures`, and what the built-in workloads build on.
+    # These fixtures back the public ones in `plugin.fixtures`, and the built-in workloads.
 
     @pytest.fixture
     def _recbench_state(self, request: pytest.FixtureRequest) -> "TestState":
@@ -146,6 +147,7 @@ class RankPlugin:
         return self._sharing.folder(f"test{self._tests_begun}")
 
     def exchange(self, message: messages.Message) -> messages.Message:
+        """Send a message and return the next command. `Abandon` skips the test; `Stop` exits."""
         asked = time.monotonic()
         self.tell_credentials()
         command = self._next_command(message)
@@ -160,17 +162,18 @@ class RankPlugin:
         return command
 
     def tell_credentials(self) -> None:
-        # Between hosts the connection is not encrypted.
+        # Send them only over a local connection, since one between hosts is not encrypted.
         if self._channel.is_local and (new := redaction.take_new()):
             self._send(messages.Credentials(values=new))
 
     def _next_command(self, message: messages.Message) -> messages.Message:
+        """Send a message and return the next command. Answer `ListImports` and `Settle` here."""
         while True:
             self._send(message)
             try:
                 command = self._channel.receive(timeout=None)
             except ChannelError:
-                return messages.Stop()  # pytest has gone, or the launcher is ending this rank
+                return messages.Stop()  # The controller is gone, or the launcher is ending us.
             match command:
                 case messages.ListImports():
                     project = Path(self._job.project)
@@ -180,7 +183,7 @@ class RankPlugin:
                 case messages.Settle():
                     self.world.settle()
                     # NCCL holds the tensors of a collective until it has begun another.
-                    timed, following = self._times_next, self._following
+                    timed, following = self._next_is_timed, self._following
                     message = messages.Settle(
                         needs_fresh_process=timed and self._leftovers.are_too_many_for(following)
                     )
@@ -192,14 +195,15 @@ class RankPlugin:
             self._channel.send(message, timeout=None)
 
     def pytest_addhooks(self, pluginmanager: pytest.PytestPluginManager) -> None:
-        # Under its entry point's name: another environment may have no copy, or an older one.
+        # Register this copy under the entry point's name: the reference's environment may have no
+        # copy of the plugin, or an older one.
         pluginmanager.register(entry, "recbench")
         pluginmanager.register(importlib.import_module(_WORKLOADS), "recbench-workloads")
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_cmdline_parse(self) -> Generator[None, pytest.Config, pytest.Config]:
         config = yield
-        config.option.debug = None  # pytest is about to open the controller's log, and empty it.
+        config.option.debug = None  # Otherwise pytest would truncate the controller's debug log.
         return config
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -226,20 +230,23 @@ class RankPlugin:
     def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
         error = excinfo.value
         if not isinstance(error, pytest.exit.Exception):
-            # Not the user's Ctrl-C, which ranks never see: to the test this is a death.
+            # Ranks never receive the user's Ctrl-C, so die by the signal and fail the test.
             traceback.print_exception(error)
             signal.signal(signal.SIGINT, signal.SIG_DFL)
             signal.raise_signal(signal.SIGINT)
         elif not self._stopping:
             self._send(messages.Exited(reason=bounded(error.msg), returncode=error.returncode))
 
-    def _controllers_id(self, node: pytest.Item | pytest.Collector) -> str:
-        """Outside the root directory, ids depend on pytest's arguments, and a rank's are others."""
+    def _controller_node_id(self, node: pytest.Item | pytest.Collector) -> str:
+        """Return the id that the controller has for this node.
+
+        Outside the root directory, ids depend on pytest's arguments, which differ on a rank.
+        """
         file, separator, name = node.nodeid.partition("::")
         return self._file_ids.get(str(node.path), file) + separator + name
 
     def pytest_collectstart(self, collector: pytest.Collector) -> None:
-        self._send(messages.Importing(file=self._controllers_id(collector).partition("::")[0]))
+        self._send(messages.Importing(file=self._controller_node_id(collector).partition("::")[0]))
 
     def pytest_plugin_registered(self, plugin: object) -> None:
         if not self.collected:
@@ -258,14 +265,14 @@ class RankPlugin:
         if not report.passed:
             take_out_values(report)
             text = Scrubber(None).traceback(bounded(report.longreprtext))
-            self._errors[self._controllers_id(collector)] = text
+            self._errors[self._controller_node_id(collector)] = text
         if report.failed:
-            self._broken.append(self._controllers_id(collector))
+            self._broken.append(self._controller_node_id(collector))
         return report
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
-        items = {self._controllers_id(item): item for item in self._items}
+        items = {self._controller_node_id(item): item for item in self._items}
         self.collected = self._opened.tests_have_begun = True
         self._import_memory.stop()
         self._files_read |= set(map(str, configs_read(session.config)))
@@ -273,16 +280,17 @@ class RankPlugin:
         self.world.note_idle_memory()
         self._leftovers.note_idle()
         selected = session.items if self._job.list_paths else []
-        benchmarks = listing.benchmarks({self._controllers_id(item): item for item in selected})
+        benchmarks = listing.benchmarks({self._controller_node_id(item): item for item in selected})
         reply: messages.Message = messages.Collected(
             ids=list(items), errors=self._errors, broken=self._broken, benchmarks=benchmarks
         )
         while isinstance(command := self._next_command(reply), messages.Setup):
             reply = self._run(items[command.id], items.get(command.next_id or ""))
-        gc.freeze()  # pytest collects several times on its way out, for nothing.
-        return True  # and not an exit, or pytest-cov would not save its data
+        gc.freeze()  # Avoid the needless garbage collections that pytest runs as it exits.
+        return True  # With pytest.exit instead, pytest-cov would not save its data.
 
     def _run(self, item: pytest.Item, following: pytest.Item | None) -> messages.PhaseDone:
+        """Run one test, and return its teardown's report with whether the rank can be reused."""
         from pytest_recbench.rank.instruments.compilation import has_compiled
         from pytest_recbench.rank.setup_cost import SetupCost
 
@@ -310,7 +318,7 @@ class RankPlugin:
             reporter.stats.clear()
         if not self._last_test:
             self.world.release_memory()
-        if self._times_next:
+        if self._next_is_timed:
             self._leftovers.clear_away()
         if following is None or following.path != item.path:
             self._clean_states.pop("module", None)
@@ -341,7 +349,7 @@ class RankPlugin:
             return (yield)
         with self._leftovers.setting_up(fixturedef):
             value = yield
-        # What a wider fixture sets up is meant to stay, for as long as its scope lasts.
+        # State that a wider-scoped fixture sets is no leak while that scope lasts.
         scope = "module" if fixturedef.scope in ("class", "module") else "session"
         self._clean_states[scope] = self._leaked.global_state()
         return value
@@ -353,7 +361,7 @@ class RankPlugin:
         if phase is None:
             return
         if self._abandoned:
-            # The test may have tripped over the missing result. A real fault will come again.
+            # The test may have failed only for lack of a measurement. A real failure will recur.
             phase = messages.PhaseDone(outcome="passed")
         if self._debug_failures and phase.outcome == "failed" and error and error.__traceback__:
             pytest_options.post_mortem(error.__traceback__, phase.text or phase.summary)
@@ -365,6 +373,6 @@ class RankPlugin:
             phase.recorded = self._state.figures.take()
         command = self.exchange(phase)
         assert isinstance(command, messages.Proceed)
-        self._last_test, self._times_next = command.last, command.times_next
+        self._last_test, self._next_is_timed = command.last, command.times_next
         if command.skip_call and report.passed:
             report.outcome = "skipped"  # pytest looks at this to decide on the call phase

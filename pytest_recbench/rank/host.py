@@ -1,7 +1,4 @@
-"""Facts about this rank's process and machine.
-
-The folder that all ranks of a group see.
-"""
+"""Facts about this rank's process and machine, and the folder that a group's ranks share."""
 
 import contextlib
 import ctypes
@@ -24,9 +21,9 @@ from pytest_recbench.protocol.paths import shared_folder
 from pytest_recbench.units import name_ranks
 
 other_ranks: set[int] = set()
-"""Process ids. In a command, one rank may have started the others."""
-_CACHE_TIME = 10.0
-"""A network file system may take a while to show another host's file."""
+"""The process ids of a command's ranks. One of them may be the parent of the others."""
+_VISIBILITY_TIMEOUT = 10.0
+"""Seconds to wait for a network file system to show another host's file."""
 
 
 @cache
@@ -45,12 +42,12 @@ def usable_cores() -> int:
 
 
 def children() -> list[psutil.Process]:
-    """Return this rank's helpers: all processes below it, but for other ranks and theirs."""
+    """Return this rank's descendant processes, except other ranks and their descendants."""
     found = psutil.Process().children(recursive=True) if has_children() else []
     for rank in [one for one in found if one.pid in other_ranks]:
         with contextlib.suppress(psutil.Error):
-            theirs = [rank, *rank.children(recursive=True)]
-            found = [one for one in found if one not in theirs]
+            subtree = [rank, *rank.children(recursive=True)]
+            found = [one for one in found if one not in subtree]
     return found
 
 
@@ -60,7 +57,10 @@ def reset_peak_memory() -> None:
 
 
 def peak_memory() -> int:
-    """The resident set's peak since the last reset. Sandboxes without VmHWM give its peak ever."""
+    """Return the peak resident set since the last reset, or since the start if VmHWM is missing.
+
+    Some sandboxes do not provide VmHWM.
+    """
     with contextlib.suppress(OSError):
         if match := re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text()):
             return int(match[1]) * 1024
@@ -72,19 +72,19 @@ def resident_memory() -> int:
 
 
 def code_memory() -> int:
-    """The part of the resident set that was read in from shared libraries. It takes some 15 ms."""
+    """Return the resident bytes that were paged in from shared libraries. It takes about 15 ms."""
     files = psutil.Process().memory_maps()
     return sum(file.rss - file.anonymous for file in files if ".so" in Path(file.path).suffixes)
 
 
 def release_memory() -> None:
-    """glibc keeps freed memory, which would count towards the next test's peak."""
+    """Return glibc's freed memory to the system, or it would count towards the next test's peak."""
     with contextlib.suppress(AttributeError):  # musl has no malloc_trim
         ctypes.CDLL(None).malloc_trim(0)
 
 
 def thread_switches() -> dict[int, int]:
-    """How often each of Python's other threads has been scheduled, by its id."""
+    """Return the context switches of each other Python thread, by native thread id."""
     switches = {}
     for thread in threading.enumerate():
         if thread is not threading.current_thread() and thread.native_id:
@@ -96,7 +96,7 @@ def thread_switches() -> dict[int, int]:
 
 
 def active_tracer() -> str | None:
-    """What, if anything, is slowing every line of Python down."""
+    """Name the debugger, coverage tool or tracer that is slowing Python down, if there is one."""
     if sys.version_info >= (3, 12):
         for tool in (sys.monitoring.DEBUGGER_ID, sys.monitoring.COVERAGE_ID):
             if name := sys.monitoring.get_tool(tool):
@@ -120,24 +120,25 @@ class Sharing:
         self._folder = shared_folder(spawn, group_folder)
         try:
             self._folder.mkdir(mode=0o700, exist_ok=True)
-            self._mark(spawn.rank).touch()
+            self._marker_file(spawn.rank).touch()
         except OSError as error:
             raise RecbenchError(
                 f"cannot write to {self._folder.parent}: {error.strerror}. "
                 "--recbench-shared-dir must exist on every host."
             ) from None
 
-    def _mark(self, rank: int) -> Path:
+    def _marker_file(self, rank: int) -> Path:
         return self._folder / f"rank{rank}"
 
     def folder(self, name: str) -> Path:
+        """Create and return a shared subfolder. Raise if some rank's marker is not visible."""
         if self._spawn.store and not self._spawn.job.shared_folder:
             raise RecbenchError(
                 "shared_tmp_path needs a file system that all hosts see. Name a folder on one "
                 "with --recbench-shared-dir"
             )
-        deadline, ranks = time.monotonic() + _CACHE_TIME, range(self._spawn.world_size)
-        while unseen := [rank for rank in ranks if not self._mark(rank).exists()]:
+        deadline, ranks = time.monotonic() + _VISIBILITY_TIMEOUT, range(self._spawn.world_size)
+        while unseen := [rank for rank in ranks if not self._marker_file(rank).exists()]:
             if time.monotonic() > deadline:
                 raise RecbenchError(
                     f"{self._folder.parent} is not shared with {name_ranks(unseen)}. Give "

@@ -1,8 +1,7 @@
-"""Making a rank import the project from another revision, and listing what it did import.
+"""Redirecting a rank's imports to another revision, and listing the project files that it used.
 
-`pip install .`, or a wheel of the project, leaves a copy that both sides of a pair import.
-
-The project's files that a rank's test has read, besides the modules that it imported.
+The list covers imported modules and opened files. It also reports code that came from the wrong
+place: `pip install .` or a wheel leaves a copy that candidate and reference would both import.
 """
 
 import contextlib
@@ -39,9 +38,9 @@ _NEW_PROCESS = frozenset({"os.fork", "os.posix_spawn", "os.system", "subprocess.
 
 
 def installed_copies(project: Path, revision: Path) -> list[str]:
-    """The project's packages that were imported from site-packages.
+    """Return a message for each of the project's packages that was imported from site-packages.
 
-    `revision` is the other side's tree. It holds the tracked files alone, so is quick to search.
+    `revision` is the reference's tree. It holds only tracked files, so it is quick to search.
     """
     imported = _imported_packages()
     from_folder = set(_installed_from(project))
@@ -50,12 +49,15 @@ def installed_copies(project: Path, revision: Path) -> list[str]:
         "install the project with `pip install -e`"
         for package, files in sorted(imported.items())
         if package.name != PACKAGE_FOLDER.name
-        and (not from_folder.isdisjoint(files) or _is_in(revision, project, package, files))
+        and (
+            not from_folder.isdisjoint(files)
+            or _has_source_in_project(revision, project, package, files)
+        )
     ]
 
 
 def _imported_packages() -> dict[Path, dict[Path, Path]]:
-    """For each package, its imported files: their paths within site-packages, and on disk."""
+    """Map each imported site-packages package to its files, as {relative path: path on disk}."""
     packages: dict[Path, dict[Path, Path]] = defaultdict(dict)
     for name in module_files(sys.modules.values()):
         if _INSTALLED in name and name.endswith(".py"):
@@ -67,13 +69,14 @@ def _imported_packages() -> dict[Path, dict[Path, Path]]:
 
 @cache
 def _package_of(home: Path, folder: Path) -> Path | None:
-    """The outermost regular package, since several projects may share a namespace package."""
+    """Return a folder's outermost regular package, since projects may share a namespace package."""
     folders = [one for one in (*reversed(folder.parents), folder) if one.parts]
     regular = (one for one in folders if (home / one / "__init__.py").exists())
     return next(regular, folder if folders else None)
 
 
 def _installed_from(project: Path) -> Iterator[Path]:
+    """Yield the files of the distributions that were installed from `project`, unless editable."""
     for distribution in metadata.distributions():
         origin = json.loads(distribution.read_text("direct_url.json") or "{}")
         source = Path(unquote(urlparse(origin.get("url", "")).path))
@@ -82,31 +85,38 @@ def _installed_from(project: Path) -> Iterator[Path]:
             yield from map(Path, distribution.files or [])
 
 
-def _is_in(revision: Path, project: Path, package: Path, files: dict[Path, Path]) -> bool:
-    """Whether the package's source is in the project, under whichever folder."""
+def _has_source_in_project(
+    revision: Path, project: Path, package: Path, files: dict[Path, Path]
+) -> bool:
+    """Return whether an installed package's source is in the project, under any folder."""
     for place in _places(revision).get(package.name, []):
         if place.parts[-len(package.parts) :] != package.parts:
             continue
         root = place.parents[len(package.parts) - 1]
         if root.parts and (revision / root / "__init__.py").exists():
             continue  # It is a part of another package, and only shares the name.
-        twins = {
+        sources_by_copy = {
             copy: [tree / root / f for tree in (revision, project)] for f, copy in files.items()
         }
         if package.suffix == ".py":
-            # One file's name proves too little, so its text must be the same too.
-            ((copy, sources),) = twins.items()
+            # For a single module a matching name is weak evidence, so compare the contents.
+            ((copy, sources),) = sources_by_copy.items()
             if any(one.is_file() and one.read_bytes() == copy.read_bytes() for one in sources):
                 return True
-        # A build may add a file or two, such as one that holds the version.
-        elif 2 * sum(any(map(Path.exists, sources)) for sources in twins.values()) >= len(twins):
+        # Half of the files must match, since a build may add some, such as a version file.
+        elif 2 * sum(any(map(Path.exists, sources)) for sources in sources_by_copy.values()) >= len(
+            sources_by_copy
+        ):
             return True
     return False
 
 
 @cache
 def _places(tree: Path) -> dict[str, list[Path]]:
-    """Where each name of a file or a folder occurs. Ignored folders are links, and not entered."""
+    """Map each file or folder name to its paths in `tree`.
+
+    Git-ignored folders are links, and are not entered.
+    """
     places = defaultdict(list)
     for folder, _, files in os.walk(tree):
         here = Path(folder).relative_to(tree)
@@ -117,33 +127,33 @@ def _places(tree: Path) -> dict[str, list[Path]]:
     return places
 
 
-class _Finder(MetaPathFinder):
-    """Catches what `sys.path` does not decide: editable installs bring finders of their own."""
+class _RedirectingFinder(MetaPathFinder):
+    """Redirects imports that bypass `sys.path`, such as those of an editable install's finder."""
 
     def __init__(self, redirect: Redirect) -> None:
         self.redirect = redirect
-        self._left_alone: set[tuple[object, ...]] = set()
+        self._unredirected_searches: set[tuple[object, ...]] = set()
 
     def invalidate_caches(self) -> None:
-        self._left_alone.clear()
+        self._unredirected_searches.clear()
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        # Some libraries look for an optional module in every step. To search for it here as well
-        # would slow this side alone, and so hide a regression of the other.
+        # Some libraries look for an optional module in every step. Repeating that search here
+        # would slow only the reference, and so hide a regression of the candidate.
         search = (name, len(sys.meta_path), *(sys.path if path is None else path))
-        if search in self._left_alone:
+        if search in self._unredirected_searches:
             return None
         later = sys.meta_path[sys.meta_path.index(self) + 1 :]
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
         if spec is None:
-            self._left_alone.add(search)
+            self._unredirected_searches.add(search)
             return None
         homes = list(spec.submodule_search_locations or filter(None, [spec.origin]))
         moved = [redirected(home, self.redirect) for home in homes]
         if moved == homes:
-            self._left_alone.add(search)
+            self._unredirected_searches.add(search)
             return spec
         spec = PathFinder.find_spec(name, [str(Path(home).parent) for home in moved])
         if spec is None:
@@ -152,21 +162,25 @@ class _Finder(MetaPathFinder):
 
 
 def install(redirect: Redirect) -> None:
+    """Make this process and its children import the project from the redirect's target."""
     sys.path[:] = [redirected(entry, redirect) for entry in sys.path]
     if python_path := os.environ.get("PYTHONPATH"):
         entries = [redirected(entry, redirect) for entry in python_path.split(os.pathsep)]
         os.environ["PYTHONPATH"] = os.pathsep.join(entries)
-    sys.meta_path.insert(0, _Finder(redirect))
+    sys.meta_path.insert(0, _RedirectingFinder(redirect))
 
 
 def on_this_side(path: str) -> str:
-    """Where a file of the project is, in the revision that this rank runs."""
-    finder = next((one for one in sys.meta_path if isinstance(one, _Finder)), None)
+    """Map a path in the working tree to the same file in the revision that this rank runs."""
+    finder = next((one for one in sys.meta_path if isinstance(one, _RedirectingFinder)), None)
     return redirected(path, finder.redirect) if finder else path
 
 
 def list_imports(project: Path, redirect: Redirect | None, also: Iterable[str] = ()) -> Imports:
-    """`also` names files that count although they were not imported, or are not there."""
+    """Return digests of the imported project files, and any code that came from the wrong tree.
+
+    `also` names further files to include, which need not have been imported or even exist.
+    """
     tree = Path(redirect.target) if redirect else project
     files, misplaced = {}, []
     own = {name for name in module_files(sys.modules.values()) if not is_library(name)}
@@ -175,7 +189,7 @@ def list_imports(project: Path, redirect: Redirect | None, also: Iterable[str] =
         path = Path(name)
         if not path.is_absolute():
             continue
-        # Not resolved first: files that git ignores are links from the other tree into this one.
+        # Do not resolve a path in the tree: its git-ignored files link to the working tree.
         path = path if path.is_relative_to(tree) else path.resolve()
         if in_project(path, tree):
             files[str(path.relative_to(tree))] = digest(path)
@@ -187,7 +201,7 @@ def list_imports(project: Path, redirect: Redirect | None, also: Iterable[str] =
 
 
 class OpenedFiles:
-    """Sees what Python opens, through an audit hook, and not what C++ or a child process does."""
+    """Records the files that Python reads, by an audit hook. It misses C++ and child processes."""
 
     def __init__(self, job: Job) -> None:
         self._job = job
@@ -196,7 +210,7 @@ class OpenedFiles:
         self._paths: set[str] = set()
         self._has_started_a_process = False
         self.tests_have_begun = False
-        """Before that, pytest's plugins start processes, as to ask git for the commit."""
+        """Until then, only processes that project code starts count, since plugins run git too."""
 
     def watch(self) -> None:
         sys.addaudithook(self._audit)
@@ -218,7 +232,7 @@ class OpenedFiles:
         return any(in_project(path, self._tree) for path in paths)
 
     def add_to(self, imports: Imports, test_file: Path) -> None:
-        """Make a list of the rank's imports one of all that this file's test has read."""
+        """Add opened files and installed packages to `imports`, and drop unrelated test files."""
         paths = {_source_of(Path(name)) for name in list(self._paths)}
         # The reference's ignored files are links into the working tree, so they are not resolved.
         paths = {path if path.is_relative_to(self._tree) else path.resolve() for path in paths}
@@ -242,7 +256,7 @@ class OpenedFiles:
         )
 
     def _other_tests(self, read: set[str], test_file: Path) -> set[str]:
-        """Return the test files that the rank has only collected. One that is named may be used."""
+        """Return the test files that were only collected, and that no file in use mentions."""
         others = set(
             _within({Path(path).resolve() for path in self._job.files.values()}, self._tree)
         )
@@ -263,7 +277,7 @@ def _within(paths: set[Path], tree: Path) -> list[str]:
 
 
 def _source_of(path: Path) -> Path:
-    """Python opens only the compiled form of a file that is loaded by its path."""
+    """Map a `__pycache__` file to its source, which Python does not open if the cache is valid."""
     if path.parent.name != "__pycache__":
         return path
     return path.parents[1] / f"{path.name.partition('.')[0]}.py"

@@ -1,4 +1,4 @@
-"""What TorchRec objects say about a step, read without importing TorchRec."""
+"""Finding TorchRec's sharding plans and pipelines in this process, without importing TorchRec."""
 
 import gc
 import math
@@ -14,7 +14,7 @@ _PIPELINES = "torchrec.distributed.train_pipeline"
 
 
 def describe_plan(model: Any) -> Plan:
-    """Of a DistributedModelParallel, or of a module that holds some."""
+    """Return the sharding plan of a DistributedModelParallel, or of a module that contains some."""
     modules = model.modules() if hasattr(model, "modules") else [model]
     plans = [getattr(getattr(module, "plan", None), "plan", None) for module in modules]
     if not any(isinstance(plan, dict) for plan in plans):
@@ -41,9 +41,9 @@ def _describe_table(table: Any) -> TableSharding:
 
 
 def live_plan() -> Plan:
-    """Of the models that a program has sharded, wherever it keeps them."""
+    """Return the combined plan of all sharded models that are alive in this process."""
     plans = list(map(describe_plan, _instances(_classes(_MODELS, "DistributedModelParallel"))))
-    if not plans:  # TorchRec's `shard_modules` puts no such wrapper around its work.
+    if not plans:  # TorchRec's `shard_modules` creates no DistributedModelParallel.
         modules = _instances(_classes("torchrec.distributed.types", "ShardedModule"))
         tables = [getattr(module, "module_sharding_plan", {}) for module in modules]
         plans = [{name: _describe_table(one) for name, one in plan.items()} for plan in tables]
@@ -54,7 +54,7 @@ def live_plan() -> Plan:
 
 
 def with_unique_names(plan: Plan, earlier: Plan) -> Plan:
-    """Two models of one class have the same table names."""
+    """Add a suffix to the table names if they clash with `earlier`, as two models of a class do."""
     suffix = f" ({len(earlier)})" if plan.keys() & earlier.keys() else ""
     return {table + suffix: sharding for table, sharding in plan.items()}
 
@@ -64,18 +64,18 @@ def pipeline_classes() -> list[type]:
 
 
 def live_pipelines() -> list[object]:
-    """TorchRec's, wherever the test keeps them."""
+    """Return all TorchRec train pipelines that are alive in this process."""
     return _instances(pipeline_classes())
 
 
 def accumulation_period() -> int:
-    """After how many calls of `progress` the work of TorchRec's gradient accumulation repeats."""
+    """Return the period of TorchRec's gradient accumulation in calls of `progress`, or 1."""
     wrappers = _classes(f"{_PIPELINES}.gradient_accumulation", "GradientAccumulationWrapper")
     return math.lcm(*map(accumulated_steps, _instances(wrappers)))
 
 
 def _classes(module: str, name: str) -> list[type]:
-    """That class and all that derive from it, if it has been imported."""
+    """Return the named class and all its subclasses, or nothing if its module is not imported."""
     classes = list(filter(None, [getattr(sys.modules.get(module), name, None)]))
     for known in classes:
         classes += known.__subclasses__()
@@ -83,6 +83,6 @@ def _classes(module: str, name: str) -> list[type]:
 
 
 def _instances(classes: list[type]) -> list[object]:
-    # From the few classes to their instances, which is quicker than going through every object.
+    # Asking for the classes' referrers is faster than checking every object in Python.
     found = gc.get_referrers(*classes) if classes else []
     return [one for one in found if type(one) in classes]

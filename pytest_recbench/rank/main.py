@@ -1,4 +1,4 @@
-"""A rank's life: join the group, then run a small pytest that obeys the controller."""
+"""The entry point of a rank: join the process group, then run pytest for the controller."""
 
 import contextlib
 import os
@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 
 
 def main(spawn: Spawn, channel: Channel, group_folder: Path, sandbox: Sandbox) -> int:
+    """Run one rank, in a process that the launcher has just forked, and return its exit status."""
     job = spawn.job
     try:
         sandbox.join()
@@ -41,7 +42,8 @@ def main(spawn: Spawn, channel: Channel, group_folder: Path, sandbox: Sandbox) -
             imports.install(job.redirect)
         sharing = Sharing(spawn, group_folder)
         world = _join_world(spawn, group_folder, listener)
-        # Now that the rank has its device, and before a test's time or warning filters apply.
+        # Import these after the device is opened, and before a test's set-up time is counted or its
+        # warning filters apply.
         process.import_libraries(job.libraries)
     except Exception as error:
         text = str(error) if isinstance(error, RecbenchError) else traceback.format_exc()
@@ -62,7 +64,7 @@ def main(spawn: Spawn, channel: Channel, group_folder: Path, sandbox: Sandbox) -
         sandbox.before_exit()
     if job.sandbox.script or job.redirect:
         list_libraries(group_folder)
-    # What a script without `writes` is still saving would be discarded anyway.
+    # Without `writes`, a script's files are discarded, so do not wait for threads that save them.
     if job.sandbox.writes or not job.sandbox.script:
         _let_threads_finish()
     if not plugin.collected:
@@ -73,6 +75,7 @@ def main(spawn: Spawn, channel: Channel, group_folder: Path, sandbox: Sandbox) -
 
 
 def _let_threads_finish() -> None:
+    """Wait up to `EXIT_GRACE` seconds for non-daemon threads."""
     signal.signal(signal.SIGALRM, signal.default_int_handler)
     signal.setitimer(signal.ITIMER_REAL, EXIT_GRACE)
     with contextlib.suppress(KeyboardInterrupt):
@@ -81,7 +84,10 @@ def _let_threads_finish() -> None:
 
 
 def _open_store(spawn: Spawn, channel: Channel) -> socket.socket | None:
-    """Bound here, to one address: left to itself, torch's store listens on every interface."""
+    """On rank 0 of a multi-host group, bind the store's socket and send the controller its port.
+
+    By default torch's store would listen on every interface. This socket is bound to one address.
+    """
     if spawn.store is None or spawn.rank != 0:
         return None
     address = spawn.store[0]

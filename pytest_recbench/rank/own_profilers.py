@@ -1,4 +1,4 @@
-"""Whether the user's code runs a profiler. torch allows only one at a time."""
+"""Detecting a profiler that the user's code runs, since torch allows only one at a time."""
 
 import functools
 from collections.abc import Callable
@@ -10,14 +10,14 @@ import torch
 from pytest_recbench._compat.torch_runtime import profiler_is_running
 
 _SCHEDULE_HORIZON = 1000
-"""More steps than any of our own profiler's sessions lasts."""
+"""How many steps ahead to check a schedule. It exceeds recbench's longest profiling session."""
 _profilers: WeakSet[Any] = WeakSet()
 
 
 def watch() -> None:
-    """Note every profiler that is started from now on."""
-    _after("start", _profilers.add)
-    _after("stop", _profilers.discard)
+    """Patch `torch.profiler.profile` to track the profilers that are running."""
+    _call_after_method("start", _profilers.add)
+    _call_after_method("stop", _profilers.discard)
 
 
 def has_own_profiler() -> bool:
@@ -29,13 +29,13 @@ def has_own_profiler() -> bool:
     )
 
 
-def _after(method: str, note: Callable[[object], None]) -> None:
-    plain = getattr(torch.profiler.profile, method)
+def _call_after_method(method: str, note: Callable[[object], None]) -> None:
+    original = getattr(torch.profiler.profile, method)
 
-    @functools.wraps(plain)
+    @functools.wraps(original)
     def watched(profiler: object) -> None:
         __tracebackhide__ = True
-        plain(profiler)
+        original(profiler)
         note(profiler)
 
     setattr(torch.profiler.profile, method, watched)

@@ -9,16 +9,16 @@ import torch
 from pytest_recbench.rank.devices import Device
 
 _MOST_PHASES = 50
-"""Further names are only labels, or a name that holds the step's number would flood reports."""
+"""Further names are not timed, so that a name containing the step number cannot flood reports."""
 
 _Moment = tuple[float, Any]
-"""The host's clock, and an event if the device has a clock of its own."""
+"""A host timestamp, and a timing event if the device has its own clock."""
 
 
 class PhaseClock:
     """Adds up each phase's time from `start` to `stop`. A new one is made for each test.
 
-    A loop's step may end within a phase. That phase then stands still until the next `start`.
+    A loop's step may end inside a phase. That phase's timing then pauses until the next `start`.
     """
 
     def __init__(self, device: Device) -> None:
@@ -46,7 +46,7 @@ class PhaseClock:
         self._since = {name: self._now() for name, depth in self._depth.items() if depth}
 
     def stop(self) -> dict[str, float]:
-        """Seconds by name. Where work is queued on a device, the longer of its and the host's."""
+        """Stop timing, and return each phase's seconds: the longer of its host and device times."""
         self._running = False
         self._spans += [(name, since, self._now()) for name, since in list(self._since.items())]
         spans, self._spans, self._since = self._spans, [], {}

@@ -1,6 +1,7 @@
-"""Other plugins' options on ranks: only the controller selects, retries, and writes files.
+"""Configuring a rank's pytest: its arguments, other plugins' options, and its debugger.
 
-pdb on a rank, which reads and writes through the controller.
+Only the controller selects tests, retries them and writes reports, so those options are switched
+off on ranks. A rank has no terminal, so its pdb reads and writes through the controller.
 """
 
 import io
@@ -20,7 +21,7 @@ from pytest_recbench.protocol.launching import Job
 from pytest_recbench.protocol.messages import Message, Prompt, Typed
 from pytest_recbench.protocol.output import bounded
 
-_OFF: dict[str, Any] = {
+_DISABLED_OPTIONS: dict[str, Any] = {
     # pytest itself. The launcher captures output, so that it survives a crash.
     **dict.fromkeys(["keyword", "markexpr"], ""),
     **dict.fromkeys(["deselect", "xmlpath", "pastebin", "durations"]),
@@ -46,23 +47,24 @@ _OFF: dict[str, Any] = {
     **dict.fromkeys(["htmlpath", "report_log", "allure_report_dir"]),
     "json_report": False,
 }
-_UNREGISTERED = ("pytest_timeout", "pytest_rerunfailures")
+_DISABLED_PLUGINS = ("pytest_timeout", "pytest_rerunfailures")
 
 
 def rank_arguments(job: Job, folder: Path) -> list[str]:
+    """Return the user's pytest arguments, with the rank's own temporary and cache folders added."""
     args = job.args
-    ours = ["--capture=no", f"--rootdir={job.rootdir}", f"--basetemp={folder / 'tmp'}"]
+    rank_args = ["--capture=no", f"--rootdir={job.rootdir}", f"--basetemp={folder / 'tmp'}"]
     if job.has_cache:
-        ours += ["-o", f"cache_dir={folder / 'cache'}"]
+        rank_args += ["-o", f"cache_dir={folder / 'cache'}"]
     end = args.index("--") if "--" in args else len(args)
     # pytest-benchmark opens this file while the arguments are being parsed.
-    theirs = args[:end]
+    user_args = args[:end]
     for index, arg in enumerate(args[:end]):
         if arg.startswith("--benchmark-json="):
-            theirs[index] = f"--benchmark-json={os.devnull}"
+            user_args[index] = f"--benchmark-json={os.devnull}"
         elif index > 0 and args[index - 1] == "--benchmark-json":
-            theirs[index] = os.devnull
-    return [*theirs, *ours, *args[end:]]
+            user_args[index] = os.devnull
+    return [*user_args, *rank_args, *args[end:]]
 
 
 def separate_coverage(file: Path | None) -> None:
@@ -72,9 +74,10 @@ def separate_coverage(file: Path | None) -> None:
 
 
 def switch_off_options(config: pytest.Config, shared: dict[str, Any]) -> None:
+    """Disable the options that only the controller acts on, then apply the values in `shared`."""
     # pytest-cov keeps the namespace from the first, partial parse.
     for namespace in (config.option, config.known_args_namespace):
-        for name, value in {**_OFF, **shared}.items():
+        for name, value in {**_DISABLED_OPTIONS, **shared}.items():
             if hasattr(namespace, name):
                 setattr(namespace, name, value)
 
@@ -85,15 +88,15 @@ def switch_off_plugins(config: pytest.Config) -> None:
     This is done late, so that their options still parse and their markers are still known.
     """
     for plugin in config.pluginmanager.get_plugins():
-        if getattr(plugin, "__name__", None) in _UNREGISTERED:
+        if getattr(plugin, "__name__", None) in _DISABLED_PLUGINS:
             config.pluginmanager.unregister(plugin)
     if config.pluginmanager.has_plugin("terminalreporter"):
         nowhere = Path(os.devnull).open("w", encoding="utf-8")  # noqa: SIM115
         pytest_internals.redirect_terminal(config, nowhere)
 
 
-class _Line(io.StringIO):
-    """What pdb writes is kept until it reads, and goes with the request."""
+class _ControllerTerminal(io.StringIO):
+    """pdb's stdin and stdout. Output is buffered, and sent to the controller when pdb reads."""
 
     def readline(self, size: int = -1, /) -> str:  # type: ignore[override]
         typed = RankPdb.exchange(Prompt(text=bounded(self.getvalue())))
@@ -104,7 +107,7 @@ class _Line(io.StringIO):
 
 
 class RankPdb(pdb.Pdb):
-    """pytest's `--pdbcls` on ranks, and so what `breakpoint()` and `--trace` open."""
+    """The debugger that `breakpoint()` and `--trace` open on a rank, set as pytest's `--pdbcls`."""
 
     exchange: ClassVar[Callable[[Message], Message]]
     rank: ClassVar[int]
@@ -114,7 +117,7 @@ class RankPdb(pdb.Pdb):
         __tracebackhide__ = True
         if self.no_terminal:
             raise RecbenchError(f"{self.no_terminal}. Here, use --showlocals, or print with -s")
-        line = _Line()
+        line = _ControllerTerminal()
         super().__init__(stdin=line, stdout=line, nosigint=True)
         self.prompt = f"(Pdb rank {self.rank}) "
 

@@ -1,6 +1,7 @@
-"""On a rank: pytest's reports as messages for the controller.
+"""Converting a rank's pytest reports into messages for the controller.
 
-A failure's text, without the values of arguments, locals and environment variables.
+The values of arguments, locals and environment variables are removed from failure texts, since they
+may be secrets.
 """
 
 import bdb
@@ -29,17 +30,17 @@ _STRICT_XPASS = "[XPASS(strict)] "
 
 
 class Scrubber:
-    """Cleans the texts of one report, given the error behind it.
+    """Removes possible secrets from the texts of one report, given the exception behind it.
 
-    Whoever raises an error can put any value into its message. There a variable's value is
-    replaced by its name, as is a local's that could be a credential.
+    An exception's message can contain any value. An environment variable's value is replaced by its
+    name, and so is the value of a local in the traceback that looks like a token.
     """
 
     def __init__(self, error: BaseException | None) -> None:
         redaction.learn_variables()
         values = {value: f"${name}" for name, value in os.environ.items() if not _is_path(value)}
         for name, value in _text_locals(error):
-            # A local `key` is most often a dict's.
+            # A local named `key` is usually a dict key, and not a credential.
             if name != "key" and redaction.is_credential(name, value) and " " not in value:
                 redaction.learn([value])
             elif _LIKE_A_TOKEN.fullmatch(value) and not _is_path(value):
@@ -47,6 +48,7 @@ class Scrubber:
         self._names = {value: name for value, name in values.items() if len(value) >= _SHORTEST}
 
     def message(self, text: str) -> str:
+        """Scrub an exception's message."""
         for value in sorted(self._names, key=len, reverse=True):
             if value in text:
                 text = re.sub(rf"(?<![\w/-]){re.escape(value)}(?![\w/-])", self._name_of, text)
@@ -56,12 +58,12 @@ class Scrubber:
         return self._names[match[0]]
 
     def traceback(self, text: str) -> str:
-        """pytest puts an E before the lines of a message. The others are code and paths."""
+        """Scrub pytest's traceback. Its `E` lines are messages; the rest is code and paths."""
         return redaction.redact(re.sub(r"(?m)^E .*", lambda line: self.message(line[0]), text))
 
 
 def take_out_values(report: pytest.TestReport | pytest.CollectReport) -> str:
-    """Remove the arguments and locals from a report's traceback. Returns those of --showlocals."""
+    """Remove arguments and locals from a report's traceback, and return the --showlocals text."""
     shown = []
     for entry in _entries(report.longrepr):
         if getattr(entry, "reprlocals", None):
@@ -81,6 +83,7 @@ def _entries(longrepr: object) -> Iterator[Any]:
 
 
 def _text_locals(error: BaseException | None) -> Iterator[tuple[str, str]]:
+    """Yield the name and value of each string local in the tracebacks of an exception chain."""
     seen = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))
@@ -107,7 +110,7 @@ class PhaseRecorder:
         self._warnings: dict[RankWarning, None] = {}
         self._subtests: list[dict[str, Any]] = []
         self.error: BaseException | None = None
-        """Behind the report that is about to be logged."""
+        """The exception behind the report that is about to be logged."""
         self._sections_sent = 0
 
     def pytest_configure(self, config: pytest.Config) -> None:
@@ -137,7 +140,7 @@ class PhaseRecorder:
         return (yield)
 
     def phase_done(self, report: pytest.TestReport) -> PhaseDone | None:
-        """None for a subtest, which is sent along with the end of its phase."""
+        """Convert a report to a message. For a subtest, return None and send it with its phase."""
         error, self.error = self.error, None
         variables, scrubber = take_out_values(report), Scrubber(error)
         if isinstance(report, getattr(pytest, "SubtestReport", ())):
@@ -148,7 +151,7 @@ class PhaseRecorder:
             return None
         sections, self._sections_sent = report.sections[self._sections_sent :], len(report.sections)
         subtests, self._subtests = self._subtests, []
-        # As a section they reach the terminal, and none of our reports.
+        # As a captured section, the locals reach the terminal but none of recbench's reports.
         sections += [(f"Captured locals {report.when}", variables)] if variables else []
         done = PhaseDone(
             **_outcome(report, error),
@@ -158,8 +161,8 @@ class PhaseRecorder:
             loop_steps=error.steps if isinstance(error, LoopEndedError) else None,
         )
         done.text = scrubber.traceback(done.text)
-        ours = isinstance(error, RecbenchError) or not error
-        done.summary = redact(done.summary) if ours else scrubber.message(done.summary)
+        is_safe_summary = isinstance(error, RecbenchError) or not error
+        done.summary = redact(done.summary) if is_safe_summary else scrubber.message(done.summary)
         if report.failed and error and (advice := self._sandbox.advice(error)):
             done.text = f"{done.text}\n\n{redact(advice)}".strip()
         return done

@@ -1,7 +1,4 @@
-"""What a test can leave behind in its rank, to the harm of the next one.
-
-What a rank's earlier tests have left to the next one, which a fresh process would not have.
-"""
+"""Tracking the state and memory that tests leave in a rank, to decide whether it can be reused."""
 
 import contextlib
 import gc
@@ -22,9 +19,12 @@ from pytest_recbench.rank import host
 from pytest_recbench.rank.world import World
 
 _POINT_TO_POINT = ("send", "recv", "recv_anysource")
-_MOST_ON_HOST = 128 * 2**20
-"""A long suite leaves about half of this in allocators, lazy imports and the profiler."""
-_MOST_ON_DEVICE = 2**20
+_MAX_HOST_BYTES = 128 * 2**20
+"""The limit on residual memory.
+
+A long suite leaves about half of this in allocators, lazy imports and the profiler.
+"""
+_MAX_DEVICE_BYTES = 2**20
 
 
 class LeakedState:
@@ -37,7 +37,7 @@ class LeakedState:
 
     def __init__(self, world: World) -> None:
         self.sent_point_to_point = False
-        """No counter tells whether such a message was received."""
+        """Whether a test has used send or recv. No counter shows whether the message arrived."""
         self._world = world
         self._watch_point_to_point()
 
@@ -47,7 +47,7 @@ class LeakedState:
         def watcher(name: str) -> Any:
             def first_use(group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
                 self.sent_point_to_point = True
-                patches.close()  # at once, so that the watchers are in no measurement
+                patches.close()  # Unpatch at once, so that the wrappers are never timed.
                 return getattr(group, name)(*args, **kwargs)
 
             return first_use
@@ -56,6 +56,7 @@ class LeakedState:
             patches.enter_context(mock.patch.object(dist.ProcessGroup, name, watcher(name)))
 
     def global_state(self) -> tuple[object, ...]:
+        """Return a snapshot of the process-wide state that a test might change."""
         return (
             dist.is_initialized() and dist.group.WORLD is self._world.group,
             len(distributed.live_groups()),
@@ -73,9 +74,10 @@ class LeakedState:
         )
 
     def collectives_issued(self) -> dict[str, int]:
+        """Return each live process group's count of collectives, and the number of groups made."""
         counts = {"groups made": distributed.groups_made()}
         for group, name in distributed.live_groups().items():
-            # Ranks that were split into several groups know each by the same name.
+            # The subgroups of one split share a name, so the key includes the members.
             members = hash(distributed.members_of(group))
             if (issued := distributed.collectives_issued(group)) is not None:
                 counts[f"{name} {members}"] = issued
@@ -89,27 +91,28 @@ class _FixtureCost:
 
 
 class Leftovers:
-    """Follows the memory that outlasts tests, and what the fixtures that outlast them have cost.
+    """Tracks the memory that outlives tests, and the cost of fixtures with a wider scope.
 
-    A test is charged with the wider fixtures that it uses, whichever test has set them up. Other
-    leftovers may be a cache that it profits from, or a burden, and nothing says which.
+    A test is charged with the wider-scoped fixtures that it uses, whichever test set them up. Other
+    residual memory may be a cache that helps it or a burden that slows it, and we cannot tell
+    which.
     """
 
     def __init__(self, world: World) -> None:
         self._world = world
         self._fixtures: dict[str, _FixtureCost] = {}
         self._idle = 0
-        self._set_up_anew: list[_FixtureCost] = []
+        self._set_up_by_this_test: list[_FixtureCost] = []
 
     def note_idle(self) -> None:
         world = self._world
         self._idle = world.idle_memory if world.device.uses_host_memory else self._memory()
 
     def end_test(self) -> None:
-        self._set_up_anew.clear()
+        self._set_up_by_this_test.clear()
 
     def _memory(self) -> int:
-        """In the memory that `peak_memory` is about. Libraries' code is accounted for apart."""
+        """Return the bytes in use on the GPU, or on CPU the resident set less library code."""
         if not self._world.device.uses_host_memory:
             return self._world.device.allocated_memory()
         host.release_memory()
@@ -117,12 +120,12 @@ class Leftovers:
 
     @contextlib.contextmanager
     def setting_up(self, fixture: pytest.FixtureDef[Any]) -> Iterator[None]:
-        """Around the set-up of a fixture that outlasts the test."""
+        """Record the time and memory that setting up a wider-scoped fixture takes."""
         held, start = self._memory(), time.monotonic()
         yield
         cost = _FixtureCost(time.monotonic() - start, self._memory() - held)
         self._fixtures[fixture.argname] = cost
-        self._set_up_anew.append(cost)
+        self._set_up_by_this_test.append(cost)
         fixture.addfinalizer(lambda: self._fixtures.pop(fixture.argname, None))
 
     def _used_by(self, item: pytest.Item) -> list[_FixtureCost]:
@@ -130,20 +133,23 @@ class Leftovers:
         return [cost for name, cost in self._fixtures.items() if name in names]
 
     def fixture_time(self, item: pytest.Item) -> float:
-        """What it took to set up those of the test's fixtures that an earlier test has left."""
-        return sum(cost.seconds for cost in self._used_by(item) if cost not in self._set_up_anew)
+        """Return the set-up time of the fixtures that this test reuses from earlier tests."""
+        return sum(
+            cost.seconds for cost in self._used_by(item) if cost not in self._set_up_by_this_test
+        )
 
     def clear_away(self) -> None:
-        """Let go of what libraries keep, which would count towards the next test's peak."""
-        # What a fixture holds on a GPU may be a graph that uses a workspace.
+        """Free the libraries' cached workspaces, which would count towards the next test's peak."""
+        # A fixture that holds GPU memory may hold a CUDA graph that uses a workspace.
         if not any(cost.memory > 0 for cost in self._fixtures.values()):
             self._world.device.free_workspaces()
 
     def memory(self, item: pytest.Item | None) -> int:
-        """The bytes that the rank holds beyond what this test's fixtures account for."""
+        """Return the bytes in use beyond the idle level and this test's own fixtures."""
         own = sum(cost.memory for cost in self._used_by(item)) if item else 0
         return max(0, self._memory() - self._idle - own)
 
     def are_too_many_for(self, item: pytest.Item | None) -> bool:
-        most = _MOST_ON_HOST if self._world.device.uses_host_memory else _MOST_ON_DEVICE
+        """Return whether so much residual memory is held that this test needs a fresh process."""
+        most = _MAX_HOST_BYTES if self._world.device.uses_host_memory else _MAX_DEVICE_BYTES
         return self.memory(item) > most

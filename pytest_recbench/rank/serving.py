@@ -1,6 +1,7 @@
-"""A rank's side of a measurement. It decides nothing: it runs the steps that it is told to.
+"""A rank's part of a measurement: running steps on the controller's commands.
 
-A step as a CUDA graph.
+The controller decides every step count. With the `cuda_graph` setting, a `GraphStep` is timed in
+place of the step.
 """
 
 import contextlib
@@ -51,7 +52,7 @@ from pytest_recbench.settings.values import MAX_CYCLE
 from pytest_recbench.stack import versions
 
 _WARM_UP_STEPS = 11
-"""What torch asks for before capturing a backward pass under DistributedDataParallel."""
+"""The warm-up that torch requires before capturing a backward pass under DDP."""
 NEVER_RUNS = (
     "the step makes a coroutine or a generator, so calling it does not run its body. Pass a plain "
     "function, such as `lambda: next(steps)` or `lambda: loop.run_until_complete(step())`"
@@ -59,20 +60,21 @@ NEVER_RUNS = (
 
 
 class GraphStep:
-    """One graph holds a whole cycle of steps, and is launched by the last step of each.
+    """A step that is captured as a CUDA graph, and replayed.
 
-    The whole test runs on the stream of the capture, since DDP's gradient nodes stay on the stream
-    on which it was built.
+    One graph holds a whole cycle of steps, and the last call of each cycle launches it. The whole
+    test runs on the capture stream, since DDP's gradient nodes stay on the stream that DDP was
+    built on.
     """
 
     def __init__(self, step: Step, cycle: int, world: World) -> None:
         __tracebackhide__ = True
-        blocking = without_waiting(step)
-        work = blocking or step
+        enqueue_only = without_waiting(step)
+        work = enqueue_only or step
         device = self._device = world.device
-        self._waits = blocking is not None
+        self._waits = enqueue_only is not None
         self.enqueue = self._advance if self._waits else None
-        """The step without its wait for the device, if it has one."""
+        """The step without its wait for the device, or None if it does not wait."""
         self._cycle, self._position = cycle, 0
         self._graph = torch.cuda.CUDAGraph()
         issued = collectives_issued(world.group)
@@ -84,7 +86,7 @@ class GraphStep:
         world.barrier()
         stream = torch.cuda.current_stream()
         try:
-            # Thread-local, since NCCL's watchdog asks about earlier work meanwhile.
+            # Thread-local, since NCCL's watchdog thread queries earlier work during the capture.
             with torch.cuda.graph(self._graph, stream=stream, capture_error_mode="thread_local"):
                 for _ in range(cycle):
                     work()
@@ -107,14 +109,14 @@ class GraphStep:
             self._device.synchronize()
 
     def close(self) -> None:
-        """NCCL cannot destroy a communicator while a graph that uses it lives."""
+        """Free the graph, since NCCL cannot destroy a communicator while a graph uses it."""
         self._device.synchronize()
         self._graph.reset()
 
 
 @dataclass(frozen=True)
 class Description:
-    """What a test says of its benchmark, besides the step."""
+    """The arguments that describe a benchmark, besides its step. `Recbench` explains them."""
 
     samples: int | None
     cycle: int
@@ -133,14 +135,17 @@ class StepServer:
         self._sharded = False
 
     def measure(self, step: Step, step_ends_with: str | None = None) -> Measurement:
-        """`step_ends_with` is given for the step of a loop that the user's code owns."""
+        """Run `step` as the controller commands, and return the controller's measurement.
+
+        For a user's loop, `step_ends_with` names what ends each step, such as `SGD.step()`.
+        """
         __tracebackhide__ = True
         state = self._state
-        known = step if isinstance(step, BuiltInStep) else BuiltInStep()
+        built_in = step if isinstance(step, BuiltInStep) else BuiltInStep()
         graphed = state.usage.settings.cuda_graph and state.usage.view.cuda_graph
         if graphed and (step_ends_with or isinstance(step, StepWithSetup)):
             raise RecbenchError("cuda_graph captures a step function, and no loop or setup=")
-        ready = self._ready(known, graphed=graphed, step_ends_with=step_ends_with)
+        ready = self._ready(built_in, graphed=graphed, step_ends_with=step_ends_with)
         self._sharded = bool(ready.plan)
         with contextlib.ExitStack() as stack:
 
@@ -150,10 +155,10 @@ class StepServer:
                 graph = GraphStep(work, ready.counting_cycle, state.world)
                 return stack.enter_context(contextlib.closing(graph))
 
-            works = [(None, step), *known.parts.items()]
+            works = [(None, step), *built_in.parts.items()]
             timed = {part: as_timed(work) for part, work in works}
             measurement = self._serve_commands(step, timed, ready)
-            known.check(timed[None])
+            built_in.check(timed[None])
         if late := state.usage.used().keys() - ready.conditions.settings.keys():
             raise RecbenchError(
                 f"the step reads the setting {min(late)}, too late for it to join the benchmark's "
@@ -161,7 +166,7 @@ class StepServer:
             )
         return measurement
 
-    def _ready(self, known: BuiltInStep, *, graphed: bool, step_ends_with: str | None) -> Ready:
+    def _ready(self, built_in: BuiltInStep, *, graphed: bool, step_ends_with: str | None) -> Ready:
         state, given = self._state, self._description
         period = math.lcm(self.cycle, state.ring)
         if self.cycle > MAX_CYCLE:
@@ -183,9 +188,9 @@ class StepServer:
             platform=state.world.platform(),
             cycle=period if graphed else self.cycle,
             counting_cycle=period,
-            stride=period if graphed else known.stride,
-            parts=list(known.parts),
-            transfer=known.transfer,
+            stride=period if graphed else built_in.stride,
+            parts=list(built_in.parts),
+            transfer=built_in.transfer,
             step_ends_with=step_ends_with,
             notes=state.notes,
             overlapped=state.world.device.asynchronous or bool(live_pipelines()),
@@ -199,7 +204,11 @@ class StepServer:
     def _serve_commands(
         self, step: Step, timed: Mapping[str | None, Step], ready: Ready
     ) -> Measurement:
-        """A graph hides its operators, so it is `step` itself that is counted and recorded."""
+        """Answer commands until `Finish`.
+
+        `timed` holds the step under None, and its parts by name, as CUDA graphs if those are on. A
+        graph hides its operators, so counting and recording use `step` itself.
+        """
         __tracebackhide__ = True
         state, world, places = self._state, self._state.world, self._places
         reply: Message = ready
@@ -207,12 +216,12 @@ class StepServer:
             command = state.link.exchange(reply)
             profiles_again = isinstance(reply, Profiled) and isinstance(command, TakeTrace)
             if ready.step_ends_with and profiles_again:
-                # The loop waits within a label, whose record has gone with that profiler. torch
-                # would write to it if the label ended under the next one.
+                # The loop may be paused inside a `record_function` whose record was freed with the
+                # last profiler. End it first, or torch would write to it under the next one.
                 run_steps(step, self.cycle)
             match command:
                 case Run() if reply is ready and timed[command.part] is step:
-                    reply = time_steps(_running_its_body(step), command, world)
+                    reply = time_steps(_rejecting_lazy_results(step), command, world)
                 case Run():
                     reply = time_steps(timed[command.part], command, world)
                 case TakeProfile():
@@ -255,10 +264,13 @@ class StepServer:
         return counted
 
 
-def _running_its_body(step: Callable[..., object]) -> Step:
-    """For the first step, since a lambda may hide an `async def` or a generator function."""
+def _rejecting_lazy_results(step: Callable[..., object]) -> Step:
+    """Wrap a step so that it raises if it returns a coroutine or a generator.
+
+    Only the first turn uses this. It catches a lambda around an `async def` or generator function.
+    """
     if isinstance(step, StepWithSetup):
-        return replace(step, step=_running_its_body(step.step))
+        return replace(step, step=_rejecting_lazy_results(step.step))
 
     def checked(*arguments: object) -> None:
         __tracebackhide__ = True

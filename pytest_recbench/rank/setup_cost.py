@@ -1,11 +1,4 @@
-"""What a test takes before its first step, its imports included.
-
-What the user's own modules take when they are imported.
-
-A rank imports every selected test file, so its resident set depends on what else was selected.
-A benchmark is charged only with its own file, its conftests, and the project's modules that those
-import. Libraries are left out, since the launcher may or may not have loaded them beforehand.
-"""
+"""Measuring the time and memory that a test uses before its first step, including its imports."""
 
 import builtins
 import contextlib
@@ -31,26 +24,34 @@ from pytest_recbench.rank.devices import Device
 from pytest_recbench.rank.instruments.call_sites import Places
 from pytest_recbench.rank.instruments.memory import storages_in_python
 
-_SMALLEST = 2**20
+_MIN_REPORTED_BYTES = 2**20
 _STANDARD_LIBRARY = f"{Path(os.__file__).parent}/"
 
 
 class ImportMemory:
-    """Watches `import` statements from when it is made until `stop`, at the end of collection."""
+    """Attributes the growth of the resident set during collection to the project's files.
+
+    A rank imports every selected test file, so its resident set depends on what else was selected.
+    A benchmark is charged only with its own file, its conftests, and the project's modules that
+    those import. Libraries are left out, since the launcher may or may not have preloaded them.
+
+    It patches `__import__` from construction until `stop`.
+    """
 
     def __init__(self, project: Path) -> None:
         self._project = project.resolve()
         self._is_users = cache(self._is_in_project)
         self._sizes: Counter[str] = Counter()
         self._imports: dict[str, set[str]] = defaultdict(set)
-        self._level = host.resident_memory()
-        self._plain_import = builtins.__import__
+        self._last_rss = host.resident_memory()
+        self._original_import = builtins.__import__
         self._watching = True
         self._patch = mock.patch.object(builtins, "__import__", self._import)
         self._patch.start()
 
     def _is_in_project(self, file: str) -> bool:
-        # pathlib imports as it runs in Python 3.12.3, so its own file must be ruled out without it.
+        # In Python 3.12.3 pathlib's methods run imports, which would recurse into this. So rule out
+        # the standard library without using pathlib.
         is_standard = file.startswith(_STANDARD_LIBRARY)
         return not is_standard and in_project(Path(file).resolve(), self._project)
 
@@ -59,10 +60,10 @@ class ImportMemory:
         self._patch.stop()
 
     def charge(self, file: str | None) -> None:
-        """All growth since the last charge is this file's doing, or else nobody's."""
-        before, self._level = self._level, host.resident_memory()
+        """Attribute the memory growth since the last call to `file`, or discard it for None."""
+        before, self._last_rss = self._last_rss, host.resident_memory()
         if file:
-            self._sizes[file] += self._level - before
+            self._sizes[file] += self._last_rss - before
 
     def _import(
         self,
@@ -75,9 +76,9 @@ class ImportMemory:
         __tracebackhide__ = True
         importer = (globals or {}).get("__file__")
         if not (self._watching and isinstance(importer, str) and self._is_users(importer)):
-            return self._plain_import(name, globals, locals, fromlist, level)
+            return self._original_import(name, globals, locals, fromlist, level)
         self.charge(importer)
-        module = self._plain_import(name, globals, locals, fromlist, level)
+        module = self._original_import(name, globals, locals, fromlist, level)
         full_name = resolve_name("." * level + name, (globals or {}).get("__package__"))
         parts = full_name.split(".")
         names = [".".join(parts[:count]) for count in range(1, len(parts) + 1)]
@@ -91,45 +92,46 @@ class ImportMemory:
         return [file for file in files if file and self._is_users(file)]
 
     def _files_of(self, test_file: Path) -> list[str]:
+        """Return the test file, its conftests, and the project files they transitively import."""
         files = [str(test_file), *(str(folder / "conftest.py") for folder in test_file.parents)]
         for file in files:
             files += self._imports[file].difference(files)
         return files
 
     def by_file(self, test_file: Path) -> dict[str, int]:
-        """Bytes, for the files that took a megabyte or more."""
+        """Return the bytes charged to each file that this test file uses, if at least 1 MiB."""
         return {
             str(Path(file).resolve().relative_to(self._project)): self._sizes[file]
             for file in self._files_of(test_file)
-            if self._sizes[file] >= _SMALLEST and self._is_users(file)
+            if self._sizes[file] >= _MIN_REPORTED_BYTES and self._is_users(file)
         }
 
 
 class SetupCost:
-    """Made when a test begins, and ended when it calls `recbench`, or else when it is over."""
+    """Tracks a test's set-up, from its start until it calls `recbench` or finishes."""
 
     def __init__(self, project: Path, test_file: Path, imports: ImportMemory | None = None) -> None:
         self._began = time.monotonic()
         self.seconds: float | None = None
-        """On the host, once it has ended."""
+        """The set-up's time on the host, or None until `end`."""
         self.earlier_fixtures: Callable[[], float] = lambda: 0.0
-        """The time of its fixtures that were set up for an earlier test, and not replaced since."""
+        """Returns the set-up time of the fixtures that this test reuses from earlier tests."""
         self.reused = False
         self.leftover_memory = 0
         self.test_file = test_file
         self._imports = imports
         self.places = Places(project)
         self.library_memory = 0
-        """What the libraries take that a loop has imported. They count as the idle rank's."""
+        """Bytes taken by the libraries that a loop imports. They count as idle memory."""
         self.earlier_tensors: WeakSet[torch.UntypedStorage] | None = None
-        """Those from before its own fixtures and body, which depend on what else was selected."""
+        """Storages older than the test's own fixtures. They depend on what else was selected."""
 
     def note_earlier_tensors(self) -> None:
         if self.earlier_tensors is None and self.seconds is None:
             self.earlier_tensors = WeakSet(storages_in_python())
 
     def leave_out(self, seconds: float) -> None:
-        """For a wait for the controller, or the import of a library."""
+        """Exclude time from the set-up, such as a wait for the controller or a library's import."""
         self._began += seconds
 
     @contextlib.contextmanager
@@ -143,7 +145,7 @@ class SetupCost:
             self.seconds = time.monotonic() - self._began
 
     def report(self, device: Device) -> SetUp:
-        """What the set-up has queued on the device is part of it, such as filling the tables."""
+        """Return the set-up's cost, including work queued on the device, such as filling tables."""
         on_host, since = time.monotonic() - self._began, time.perf_counter()
         device.wait_for_stream()
         queued = time.perf_counter() - since

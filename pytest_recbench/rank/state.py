@@ -1,7 +1,4 @@
-"""What a test's fixtures tell the `recbench` call.
-
-The figures that a test gives to `recbench.record`.
-"""
+"""The per-test state on a rank, which the fixtures fill in and the `recbench` call reads."""
 
 import contextlib
 import math
@@ -29,7 +26,7 @@ _MOST_FIGURES = 100
 
 
 class OwnFigures:
-    """One rank's, from when a test is set up until its body has ended. Each is a mean."""
+    """The values that a test passes to `recbench.record` on this rank, averaged by name."""
 
     def __init__(self) -> None:
         self._readings: dict[str, Reading] = {}
@@ -41,22 +38,23 @@ class OwnFigures:
             raise RecbenchError("recbench.record came after the verdict; call it within the test")
         if name not in self._readings:
             self._readings[name] = self._first(name, better, unit, exact)
-        reading, number = self._readings[name], _amount(name, value)
+        reading, number = self._readings[name], _checked_number(name, value)
         assert reading.recorded is not None
         if (reading.recorded.better, reading.unit, reading.recorded.exact) != (better, unit, exact):
             raise RecbenchError(f"record {name} with the same better, unit and exact every time")
         self._calls[name] += 1
-        # Unlike a sum, this leaves a constant as it is, however many steps record it.
+        # A running mean keeps a constant exact, where a sum would add rounding error.
         reading.value += (number - reading.value) / self._calls[name]
 
     def take(self) -> dict[str, Reading]:
+        """Return the means, and refuse any later `add`."""
         self._taken = True
         return self._readings
 
     def _first(self, name: str, better: Better, unit: str, exact: bool) -> Reading:
         if not (isinstance(name, str) and re.fullmatch(RECORDED_NAME, name)):
             raise RecbenchError(f'recbench.record needs a name such as "hit_rate", not {name!r}')
-        # Settings take a name that is nearly a built-in one for a slip, so none could gate it.
+        # Settings reject a near match of a built-in name as a typo, so it could not be gated.
         if alike := built_in_like(name):
             raise RecbenchError(
                 f"{name} is too like the built-in metric {alike}; record it by another name"
@@ -72,10 +70,10 @@ class OwnFigures:
         return Reading(value=0.0, unit=unit, recorded=Recording(better=better, exact=exact))
 
 
-def _amount(name: str, value: SupportsFloat) -> float:
+def _checked_number(name: str, value: SupportsFloat) -> float:
     try:
         number = float(value) if isinstance(value, SupportsFloat) else math.nan
-    except (TypeError, ValueError, RuntimeError):  # as of a tensor with several elements
+    except (TypeError, ValueError, RuntimeError):  # for example, a tensor with several elements
         number = math.nan
     if not 0 <= number < math.inf:
         raise RecbenchError(
@@ -92,7 +90,7 @@ class Link(Protocol):
         """Send to the controller, and return its next command."""
 
     def tell_credentials(self) -> None:
-        """Let the controller mask those that this rank has learnt, in its output too."""
+        """Send the controller the credentials that this rank has found, so that it masks them."""
 
 
 @dataclass
@@ -105,7 +103,7 @@ class TestState:
     link: Link
     usage: SettingsUsage
     project: Path
-    """Where the user's code is."""
+    """The root folder of the user's code."""
     setup_cost: SetupCost
     sandbox: Sandbox
     threads_before: Mapping[int, int]
@@ -113,7 +111,7 @@ class TestState:
     criteria: Criteria
     plan: Plan = field(default_factory=dict)
     ring: int = 1
-    """How many built-in batches take turns."""
+    """How many distinct batches the built-in workload cycles through."""
     cycle: int = 1
     """The period of the built-in step's work."""
     constants: dict[str, int] = field(default_factory=dict)
@@ -134,14 +132,14 @@ class TestState:
 
 
 class BuiltInStep:
-    """A step that can say more of itself than a user's."""
+    """The base class of the built-in workloads' steps, which carry metadata and a result check."""
 
     samples: int | None = None
     transfer: Transfer | None = None
     stride: int | None = None
-    """Steps per clock reading, for a step whose every call is worth timing however short."""
+    """A fixed number of steps per clock reading. With None, the controller chooses it."""
     parts: Mapping[str, Step] = {}
-    """What the step runs side by side, each alone."""
+    """The parts that the step runs concurrently, by name, each as a step to be timed alone."""
 
     def check(self, step: Step) -> None:
-        """Raises if `step`, which is this one as it was measured, gives a wrong result."""
+        """Raise if `step`, which is this step or its CUDA graph, gives a wrong result."""

@@ -1,7 +1,4 @@
-"""This rank's device and process groups, which outlast its tests.
-
-Refusing what cannot fit, before the kernel kills a rank for it.
-"""
+"""A rank's device and process groups, and the check that a workload fits in their memory."""
 
 import gc
 import os
@@ -28,14 +25,14 @@ from pytest_recbench.rank.phase_clock import PhaseClock
 from pytest_recbench.records.platform import Platform
 from pytest_recbench.units import quantity
 
-# The controller bounds every wait, by the test's own timeout. torch must not give up before it.
+# The controller applies the test's timeout to every wait, so torch must not time out first.
 TORCH_TIMEOUT = timedelta(days=1)
 Meeting = Path | socket.socket | tuple[str, int]
-"""A folder on one host. Between hosts, rank 0's listening socket, or its address."""
+"""The rendezvous: a folder on one host; across hosts, rank 0's listening socket or its address."""
 
 
 class TestFacts(Protocol):
-    """What a world may ask of the running test."""
+    """The attributes of `TestState` that a world may use."""
 
     phases: set[str]
     setup_times: dict[str, float]
@@ -54,9 +51,10 @@ def open_store(meeting: Meeting, size: int) -> Store:
 
 
 class World:
-    """This rank's place among the others: its device, the default group, and a control group.
+    """This rank's view of its group: its device, the default process group, and a control group.
 
-    It is made once, before the rank's pytest starts, and serves every test that the rank runs.
+    It is made once, before the rank's pytest starts, and serves every test that the rank runs. The
+    control group uses gloo, and carries recbench's own collectives.
     """
 
     reusable = True
@@ -64,9 +62,9 @@ class World:
     refuses_oversized_work = True
     """Whether a workload that cannot fit in memory is refused before it is built."""
     has_peers = True
-    """Whether the other ranks exist, so that rank 0 can read a file for all."""
+    """Whether the other ranks really run, so that rank 0 can read a file for all of them."""
     phases: PhaseClock
-    """Of the benchmark that is running."""
+    """The phase clock of the running benchmark."""
 
     def __init__(self, spawn: Spawn, meeting: Meeting) -> None:
         self.rank = rank = spawn.rank
@@ -78,7 +76,7 @@ class World:
         torch.manual_seed(random.getrandbits(63))
         numpy.random.seed()
         if isinstance(meeting, Path):
-            # Left to itself, NCCL listens on the machine's network even when it has no use for it.
+            # By default NCCL listens on the machine's network, even when all ranks are local.
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         dist.init_process_group(
             self.device.backend,
@@ -93,14 +91,14 @@ class World:
         self._control = dist.new_group(backend="gloo", timeout=TORCH_TIMEOUT)
 
     def before_test(self) -> None:
-        """Called before each test, and again once the test has imported TorchRec."""
+        """Prepare for a test. It is called again once the test has imported TorchRec."""
 
     def running_loop(self, test: TestFacts) -> AbstractContextManager[None]:
-        """Around the whole of a program that owns its loop."""
+        """Return the context manager within which a user's script or loop runs."""
         return nullcontext()
 
     def answer(self, command: Message, step: Callable[[], object], test: TestFacts) -> Message:
-        """Carry out a command that only this kind of world and its trial know."""
+        """Handle a command that is specific to a subclass, such as a simulation's, and reply."""
         raise AssertionError(f"unexpected command while measuring: {command!r}")
 
     def barrier(self) -> None:
@@ -109,7 +107,7 @@ class World:
         self._control.barrier().wait()
 
     def on_any_rank(self, condition: bool) -> bool:
-        """Tell whether it holds on any rank. All ranks must call this."""
+        """Return whether `condition` is true on any rank. All ranks must call this."""
         dist.all_reduce(count := torch.tensor(int(condition), device="cpu"), group=self._control)
         return bool(count)
 
@@ -119,7 +117,7 @@ class World:
         return group if isinstance(group, dist.ProcessGroup) else None
 
     def scatter(self, texts: Sequence[str]) -> str:
-        """Return this rank's text, of those that rank 0 gives. Nothing is pickled."""
+        """Scatter rank 0's `texts`, one per rank, and return this rank's. Nothing is pickled."""
         encoded = [text.encode() for text in texts]
         width = torch.tensor(max(map(len, encoded), default=0))
         dist.broadcast(width, 0, self._control)
@@ -130,7 +128,7 @@ class World:
         return own.numpy().tobytes().decode().rstrip()
 
     def settle(self) -> None:
-        """Returns once the default group has no collective under way."""
+        """Wait until the default group has no collective in flight."""
         self.device.drain()
         dist.barrier(self.group)
         self.device.synchronize()
@@ -159,7 +157,10 @@ class World:
         self._idle_code = host.code_memory()
 
     def code_since_idle(self) -> int:
-        """Libraries' code is read in as it is first used, and stays for every later test."""
+        """Return the bytes of shared-library code paged in since `note_idle_memory`, or 0 on a GPU.
+
+        That code is paged in on first use, and stays resident for every later test.
+        """
         return max(0, host.code_memory() - self._idle_code) if self.device.uses_host_memory else 0
 
 

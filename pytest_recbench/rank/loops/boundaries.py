@@ -1,11 +1,7 @@
-"""Finding where the steps of a loop end.
+"""Detecting where the steps of a user's loop end.
 
-Keeping the counters' dispatch mode at work when a step ends within a block that resets it.
-
-A compiled function and `torch.inference_mode` save the thread's dispatch keys, and put them back
-when they end. If the mode was entered or left in between, that would undo it.
-
-The function that `step_on=` gives or names.
+A boundary is a `pytest_recbench.tick()`, or the return of an optimizer's `step`, of a TorchRec
+pipeline's `progress`, or of the function that `step_on=` gives or names.
 """
 
 import contextlib
@@ -43,11 +39,16 @@ NAME_THE_STEP = (
 )
 _MOST_UPDATES_IN_A_STEP = 200
 _OPTIMIZER_STEP = Optimizer.profile_hook_step(lambda: None).__code__
-"""What torch wraps around every optimizer's `step`, and calls the hooks from."""
+"""The code of the wrapper that torch puts around every optimizer's `step` to call its hooks."""
 
 
 @contextlib.contextmanager
 def keeping_modes_in_effect() -> Iterator[None]:
+    """Keep the counters' dispatch mode working when a step ends inside a block that resets it.
+
+    A compiled function and `torch.inference_mode` save the thread's dispatch keys, and restore them
+    on exit. That would undo entering or leaving the mode in between.
+    """
     with contextlib.ExitStack() as patches:
         for guard in dispatch.KEY_GUARDS:
             patches.enter_context(
@@ -56,9 +57,9 @@ def keeping_modes_in_effect() -> Iterator[None]:
         yield
 
 
-def _restoring_keys(plain: Callable[..., object]) -> Callable[..., None]:
+def _restoring_keys(original: Callable[..., object]) -> Callable[..., None]:
     def leave(*args: object) -> None:
-        plain(*args)
+        original(*args)
         for key in dispatch.MODE_KEYS:
             dispatch.set_key_included(key, dispatch.active_modes() > 0)
 
@@ -72,7 +73,7 @@ class StepFunction:
 
     function: FunctionType
     owner: object = None
-    """If it is one object's method that does, that object."""
+    """For a bound method, its object. Calls on other objects do not end a step."""
 
     def __post_init__(self) -> None:
         deferring = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
@@ -84,6 +85,7 @@ class StepFunction:
 
 
 def target_of(given: object) -> StepFunction:
+    """Resolve a `step_on` module, partial, method or function to the function to intercept."""
     if isinstance(given, torch.nn.Module):
         return target_of(given.forward)
     if isinstance(given, partial):
@@ -99,7 +101,10 @@ def target_of(given: object) -> StepFunction:
 
 @contextlib.contextmanager
 def looking_for(name: str, found: Callable[[StepFunction], None]) -> Iterator[None]:
-    """Watch calls until that function has its first. A script's own do not exist before it runs."""
+    """Watch calls until the named function is first called, and pass it to `found`.
+
+    It cannot be looked up in advance, since a script's functions do not exist before it runs.
+    """
     parts = name.replace(":", ".").removesuffix("()").split(".")
     previous = sys.getprofile()
 
@@ -119,7 +124,10 @@ def looking_for(name: str, found: Callable[[StepFunction], None]) -> Iterator[No
 
 
 def _is_named(frame: FrameType, parts: list[str]) -> bool:
-    """Parts may be left out: `torch.optim.SGD.step` is `torch.optim.sgd.SGD.step`."""
+    """Return whether the frame's function belongs to the modules and classes in a dotted name.
+
+    Parts may be left out: `torch.optim.SGD.step` matches `torch.optim.sgd.SGD.step`.
+    """
     code = frame.f_code
     module = frame.f_globals.get("__name__", "").split(".")
     if module == ["__main__"]:
@@ -131,30 +139,30 @@ def _is_named(frame: FrameType, parts: list[str]) -> bool:
             if hasattr(owner, code.co_name):
                 home = module if owner.__module__ == "__main__" else owner.__module__.split(".")
                 paths.append([*home, *owner.__qualname__.split(".")])
-    # Only from Python 3.11 does code know the class or function that it lies within.
+    # `co_qualname`, which names the enclosing class or function, needs Python 3.11.
     paths.append([*module, *getattr(code, "co_qualname", "").split(".")[:-1]])
     # `in` uses up an iterator as it goes, so the parts must be found in their order.
     return any(all(part in rest for part in parts[:-1]) for rest in map(iter, paths))
 
 
 def _functions_with(code: CodeType) -> list[FunctionType]:
-    gc.unfreeze()  # What the launcher imported beforehand is otherwise hidden from the search.
+    gc.unfreeze()  # Otherwise the search misses the objects that the launcher has preloaded.
     return [found for found in gc.get_referrers(code) if isinstance(found, FunctionType)]
 
 
 class Boundaries:
-    """While it is entered, this calls `at_boundary` at the end of each step.
+    """A context manager that calls `at_boundary` at the end of each step.
 
-    Several things could end a step: a pipeline's `progress`, each optimizer, or what `step_on`
-    names. The first to happen twice is chosen, and kept. Once is not enough, since optimizers are
-    often stepped while they are set up, and since a `tick` may yet follow, which overrides them.
+    Several events could end a step: a pipeline's `progress`, each optimizer's `step`, or what
+    `step_on` names. The first to occur twice is chosen, and kept. Once is not enough, since
+    optimizers are often stepped during set-up, and since a `tick` may follow, which overrides them.
     """
 
     def __init__(self, step_on: StepOn | None, at_boundary: Callable[[], None]) -> None:
         self.label: str | None = None
-        """Says what was chosen."""
+        """The name of the chosen event, such as `SGD.step()`."""
         self.seen: Counter[Hashable] = Counter()
-        """How often each candidate has happened until then."""
+        """How often each event occurred until one was chosen."""
         self._step_on = step_on
         self._at_boundary = at_boundary
         self._chosen: Hashable = None
@@ -164,19 +172,19 @@ class Boundaries:
         self._depth = 0
         self._optimizers: WeakKeyDictionary[Optimizer, tuple[str, int]] = WeakKeyDictionary()
         self._first_parameters: WeakKeyDictionary[Optimizer, ref[Any]] = WeakKeyDictionary()
-        self._passed_over: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
+        self._other_optimizer_steps: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
         """How often each other optimizer has stepped since the last boundary."""
         self._evaluates_only: bool | None = None
-        """Whether the loop has evaluation pipelines alone. The first to make progress decides."""
+        """Whether the loop has only evaluation pipelines. It is set when the first one runs."""
 
     def __enter__(self) -> "Boundaries":
         step_on = self._step_on
         # Within a compiled function, dynamo would otherwise compile the whole measurement.
-        self._happened = torch_runtime.disabled(self._note)
+        self._on_event = torch_runtime.disabled(self._note)
         self._hooks.enter_context(keeping_modes_in_effect())
         if step_on is None:
-            self._stepped = torch_runtime.disabled(self._after_optimizer)
-            self._hooks.enter_context(register_optimizer_step_post_hook(self._stepped))
+            self._on_optimizer_step = torch_runtime.disabled(self._after_optimizer)
+            self._hooks.enter_context(register_optimizer_step_post_hook(self._on_optimizer_step))
             self._watch_scaler()
             self.watch_pipelines()
         elif step_on in (TICK, ticking.tick):
@@ -185,7 +193,7 @@ class Boundaries:
             self._hooks.enter_context(looking_for(step_on, self._watch_target))
         else:
             self._watch_target(target_of(step_on))
-        ticking.listeners.append(partial(self._happened, TICK, f"{TICK}()"))
+        ticking.listeners.append(partial(self._on_event, TICK, f"{TICK}()"))
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -193,13 +201,13 @@ class Boundaries:
         self._hooks.close()
 
     def follow_fork(self) -> None:
-        """In a new fork of a process that has taken no step, watch for this one's."""
+        """Watch a forked child's steps instead of its parent's, unless an event has been chosen."""
         if self._chosen is None:
             self._home = (os.getpid(), threading.get_ident())
             self.seen.clear()
 
     def watch_pipelines(self) -> None:
-        """Called again whenever the loop may have imported or defined another class of them."""
+        """Intercept `progress` in each pipeline class. Call it again when there may be new ones."""
         if self._step_on is not None or self._chosen is not None:
             return
         for kind in pipeline_classes():
@@ -208,11 +216,11 @@ class Boundaries:
                 self._watch(progress, "pipeline", self._pipeline_label)
 
     def _watch_scaler(self) -> None:
-        """Take a `GradScaler`'s step for its optimizer's, which it skips after an overflow."""
+        """Treat `GradScaler.step` as its optimizer's step, which it skips after an overflow."""
 
         def after(_scaler: object, optimizer: Optimizer, *_: object, **__: object) -> None:
             __tracebackhide__ = True
-            self._stepped(optimizer)
+            self._on_optimizer_step(optimizer)
 
         self._after_each_call(vars(torch.GradScaler)["step"], after)
 
@@ -225,28 +233,32 @@ class Boundaries:
         )
 
     def _watch(
-        self, function: FunctionType, candidate: str, label_of: Callable[[Any], str | None]
+        self, function: FunctionType, event_key: str, label_of: Callable[[Any], str | None]
     ) -> None:
-        """`label_of` gets a call's first argument, and returns None if that call is no step."""
+        """Report each return of `function` as an event that may end a step.
+
+        `label_of` gets the call's first argument, and returns the label, or None to ignore the
+        call.
+        """
 
         def after(first: object = None, /, *_: object, **__: object) -> None:
             __tracebackhide__ = True
             if label := label_of(first):
-                self._happened(candidate, label)
+                self._on_event(event_key, label)
 
         self._watched.add(function)
         self._after_each_call(function, after)
 
     def _after_each_call(self, function: FunctionType, after: Callable[..., None]) -> None:
-        """Pass each call's arguments to `after` when it returns. Nothing within it ends a step."""
+        """Call `after` with each call's arguments when it returns. Nested calls are ignored."""
 
-        def call(plain: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        def call(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             __tracebackhide__ = True
             if self._depth or threading.get_ident() != self._home[1]:
-                return plain(*args, **kwargs)
+                return original(*args, **kwargs)
             self._depth += 1
             try:
-                result = plain(*args, **kwargs)
+                result = original(*args, **kwargs)
             finally:
                 self._depth -= 1
             after(*args, **kwargs)
@@ -255,7 +267,10 @@ class Boundaries:
         self._hooks.enter_context(intercepting(function, call))
 
     def _pipeline_label(self, pipeline: object) -> str | None:
-        """An evaluation pass is part of the step that it follows, unless the loop does no more."""
+        """Return the label of a `progress` call, or None if the call does not end a step.
+
+        An evaluation pass ends no step of its own, unless the loop only evaluates.
+        """
         if _evaluates(pipeline):
             if self._evaluates_only is None:
                 self._evaluates_only = not self.seen and all(map(_evaluates, live_pipelines()))
@@ -272,56 +287,64 @@ class Boundaries:
         first = next((parameter for group in groups for parameter in group["params"]), None)
         if first is not None and self._is_further_group(optimizer, first):
             return
-        if (candidate := self._optimizers.get(optimizer)) is None:
+        if (event_key := self._optimizers.get(optimizer)) is None:
             # A loop may make its optimizer anew for each epoch.
-            candidate = self._optimizers[optimizer] = (type(optimizer).__name__, id(first))
+            event_key = self._optimizers[optimizer] = (type(optimizer).__name__, id(first))
             self.watch_pipelines()
-        if self._chosen not in (None, candidate):
+        if self._chosen not in (None, event_key):
             self._check_choice(optimizer)
             return
-        # One optimizer may step others, or its base class.
+        # Count only the outermost `step`: an optimizer may step others, or its base class.
         callers = [frame.f_code for frame in frames_of_step(inspect.currentframe())]
         if callers.count(_OPTIMIZER_STEP) <= 1:
-            self._note(candidate, f"{type(optimizer).__name__}.step()")
+            self._note(event_key, f"{type(optimizer).__name__}.step()")
 
     def _is_further_group(self, optimizer: Optimizer, first: object) -> bool:
-        """Tell whether this is a later one of the calls that ZeRO makes, one for each group."""
+        """Return whether this is one of ZeRO's per-group calls of `step`, other than the first."""
         known = self._first_parameters.get(optimizer)
         if known is None or known() is None:
             known = self._first_parameters[optimizer] = ref(first)
         return known() is not first
 
     def _check_choice(self, optimizer: Optimizer) -> None:
-        """One that ran only at first, as in a search for the learning rate, was the wrong one."""
-        self._passed_over[optimizer] = self._passed_over.get(optimizer, 0) + 1
-        if self._chosen != TICK and self._passed_over[optimizer] == _MOST_UPDATES_IN_A_STEP:
+        """Raise if another optimizer keeps stepping while the chosen event does not recur.
+
+        The choice was then wrong: for example, an optimizer that only ran in a learning-rate
+        search.
+        """
+        self._other_optimizer_steps[optimizer] = self._other_optimizer_steps.get(optimizer, 0) + 1
+        if (
+            self._chosen != TICK
+            and self._other_optimizer_steps[optimizer] == _MOST_UPDATES_IN_A_STEP
+        ):
             raise RecbenchError(
                 f"{self.label} was taken as the end of a step, and has not come again in "
                 f"{_MOST_UPDATES_IN_A_STEP} steps of another {type(optimizer).__name__}. "
                 f"{NAME_THE_STEP}"
             )
 
-    def _note(self, candidate: Hashable, label: str) -> None:
+    def _note(self, event_key: Hashable, label: str) -> None:
+        """Count an event that may end a step, and call `at_boundary` if it is the chosen one."""
         __tracebackhide__ = True
-        # A loader's workers are forks, with all of these hooks.
+        # Ignore other threads and processes: a DataLoader's forked workers inherit these hooks.
         if (os.getpid(), threading.get_ident()) != self._home:
             return
         if self._chosen is None:
             if torch.utils.data.get_worker_info():
                 return
-            self.seen[candidate] += 1
-            if candidate == TICK or (self.seen[candidate] > 1 and not _will_tick()):
-                self._chosen, self.label = candidate, label
-        if candidate == self._chosen:
-            if self._passed_over:
-                self._passed_over.clear()
+            self.seen[event_key] += 1
+            if event_key == TICK or (self.seen[event_key] > 1 and not _will_tick()):
+                self._chosen, self.label = event_key, label
+        if event_key == self._chosen:
+            if self._other_optimizer_steps:
+                self._other_optimizer_steps.clear()
             if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
                 raise RecbenchError(
                     f"{self.label} is being captured in a CUDA graph, and so will end no further "
                     f'step. Call {TICK}() after each replay, and add step_on="{TICK}"'
                 )
             self._at_boundary()
-        elif candidate == TICK:
+        elif event_key == TICK:
             raise RecbenchError(
                 f"{TICK}() was first called after {self.label} had been taken as the end of a "
                 f'step. To have it end every step, add step_on="{TICK}"'
@@ -333,10 +356,10 @@ def _evaluates(pipeline: object) -> bool:
 
 
 def _will_tick() -> bool:
-    """Whether a function that the loop is in names `tick`, and may call it every few updates."""
-    ours = (ticking.tick, sys.modules["pytest_recbench"])
+    """Return whether a function on the loop's stack uses `tick`, perhaps only every few updates."""
+    tick_or_package = (ticking.tick, sys.modules["pytest_recbench"])
     return any(
         "tick" in frame.f_code.co_names
-        and any(value is one for value in frame.f_globals.values() for one in ours)
+        and any(value is one for value in frame.f_globals.values() for one in tick_or_package)
         for frame in frames_of_step(inspect.currentframe())
     )

@@ -1,10 +1,8 @@
-"""Passing control to and fro between a loop and the server that measures it.
+"""Switching between a user's loop and the `StepServer` that measures it, and stopping the loop.
 
-Instruments call a step, whereas a loop calls us. So the server runs in a greenlet, and its "step"
-lets the loop go on to its next boundary. A thread would not do: torch's dispatch mode and profiler
-and Python's tracing belong to one thread, and scripts expect to be on the main one.
-
-Getting out of a loop that has run enough steps.
+Instruments expect to call a step, but a user's loop calls us. So the server runs in a greenlet, and
+its "step" resumes the loop until its next boundary. A thread would not work: torch's dispatch mode
+and profiler and Python's tracing are per thread, and scripts expect to be on the main one.
 """
 
 import contextlib
@@ -24,13 +22,13 @@ from pytest_recbench.rank.instruments.python import CallCounter, LineTracer
 from pytest_recbench.records.measurement import Measurement
 
 _TRACES_KNOWN_FRAMES_ONLY = sys.version_info >= (3, 12)
-"""There a tracing function misses the code that was waiting in another greenlet when it was set."""
+"""From 3.12, a trace function misses the frames that another greenlet held when it was set."""
 _never_unwound: list[object] = []
-"""A greenlet that is collected while it waits gets an exception, and would run on."""
+"""Keeps abandoned loops alive. Collecting a paused greenlet raises in it, which would resume it."""
 
 
 class Handover:
-    """The loop calls `pause` at each boundary, and `close` when it has ended."""
+    """Runs the server in a greenlet. The loop calls `pause` at each boundary, and `close` last."""
 
     def __init__(self, serve: Callable[[Step], Measurement]) -> None:
         # Other benchmarks need not have it, as in an environment that a run is paired with.
@@ -39,7 +37,7 @@ class Handover:
         self.steps = 0
         self.measurement: Measurement | None = None
         self.error: BaseException | None = None
-        """The server's. The loop is unwound before it is raised, as the loop might catch it."""
+        """The server's exception. The loop might catch it, so it is raised after the loop ends."""
         self._serve = serve
         self._current = greenlet.getcurrent
         self._loop = self._current()
@@ -50,7 +48,7 @@ class Handover:
         return bool(self._server.dead)
 
     def pause(self) -> bool:
-        """Returns when the next step is wanted, or with False when none will be."""
+        """Switch to the server. Return True when it wants a step, or False once it is done."""
         if self._server.dead:
             return False
         self._loop = self._server.parent = self._current()
@@ -63,10 +61,11 @@ class Handover:
         return not self._server.dead
 
     def waiting_frame(self) -> FrameType | None:
+        """Return the innermost frame of the paused loop, or None while it is running."""
         return self._loop.gr_frame
 
     def close(self) -> None:
-        """If the loop has ended within a step, this takes down the instruments around that."""
+        """Unwind the server if the loop ended mid-step, which removes the active instruments."""
         if self._server:
             self._server.throw(_LoopEndedError)
 
@@ -89,17 +88,18 @@ class _LoopEndedError(BaseException):
 
 
 class EnoughSteps(BaseException):
-    """Unwinds a loop from within. Like SystemExit, it passes `except Exception`."""
+    """Raised inside a loop to stop it. Like SystemExit, it is not caught by `except Exception`."""
 
     def __str__(self) -> str:
         return "recbench has enough steps, and is stopping the loop"
 
 
 class Stopper:
-    """Runs a loop, and ends it: `stop` is called at each end of a step that is not to be followed.
+    """Runs a loop in a greenlet, and stops it even if it catches exceptions.
 
-    It raises. If the loop swallows that, it raises again from just after the handler. If the loop
-    swallows that too, it is left where it is, and never resumed.
+    Call `stop` at each boundary once no more steps are wanted. The first call raises `EnoughSteps`.
+    If the loop swallows that, the second also raises it from the first line after the handler. If
+    the loop swallows that too, the third switches out of the greenlet, which is never resumed.
     """
 
     def __init__(self) -> None:
@@ -131,9 +131,10 @@ class Stopper:
 
 @contextlib.contextmanager
 def stopping_on_sigterm() -> Iterator[None]:
-    """Unless the loop has a handler of its own, let SIGTERM unwind it, and not kill the rank.
+    """Turn SIGTERM into SystemExit within the block, unless a handler is already installed.
 
-    Once it is being unwound the signal does nothing, so that its clean-up and threads can finish.
+    The signal then unwinds the loop instead of killing the rank. It is ignored during the unwinding
+    and after the block, so that the loop's clean-up and threads can finish.
     """
     running = True
 
@@ -156,11 +157,12 @@ def stopping_on_sigterm() -> Iterator[None]:
 
 
 def _raise_once_handled(frame: FrameType, event: str, _: object) -> Any:
+    """Raise `EnoughSteps` at the first line outside an exception handler, as a trace function."""
     if event == "line" and sys.exc_info()[1] is None:
         raise EnoughSteps
     return _raise_once_handled
 
 
 def follows_the_stop(error: BaseException | None) -> bool:
-    """Whether this was raised while the loop was being unwound."""
+    """Return whether this error is `EnoughSteps`, or was raised while that was being handled."""
     return any(isinstance(one, EnoughSteps) for one in with_contexts(error))

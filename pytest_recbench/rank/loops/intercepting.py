@@ -1,4 +1,4 @@
-"""Getting between a function and all of its callers."""
+"""Intercepting every call of a Python function, however its callers refer to it."""
 
 import contextlib
 import inspect
@@ -20,22 +20,23 @@ def outer({cells}):
 
 @contextlib.contextmanager
 def intercepting(function: FunctionType, handler: Callable[..., Any]) -> Iterator[None]:
-    """Calls go to `handler(plain, *args, **kwargs)`, where `plain` does what the function did.
+    """Route calls to `handler(original, *args, **kwargs)`, where `original` is the real function.
 
-    The function's code is replaced. Patching a name would miss callers that have it under another,
-    as after `from torch.distributed import init_process_group`, and methods that are already bound.
+    The function's code is replaced. Patching a name would miss callers that hold their own
+    reference, as after `from torch.distributed import init_process_group`, and methods that are
+    already bound.
     """
     code, defaults = function.__code__, function.__kwdefaults__
-    plain = FunctionType(
+    original = FunctionType(
         code, function.__globals__, None, function.__defaults__, function.__closure__
     )
-    plain.__kwdefaults__ = defaults
+    original.__kwdefaults__ = defaults
     attributes = vars(function)
     earlier_signature = attributes.get("__signature__")
     # Trainers look at the signature of a step, to see which arguments it wants.
     attributes["__signature__"] = inspect.signature(function)
     function.__code__ = _forwarder(len(code.co_freevars))
-    function.__kwdefaults__ = {"recbench_handler": partial(handler, plain)}
+    function.__kwdefaults__ = {"recbench_handler": partial(handler, original)}
     try:
         yield
     finally:
@@ -45,7 +46,7 @@ def intercepting(function: FunctionType, handler: Callable[..., Any]) -> Iterato
 
 @cache
 def _forwarder(free_variables: int) -> CodeType:
-    """A function accepts only code with as many free variables as its closure has cells."""
+    """Compile the forwarding code, with as many free variables as the function's closure needs."""
     source = _FORWARDER.format(cells=", ".join(f"cell{n}" for n in range(free_variables)))
     made: dict[str, Any] = {}
     exec(compile(source, f"{__file__}:forwarder", "exec"), made)

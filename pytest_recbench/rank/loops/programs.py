@@ -1,6 +1,6 @@
-"""Running a benchmark's script or command, with its sandbox, its folder and its variables.
+"""Running a benchmark's script or command, in its sandbox, working directory and environment.
 
-A training script, and how to run it within this process.
+A Python script runs inside the rank where it can. A command runs under a job supervisor.
 """
 
 import contextlib
@@ -42,7 +42,7 @@ _MASTER = ("127.0.0.1", 29500)
 ONLY_A_COMMAND = "this test has a call of recbench.command, and must use no other"
 _READ_BY_TORCH = re.compile(r"(OMP|MKL|NCCL|GLOO|CUDA|(PY)?TORCH)_")
 _READ_AT_THE_START = re.compile(rf"{_READ_BY_TORCH.pattern}|LD_|MALLOC_|PYTHON")
-"""The variables that a rank has acted on before its script begins."""
+"""Environment variables that a rank has already read by the time its script begins."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,7 @@ class Script:
 
     @classmethod
     def of(cls, command: Sequence[object], folder: Path) -> "Script":
+        """Parse `file args...` or `-m module args...`. The file is relative to `folder`."""
         if odd := [word for word in command if isinstance(word, list | tuple | dict | None)]:
             raise RecbenchError(f"{odd[0]!r} is no argument; give them one by one: {_EXAMPLE}")
         first, *rest = map(str, command)
@@ -77,7 +78,7 @@ class Script:
     def of_settings(cls, settings: Settings) -> "Script":
         if (path := settings.script) is None:
             raise RecbenchError(f"name the script, as in {_EXAMPLE}, or by the setting `script`")
-        # The setting is a path, so `-m package.module` has had its file's folder put before it.
+        # The setting is resolved as a path, so `-m package.module` arrives with a folder prefix.
         module = re.fullmatch(r"-m\s+(\S+)\s*", path.name)
         has_arguments = re.search(r"\.py\s|\s--?\w|/-m\s", str(path))
         if has_arguments and not (module or path.is_file()):
@@ -89,7 +90,7 @@ class Script:
         return cls.of([*words, *(settings.args or ())], Path.cwd())
 
     def run(self) -> None:
-        """As `python` would: under the name `__main__`, with its own folder first on the path."""
+        """Run the script as `python` would: as `__main__`, with its folder first on `sys.path`."""
         __tracebackhide__ = True
         folder = self.path.parent if self.path else Path.cwd()
         with (
@@ -98,7 +99,7 @@ class Script:
             intercepting(vars(torch.multiprocessing)["start_processes"], self._refuse_to_spawn),
         ):
             if self.path:
-                # runpy's frames have no file, and `inspect.stack` searches all modules for each.
+                # Avoid runpy: its frames have no file, so `inspect.stack` searches all modules.
                 main = ModuleType("__main__")
                 vars(main).update(__file__=str(self.path), __cached__=None)
                 code = compile(self.path.read_bytes(), self.path, "exec", dont_inherit=True)
@@ -114,7 +115,7 @@ class Script:
                 raise RecbenchError(f"there is no module {self.name} to run from {folder}")
 
     def as_command(self, ranks: int, given: Container[str]) -> str:
-        """Return a line for bash that starts it as torchrun would, but keeps `given` variables."""
+        """Return bash code that starts the ranks as torchrun would, keeping `given` variables."""
         program = [str(self.path)] if self.path else ["-m", self.name]
         threads = {name: "1" for name in [os.environ.get(OUR_THREADS_VARIABLE)] if name}
         lines = ["trap 'exit 1' USR1"]
@@ -141,45 +142,48 @@ def run_command(
     """Run a line for bash, and measure the processes that train."""
     __tracebackhide__ = True
     words = command_words(line)
-    for word in words:  # An absolute path would give the old revision today's file.
+    for word in words:  # An absolute path would give the reference the working tree's file.
         if (moved := imports.on_this_side(path := os.path.expanduser(word))) != path:  # noqa: PTH111
             line = line.replace(word, moved)
-    with _surrounded(words, state, is_command=True):
+    with _program_context(words, state, is_command=True):
         return supervise(line, step_on, description, state)
 
 
 def run_script(
     script: Script, step_on: StepOn | None, description: Description, state: TestState
 ) -> Measurement:
-    """Run a script within this rank, which spares it the import of torch.
+    """Run a script and measure its loop, inside this rank if possible to avoid reimporting torch.
 
-    If it depends on how its process starts, it is run as a command instead. That is seen from
-    `env`, and for a config file, which has no test around it, from what the script does.
+    It runs as a command instead if `env` sets a variable that is read at start-up. A config file's
+    benchmark has no test around it, so it is also rerun as a command if the script changes one of
+    torch's variables, or asks for a default process group with other options.
     """
     __tracebackhide__ = True
     job, env = state.sandbox.job, state.usage.settings.env or {}
     is_config = state.setup_cost.test_file.suffix != ".py"
-    is_here = job.sandbox.command or (
+    can_run_as_command = job.sandbox.command or (
         job.world == WorldSpec() and state.world.platform().hosts == 1
     )
     early = next(filter(_READ_AT_THE_START.match, env), None)
     if early or (is_config and job.sandbox.command):
-        if not (is_here and isinstance(step_on, str | None) and description.model is None):
+        if not (
+            can_run_as_command and isinstance(step_on, str | None) and description.model is None
+        ):
             raise RecbenchError(
                 f"env: {early} needs new processes, which rules out a simulation, several hosts, "
                 "`model` and a function as `step_on`. Set the variable before you start pytest"
             )
-        with _surrounded(script.arguments, state, is_command=True):
+        with _program_context(script.arguments, state, is_command=True):
             return supervise(script.as_command(state.world.size, env), step_on, description, state)
     if script.path:
         state.setup_cost.places.include(script.path.parent)
 
-    def leave_if(needs_new_processes: bool) -> None:
+    def relaunch_as_command_if(needs_new_processes: bool) -> None:
         __tracebackhide__ = True
-        if is_config and is_here and state.world.on_any_rank(needs_new_processes):
+        if is_config and can_run_as_command and state.world.on_any_rank(needs_new_processes):
             state.link.exchange(NeedsSandbox(command=True))  # It does not return.
 
-    with _surrounded(script.arguments, state, is_command=False):
+    with _program_context(script.arguments, state, is_command=False):
         before = _read_by_torch()
         return run_loop(
             script.run,
@@ -187,8 +191,8 @@ def run_script(
             step_on,
             StepServer(state, description),
             state,
-            at_first_step=lambda: leave_if(_read_by_torch() != before),
-            at_own_group=lambda: leave_if(True),
+            at_first_step=lambda: relaunch_as_command_if(_read_by_torch() != before),
+            at_own_group=lambda: relaunch_as_command_if(True),
         )
 
 
@@ -197,7 +201,11 @@ def _read_by_torch() -> Mapping[str, str]:
 
 
 @contextlib.contextmanager
-def _surrounded(words: Sequence[str], state: TestState, *, is_command: bool) -> Iterator[None]:
+def _program_context(words: Sequence[str], state: TestState, *, is_command: bool) -> Iterator[None]:
+    """Enter the program's sandbox, working directory and environment, and mask its credentials.
+
+    If the rank was not started for this kind of program, ask the controller to launch it again.
+    """
     __tracebackhide__ = True
     redaction.learn_arguments(words)
     state.link.tell_credentials()

@@ -1,4 +1,4 @@
-"""Running a loop for as many steps as the controller wants, and no further."""
+"""Running a user's loop for as many steps as the controller wants, and then stopping it."""
 
 import contextlib
 import gc
@@ -21,7 +21,7 @@ from pytest_recbench.units import plural
 
 _Batch = TypeVar("_Batch")
 _STEPS_TO_CHOOSE = 2
-"""These come before the first that is measured."""
+"""The steps that `Boundaries` needs to choose what ends a step. They are not measured."""
 
 
 def run_loop(
@@ -33,9 +33,10 @@ def run_loop(
     at_first_step: Callable[[], None] = lambda: None,
     at_own_group: Callable[[], None] = lambda: None,
 ) -> Measurement:
-    """Call `loop`, measure its steps, and end it.
+    """Call `loop`, measure its steps, and stop it.
 
-    `at_own_group` is called if it asks for a default group that is unlike the rank's.
+    `at_first_step` is called before measuring begins. `at_own_group` is called if the loop asks for
+    a default process group that differs from the rank's.
     """
     __tracebackhide__ = True
     world, until_first_step = state.world, contextlib.ExitStack()
@@ -72,7 +73,7 @@ def run_loop(
             surroundings.watching_imports(state.setup_cost, after_library)
         )
         _run_to_its_end(partial(stopper.run, loop), name, handover)
-    gc.collect()  # A loader that is part of a cycle ends its workers only now.
+    gc.collect()  # A DataLoader in a reference cycle stops its workers only when collected.
     if handover.error:
         raise handover.error
     if handover.measurement:
@@ -93,13 +94,14 @@ def serve_loop(
 
 
 def _run_to_its_end(loop: Callable[[], object], name: str, handover: Handover) -> None:
+    """Call `loop`, swallow `EnoughSteps`, and explain a failing exit status or clean-up."""
     __tracebackhide__ = True
     try:
         loop()
     except EnoughSteps:
         pass
     except SystemExit as exiting:
-        # A program that turns every exception into a status has done so with ours.
+        # Ignore the status if the program has merely turned `EnoughSteps` into one.
         if exiting.code not in (None, 0) and not follows_the_stop(exiting):
             raise RecbenchError(
                 f"{name} called sys.exit({exiting.code!r}); see the captured stderr"
@@ -129,7 +131,10 @@ def _no_boundary(name: str, step_on: StepOn | None) -> str:
 
 
 def loop_ended(name: str, measured: int) -> RecbenchError:
-    """Return the error for a loop that has ended. One that is long enough will be run again."""
+    """Return the error for a loop that ended before measuring did.
+
+    If it ran enough steps, this is a `LoopEndedError`, on which the controller runs it again.
+    """
     steps = _STEPS_TO_CHOOSE + measured
     text = (
         f"{name} ended after about {plural(steps, 'step')}, which is too few. Let it go on for at "
@@ -141,11 +146,14 @@ def loop_ended(name: str, measured: int) -> RecbenchError:
 def iterate_batches(
     loader: Iterable[_Batch], server: StepServer, state: TestState
 ) -> Generator[_Batch, None, Measurement]:
-    """Fetching a batch is part of its step, and so is starting the loader again."""
+    """Yield batches until measuring is done, restarting the loader whenever it runs out.
+
+    Fetching a batch is part of its step, and so is restarting the loader.
+    """
     __tracebackhide__ = True
     handover = Handover(lambda step: server.measure(step, "the body of the loop"))
     state.setup_cost.places.waiting_loop = handover.waiting_frame
-    # A test that has left the loop early may keep this generator, and so its `finally`, waiting.
+    # A test that breaks out of the loop may keep this generator alive, delaying its clean-up.
     state.after_body.callback(handover.close)
     with contextlib.closing(handover):
         wanted, passes = handover.pause(), 0

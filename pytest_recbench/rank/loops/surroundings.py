@@ -1,4 +1,4 @@
-"""Making a rank look to a training program as a new process under torchrun does."""
+"""Context managers that make a rank look like a fresh torchrun process to a training program."""
 
 import builtins
 import contextlib
@@ -29,24 +29,27 @@ from pytest_recbench.rank.world import World
 
 @contextlib.contextmanager
 def lending_the_default_group(world: World, at_own_group: Callable[[], None]) -> Iterator[None]:
-    """The program's `init_process_group` gets the rank's group, and cannot destroy it."""
+    """Make `init_process_group` reuse the rank's default group, and keep that from being destroyed.
+
+    `at_own_group` is called if the program passes `pg_options` or several backends.
+    """
     init, destroy = (
         inspect.unwrap(dist.init_process_group),
         inspect.unwrap(dist.destroy_process_group),
     )
     signature = inspect.signature(init)
 
-    def join(_plain: object, /, *args: Any, **kwargs: Any) -> None:
+    def join(_original: object, /, *args: Any, **kwargs: Any) -> None:
         __tracebackhide__ = True
         asked = signature.bind(*args, **kwargs).arguments
         _check_group(asked, world)
         if asked.get("pg_options") or "," in (asked.get("backend") or ""):
             at_own_group()
 
-    def leave(plain: Callable[[object], None], /, group: object = None) -> None:
+    def leave(original: Callable[[object], None], /, group: object = None) -> None:
         __tracebackhide__ = True
         if group is not None and group is not world.group:
-            plain(group)
+            original(group)
 
     with intercepting(init, join), intercepting(destroy, leave):
         yield
@@ -61,7 +64,7 @@ def _check_group(asked: dict[str, Any], world: World) -> None:
                 f"from the variable {name.upper()}, as under torchrun"
             )
     backend, device = asked.get("backend"), world.device
-    # A simulation stands in for every backend. Others may be given as "cpu:gloo,cuda:nccl".
+    # A simulation accepts any backend. The argument may be a list, as in "cpu:gloo,cuda:nccl".
     if (
         backend
         and device.computes_values
@@ -82,7 +85,8 @@ def working_in(folder: Path | None, variables: Mapping[str, str | None]) -> Iter
         )
     if os.environ.get(OUR_THREADS_VARIABLE) in variables:
         variables = {**variables, OUR_THREADS_VARIABLE: None}
-    # What the script itself sets must stay, since credentials are looked for when the test ends.
+    # Restore only these variables. Those that the script sets must stay, since the environment is
+    # searched for credentials when the test ends.
     before, earlier = Path.cwd(), {name: os.environ.get(name) for name in variables}
     _set_variables(variables)
     os.chdir(folder or before)
@@ -102,7 +106,10 @@ def _set_variables(variables: Mapping[str, str | None]) -> None:
 
 @contextlib.contextmanager
 def without_pytests_logging() -> Iterator[None]:
-    """`logging.basicConfig` does nothing beside pytest's handlers, and logging would cost less."""
+    """Temporarily remove pytest's handlers from the root logger.
+
+    They would make `logging.basicConfig` do nothing, and logging cheaper than in a real run.
+    """
     root = logging.getLogger()
     handlers, level = root.handlers, root.level
     root.handlers = []
@@ -120,7 +127,7 @@ def watching_imports(cost: SetupCost, after_library: Callable[[], None]) -> Iter
 
     The launcher may have imported them beforehand, depending on which other tests were selected.
     """
-    plain, thread, in_library = builtins.__import__, threading.get_ident(), False
+    original, thread, in_library = builtins.__import__, threading.get_ident(), False
 
     @cache
     def is_library(package: str) -> bool:
@@ -137,15 +144,15 @@ def watching_imports(cost: SetupCost, after_library: Callable[[], None]) -> Iter
         __tracebackhide__ = True
         nonlocal in_library
         if in_library or threading.get_ident() != thread:
-            return plain(name, globals, locals, fromlist, level)
+            return original(name, globals, locals, fromlist, level)
         package = ((globals or {}).get("__package__") if level else name) or ""
-        # Set first, since `is_library` imports too: pathlib does so as it runs in Python 3.12.3.
+        # Set this first, since `is_library` can import: pathlib's methods do in Python 3.12.3.
         in_library = True
         try:
             if package and is_library(package.partition(".")[0]):
                 known, began, held = len(sys.modules), time.monotonic(), host.resident_memory()
                 try:
-                    return plain(name, globals, locals, fromlist, level)
+                    return original(name, globals, locals, fromlist, level)
                 finally:
                     if len(sys.modules) > known:
                         after_library()
@@ -153,7 +160,7 @@ def watching_imports(cost: SetupCost, after_library: Callable[[], None]) -> Iter
                         cost.library_memory += host.resident_memory() - held
         finally:
             in_library = False
-        return plain(name, globals, locals, fromlist, level)
+        return original(name, globals, locals, fromlist, level)
 
     with mock.patch.object(builtins, "__import__", watched_import):
         yield

@@ -1,4 +1,7 @@
-"""What every Python process of a command does as it starts. It imports nothing that is slow."""
+"""Deferring recbench's hooks in a command's process until it has imported torch.
+
+Every Python process of the command runs this at start-up, so it must import nothing slow.
+"""
 
 import contextlib
 import sys
@@ -14,7 +17,7 @@ def attach(path: Path) -> None:
     """Have this process watch for steps once it has imported torch, and no sooner."""
     folder = Folder(path)
     if folder.redirect.exists():
-        # A helper's Python may lack our dependencies. One that imports torch is refused below.
+        # Another interpreter may lack our dependencies. If it imports torch, it is refused below.
         with contextlib.suppress(ImportError):
             from pytest_recbench.protocol.launching import Redirect
             from pytest_recbench.rank import imports
@@ -54,10 +57,10 @@ class _AfterTorch:
         later = sys.meta_path[sys.meta_path.index(self) + 1 :]
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
         if spec and spec.loader:
-            plain = spec.loader.exec_module
+            original = spec.loader.exec_module
 
             def exec_module(module: ModuleType) -> None:
-                plain(module)
+                original(module)
                 self._function()
 
             spec.loader.exec_module = exec_module  # type: ignore[method-assign]

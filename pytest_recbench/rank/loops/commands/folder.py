@@ -1,15 +1,18 @@
-"""The folder through which a command's processes find their supervisor, and leave it word."""
+"""The folder of files that a command's processes share with their supervisor.
+
+Every Python process of the command imports this module, so it uses only the standard library.
+"""
 
 from dataclasses import dataclass
 from pathlib import Path
 
 VARIABLE = "RECBENCH_ATTACH"
-"""Names it. `recbench.pth` puts it back on the path of a process whose PYTHONPATH was replaced."""
+"""Holds the folder's path. `recbench.pth` uses it in a process whose PYTHONPATH was replaced."""
 
 
 @dataclass(frozen=True)
 class Folder:
-    """Its files. Only the standard library is imported, as every Python process comes here."""
+    """The paths of the files in that folder."""
 
     path: Path
 
@@ -34,7 +37,7 @@ class Folder:
 
     @property
     def credentials(self) -> Path:
-        """Holds those that the command has put into variables, as NAME=value and a zero byte."""
+        """Holds the credentials in the command's variables, each as NAME=value and a zero byte."""
         return self.path / "credentials"
 
     @property
@@ -42,13 +45,13 @@ class Folder:
         return self.path / "store"
 
     def stack(self, pid: int) -> Path:
-        """Exists once that process has imported torch."""
+        """Return the file for a process's stack dumps, which exists once it has imported torch."""
         return self.path / f"stack{pid}"
 
     def steps(self, pid: int) -> Path:
-        """Holds the number of steps that it has taken for the controller, however it ends."""
+        """Return the file that counts a process's measured steps, and survives its exit."""
         return self.path / f"steps{pid}"
 
     def port(self, number: int) -> Path:
-        """A link to the number of the port that is used in place of this one."""
+        """Return the symlink whose target is the number of the port that replaces this one."""
         return self.path / f"port{number}"

@@ -1,4 +1,4 @@
-"""What a command's supervisor and its training processes tell each other, besides the steps."""
+"""The start-up messages between a command's supervisor and its training processes."""
 
 from pydantic import BaseModel, JsonValue
 
@@ -8,16 +8,16 @@ from pytest_recbench.records.baselines import Criteria
 
 
 class Assignment(BaseModel):
-    """What each of the command's processes is to know of the test."""
+    """The description of the test, which each of the command's processes reads from a file."""
 
     address: str
-    """Of the supervisor's socket, in the abstract namespace."""
+    """The supervisor's Unix socket, in the abstract namespace."""
     job: Job
     project: str
     cwd: str
     test_file: str
     prefix: str
-    """Of the Python environment that this side stands for."""
+    """The `sys.prefix` of the Python environment that this side is meant to run in."""
     step_on: str | None
     samples: int | None
     cycle: int
@@ -26,13 +26,13 @@ class Assignment(BaseModel):
 
 
 class Training(Message):
-    """A process has come to the end of a step."""
+    """Sent to the supervisor by a process that has reached its first step boundary."""
 
     rank: int
     world_size: int
 
 
 class Peers(Message):
-    """All ranks have, and these are their process ids."""
+    """The reply to `Training` once all ranks have sent it, with their process ids."""
 
     pids: list[int]

@@ -1,4 +1,4 @@
-"""A command's processes: starting them as they were typed, hearing them, and ending them all."""
+"""Starting a command, capturing its output, and pausing or ending its processes."""
 
 import codecs
 import contextlib
@@ -32,12 +32,12 @@ _POLL_INTERVAL = 0.01
 
 
 class Processes:
-    """All that a command starts. This process adopts orphans, so none of them can slip away."""
+    """The process tree of a command. This process adopts orphans, so none can escape it."""
 
     def __init__(self, line: str, cwd: Path, folder: Folder) -> None:
         self._folder = folder
         self._earlier = set(psutil.Process().children(recursive=True))
-        self._output, self._is_heard = BoundedText(), True
+        self._output, self._forwards_output = BoundedText(), True
         self._shells: set[psutil.Process] = set()
         self._jobs: dict[int, int] = {}
         try:
@@ -58,32 +58,39 @@ class Processes:
         assert self._shell.stdout is not None
         decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         while data := os.read(self._shell.stdout.fileno(), 2**16):
-            if self._is_heard:
+            if self._forwards_output:
                 self._output.add(decoder.decode(data))
                 os.write(1, data)
 
     def status(self) -> int | None:
-        """Return its exit status, unless it or something that it has left behind is going on."""
+        """Return the command's exit status, or None while it runs.
+
+        After a status of 0, it counts as running until its background processes have ended too.
+        """
         status = self._shell.poll()
         return None if status == 0 and self._alive() else status
 
     def hold_shells(self, pids: Collection[int]) -> None:
-        """Stop the shells above these ranks, which would go on to their next line if a loop ended.
+        """SIGSTOP the shells above these ranks, so that they run no further line if a loop ends.
 
-        What a stopped shell has started stays a zombie, and so shows its own exit status.
+        A stopped shell does not reap its child, so `status_of_job` can read the zombie's exit
+        status.
         """
         for pid in set(pids) - self._jobs.keys():
-            ours = set(self._alive())
+            own = set(self._alive())
             with contextlib.suppress(psutil.Error):
                 rank = psutil.Process(pid)
-                line = [rank, *(one for one in rank.parents() if one in ours)]
+                line = [rank, *(one for one in rank.parents() if one in own)]
                 shells = [one for one in line if Path(one.exe()).name in _SHELLS]
                 self._shells.update(shells)
                 self._jobs[pid] = line[line.index(shells[0]) - 1 if shells else -1].pid
         _signal(self._shells, signal.SIGSTOP)
 
     def status_of_job(self, rank: int) -> int | None:
-        """Return the exit status of a rank's outermost launcher below a shell, once it has one."""
+        """Return the exit status of the job that holds the process id `rank`, or None if it runs.
+
+        The job is the child of the nearest shell above that process, such as torchrun.
+        """
         try:
             stat = Path(f"/proc/{self._jobs[rank]}/stat").read_bytes()
         except (KeyError, OSError):
@@ -92,7 +99,7 @@ class Processes:
         return os.waitstatus_to_exitcode(int(status)) if state == b"Z" else None
 
     def first_error(self) -> str | None:
-        """Return the first line of the output that reads like an error. Later ones are echoes."""
+        """Return the first output line that looks like an error. Later ones follow from it."""
         self._listener.join(1.0)
         match = _ERROR_LINE.search(self._output.take())
         return match[1].strip() if match else None
@@ -110,8 +117,11 @@ class Processes:
         }
 
     def let_ranks_end_first(self, pids: Collection[int], tell_them: Callable[[], None]) -> None:
-        """Hold their launchers meanwhile, which would restart them or go on to the next line."""
-        self._is_heard = False
+        """Pause the ranks' ancestors, call `tell_them`, and wait for the ranks to exit.
+
+        Otherwise a launcher would restart the ranks, or a shell would go on to its next line.
+        """
+        self._forwards_output = False
         ranks = [one for one in self._alive() if one.pid in pids]
         above: set[psutil.Process] = set()
         for rank in ranks:
@@ -123,7 +133,7 @@ class Processes:
 
     def end(self) -> None:
         """End what is left: by SIGTERM, and after a while by SIGKILL."""
-        self._is_heard = False
+        self._forwards_output = False
         _signal(self._alive(), signal.SIGTERM, signal.SIGCONT)
         _wait(lambda: not self._alive(), EXIT_GRACE)
         _signal(self._alive(), signal.SIGKILL)
@@ -134,13 +144,13 @@ class Processes:
         return [one for one in every if one not in self._earlier and _is_alive(one)]
 
 
-def _environment(ours: Mapping[str, str], folder: Folder) -> dict[str, str]:
-    """Return the user's variables, with those that attach us. `python` is this side's."""
-    unset = (*_NOT_INHERITED, ours.get(OUR_THREADS_VARIABLE))
-    environment = {name: value for name, value in ours.items() if name not in unset}
+def _environment(own: Mapping[str, str], folder: Folder) -> dict[str, str]:
+    """Return the user's environment, with our hook and this side's `python` first on the paths."""
+    unset = (*_NOT_INHERITED, own.get(OUR_THREADS_VARIABLE))
+    environment = {name: value for name, value in own.items() if name not in unset}
     for name, first in (("PATH", Path(sys.executable).parent), ("PYTHONPATH", folder.path)):
-        environment[name] = os.pathsep.join(filter(None, [str(first), ours.get(name)]))
-    # What a process has printed is then seen although it is killed, as in a terminal.
+        environment[name] = os.pathsep.join(filter(None, [str(first), own.get(name)]))
+    # Unbuffered output is not lost when a process is killed, just as in a terminal.
     return {"PYTHONUNBUFFERED": "1", **environment, VARIABLE: str(folder.path)}
 
 

@@ -1,7 +1,4 @@
-"""Standing between the controller and the training processes of a command.
-
-Running a command for as many steps as the controller wants, and no further.
-"""
+"""The job supervisor, which runs a command and relays messages to and from its ranks."""
 
 import contextlib
 import os
@@ -34,7 +31,7 @@ from pytest_recbench.records.measurement import Measurement
 from pytest_recbench.units import name_ranks
 
 _POLL_INTERVAL = 0.1
-_CREDENTIALS = struct.Struct("3i")
+_PEER_CREDENTIALS = struct.Struct("3i")
 _NEVER_ATTACHED = (
     "No Python process of it has imported torch with recbench attached. It must train on this "
     "machine, in Python 3.10 or later, and with its variables passed on: not through ssh, srun, "
@@ -44,7 +41,7 @@ _STARTUP = Path(__file__).with_name("startup") / "sitecustomize.py"
 
 
 class Supervisor:
-    """Waits for a command's ranks, and then asks all of them whatever the controller asks."""
+    """Waits for a command's ranks to connect, and then forwards the controller's commands."""
 
     def __init__(self, processes: Processes, listener: socket.socket, folder: Folder) -> None:
         self._processes, self._listener, self._folder = processes, listener, folder
@@ -55,7 +52,7 @@ class Supervisor:
         """Return each rank's `Ready`, once all have ended a step."""
         deadline, size = time.monotonic() + timeout, None
         while len(self._channels) != size:
-            if self._has_caller(_POLL_INTERVAL):
+            if self._has_pending_connection(_POLL_INTERVAL):
                 size = self._admit(timeout) or size
             elif self._folder.refusal.exists():
                 raise RecbenchError(
@@ -72,21 +69,21 @@ class Supervisor:
         self._folder.training.touch()
         return self.ask(Peers(pids=list(self._pids.values())), timeout)
 
-    def _has_caller(self, timeout: float) -> bool:
+    def _has_pending_connection(self, timeout: float) -> bool:
         poller = select.poll()
         poller.register(self._listener, select.POLLIN)
         return bool(poller.poll(1000 * timeout))
 
     def _admit(self, timeout: float) -> int | None:
-        """Take a new connection. Returns the world size that it gives."""
+        """Accept a rank's connection, and return the world size that it reports, or None."""
         connection, _ = self._listener.accept()
-        peer = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-        pid, user, _ = _CREDENTIALS.unpack(peer)
+        peer = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _PEER_CREDENTIALS.size)
+        pid, user, _ = _PEER_CREDENTIALS.unpack(peer)
         if user != os.geteuid():  # An abstract socket has no permissions.
             connection.close()
             return None
         try:
-            hello = _checked((channel := Channel(connection)).receive(timeout))
+            hello = _raise_if_failed((channel := Channel(connection)).receive(timeout))
         except ChannelError:
             return None  # Its death will end the command.
         assert isinstance(hello, Training)
@@ -98,10 +95,12 @@ class Supervisor:
         return hello.world_size
 
     def ask(self, command: Message, timeout: float) -> list[Message]:
-        """Return each rank's reply, in the order of the ranks."""
-        if self._has_caller(0):
-            self._admit(timeout)  # It is one too many.
-        self._processes.hold_shells(self._pids.values())  # Also after this side was paused.
+        """Send a command to every rank, and return the replies in rank order."""
+        if self._has_pending_connection(0):
+            self._admit(timeout)  # This raises, since all ranks are already connected.
+        self._processes.hold_shells(
+            self._pids.values()
+        )  # Again each time: resuming a side wakes them.
         deadline, replies = time.monotonic() + timeout, dict[int, Message]()
         waiting = {channel.fileno(): rank for rank, channel in self._channels.items()}
         poller = select.poll()
@@ -118,12 +117,12 @@ class Supervisor:
                 try:
                     arrived[rank] = self._channels[rank].receive(timeout)
                 except ChannelError:
-                    self._explain_loss(rank, deadline)
-            replies |= {rank: _checked(reply) for rank, reply in arrived.items()}
+                    self._raise_for_lost_rank(rank, deadline)
+            replies |= {rank: _raise_if_failed(reply) for rank, reply in arrived.items()}
         return [replies[rank] for rank in sorted(replies)]
 
     def stop_ranks(self) -> None:
-        """Let the ranks unwind their loops, which are waiting between two steps."""
+        """Tell the ranks, which are paused between steps, to unwind their loops and exit."""
         self._processes.let_ranks_end_first(self._pids.values(), lambda: self._tell(Stop()))
 
     def _tell(self, message: Message) -> None:
@@ -135,8 +134,8 @@ class Supervisor:
         for channel in self._channels.values():
             channel.close()
 
-    def _explain_loss(self, rank: int, deadline: float) -> NoReturn:
-        """Raise for a rank that has gone. If its job succeeds, its loop has merely ended."""
+    def _raise_for_lost_rank(self, rank: int, deadline: float) -> NoReturn:
+        """Raise the error for a disconnected rank. If its job exits with 0, its loop just ended."""
         self.close()
         while (status := self._processes.status_of_job(self._pids[rank])) is None:
             if time.monotonic() > deadline:
@@ -168,7 +167,7 @@ class Supervisor:
         raise RecbenchError("\n\n".join([what, *blocks, *([f"{advice}."] if advice else [])]))
 
 
-def _checked(reply: Message) -> Message:
+def _raise_if_failed(reply: Message) -> Message:
     if isinstance(reply, StartFailed):
         raise RecbenchError(Scrubber(None).message(reply.text))
     return reply
@@ -177,7 +176,7 @@ def _checked(reply: Message) -> Message:
 def supervise(
     line: str, step_on: str | None, description: Description, state: TestState
 ) -> Measurement:
-    """Start a shell's line in the working directory, measure its steps, and end all of it."""
+    """Run a bash command line in the working directory, measure it, and end all its processes."""
     __tracebackhide__ = True
     job, address = state.sandbox.job, f"\0recbench-{secrets.token_hex(16)}"
     assignment = Assignment(

@@ -1,10 +1,4 @@
-"""Within a command's process: watching for steps, and serving the supervisor from the first one.
-
-Giving each launch of a command its own ports.
-
-Most commands meet on a fixed one, such as torchrun's 29500. The two sides of a pair are alive
-together, and a real job may be too, so one's ranks could otherwise join another's store.
-"""
+"""The hooks inside a command's process, which detect its steps and then serve the supervisor."""
 
 import contextlib
 import faulthandler
@@ -41,10 +35,14 @@ from pytest_recbench.sandbox.base import list_libraries
 
 
 def move_stores(folder: Folder) -> None:
-    """Put every later `TCPStore` of this machine on a free port, the same in each process."""
-    plain = TCPStore.__init__
+    """Remap the port of every later local `TCPStore` to a free one, the same in each process.
 
-    def agreed(port: int, proposal: int) -> int:
+    Most commands use a fixed port, such as torchrun's 29500. Candidate and reference are alive
+    together, and a real job may be too, so one's ranks could otherwise join another's store.
+    """
+    original = TCPStore.__init__
+
+    def agreed_port(port: int, proposal: int) -> int:
         with contextlib.suppress(FileExistsError):
             folder.port(port).symlink_to(str(proposal))
         return int(folder.port(port).readlink().name)
@@ -52,16 +50,20 @@ def move_stores(folder: Folder) -> None:
     def init(store: TCPStore, host_name: str, port: int, *args: Any, **kwargs: Any) -> None:
         __tracebackhide__ = True
         if port and kwargs.get("master_listen_fd") is None:
-            with contextlib.suppress(OSError):  # It is another machine's.
-                port = agreed(port, free_port(host_name))
-        plain(store, host_name, port, *args, **kwargs)
-        agreed(store.port, store.port)  # The program may pass this number on.
+            with contextlib.suppress(OSError):  # The store is on another machine.
+                port = agreed_port(port, free_port(host_name))
+        original(store, host_name, port, *args, **kwargs)
+        agreed_port(store.port, store.port)  # Map it to itself, as the program may pass it on.
 
     TCPStore.__init__ = init  # type: ignore[assignment]
 
 
 class TrainingProcess:
-    """A process of a command that has imported torch. Launchers and workers never take a step."""
+    """Instruments a process of a command once it has imported torch.
+
+    It connects to the supervisor at its first boundary, which launchers and loader workers never
+    reach.
+    """
 
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
@@ -90,8 +92,8 @@ class TrainingProcess:
         )
 
     def _pass_credentials_on(self) -> None:
-        """Tell the supervisor of those that a wrapper has set, and that this process will set."""
-        plain = os.putenv
+        """Pass the supervisor any credentials in environment variables, present or set later."""
+        original = os.putenv
 
         def note(name: str | bytes, value: str | bytes) -> None:
             word = f"{os.fsdecode(name)}={os.fsdecode(value)}"
@@ -100,7 +102,7 @@ class TrainingProcess:
                     file.write(os.fsencode(word) + b"\0")
 
         def putenv(name: Any, value: Any, /) -> None:
-            plain(name, value)
+            original(name, value)
             note(name, value)
 
         for name, value in os.environ.items():
@@ -128,7 +130,7 @@ class TrainingProcess:
         __tracebackhide__ = True
         self._channel = Channel(connection := socket.socket(socket.AF_UNIX))
         connection.connect(self._given.address)
-        # Only now, since launchers and workers have no use for these.
+        # Import these late, since launchers and loader workers do not need them.
         from pytest_recbench.rank.loops.commands.worlds import TrainingWorld
         from pytest_recbench.rank.loops.running import serve_loop
         from pytest_recbench.rank.serving import Description, StepServer
@@ -138,7 +140,7 @@ class TrainingProcess:
 
         self._until_first_step.close()
         self._cost.end()
-        given, (rank, size) = self._given, _place_in_the_job()
+        given, (rank, size) = self._given, _rank_and_world_size()
         with self._cost.leaving_out():
             peers = self.exchange(Training(rank=rank, world_size=size))
             assert isinstance(peers, Peers)
@@ -170,7 +172,7 @@ class TrainingProcess:
             message = self._imports()
 
     def tell_credentials(self) -> None:
-        """The supervisor has done so, for the whole command."""
+        """Do nothing, since the supervisor reports the credentials of the whole command."""
 
     def _imports(self) -> messages.Imports:
         given, job = self._given, self._given.job
@@ -195,7 +197,7 @@ class TrainingProcess:
         os._exit(1)
 
 
-def _place_in_the_job() -> tuple[int, int]:
+def _rank_and_world_size() -> tuple[int, int]:
     """Return the rank and the world size. Replicas under torchrun may have no process group."""
     if dist.is_initialized():
         return dist.get_rank(), dist.get_world_size()

@@ -14,7 +14,7 @@ from pytest_recbench.records.platform import CPU
 
 
 class SupervisorWorld(World):
-    """A lone process that opens no GPU. Its test sees the world size that the run has."""
+    """The world of a command's supervisor: one CPU process that reports the run's world size."""
 
     reusable = False
 
@@ -22,14 +22,14 @@ class SupervisorWorld(World):
         super().__init__(spawn.model_copy(update={"device": CPU.name}), meeting)
         assert isinstance(meeting, Path)
         self.folder = meeting
-        """The group's, whose files no sandbox hides."""
+        """The group's folder, which is visible inside every sandbox."""
         size = spawn.job.world.arguments["size"]
         assert isinstance(size, int)
         self.size = size
 
 
 class TrainingWorld(World):
-    """The device that the program has chosen, and a control group that it knows nothing of."""
+    """The world of a training process: the program's device, and a private control group."""
 
     def __init__(self, rank: int, size: int, store: Path, idle_memory: int) -> None:
         self.rank, self.size = rank, size

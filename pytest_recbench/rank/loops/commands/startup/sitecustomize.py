@@ -1,4 +1,7 @@
-"""Python imports this as it starts, through a link in a folder that a command has on its path."""
+"""The start-up hook that attaches recbench to each Python process of a command.
+
+Python imports it through a symlink in a folder that is put on the command's PYTHONPATH.
+"""
 
 import importlib
 import importlib.util
@@ -7,7 +10,7 @@ import sys
 from pathlib import Path
 
 
-def _run_the_one_that_this_hides() -> None:
+def _import_shadowed_sitecustomize() -> None:
     own = sys.modules.pop(__name__)
     if importlib.util.find_spec(__name__):
         importlib.import_module(__name__)
@@ -16,7 +19,7 @@ def _run_the_one_that_this_hides() -> None:
 
 
 def _attach(folder: str) -> None:
-    """Load this very copy of the plugin, whichever the environment has."""
+    """Import the copy of the plugin that holds this file, whatever is installed, and attach it."""
     home = Path(__file__).resolve().parents[4] / "__init__.py"
     spec = importlib.util.spec_from_file_location("pytest_recbench", home)
     assert spec is not None
@@ -29,5 +32,5 @@ def _attach(folder: str) -> None:
 if __name__ == "sitecustomize":
     _folder = os.fspath(Path(__file__).parent)
     sys.path[:] = [entry for entry in sys.path if entry != _folder]
-    _run_the_one_that_this_hides()
+    _import_shadowed_sitecustomize()
     _attach(_folder)
