@@ -1,8 +1,6 @@
-"""Private parts of torch's dispatcher: dispatch modes, operators' schemas, and storages.
+"""Private parts of torch's dispatcher and autograd: modes, schemas, storages and graph nodes.
 
-Dispatch modes call these for every operator, so most are aliases that add no Python frame.
-
-Private parts of torch that know its factories and methods by their identity.
+Dispatch modes call these for every operator, so many are aliases that add no Python frame.
 """
 
 from collections.abc import Callable
@@ -39,7 +37,7 @@ set_key_included = torch._C._dispatch_tls_set_dispatch_key_included
 KEY_GUARDS: tuple[Any, ...] = (torch._C._InferenceMode, torch._C._ForceDispatchKeyGuard)
 """The context managers by which `inference_mode` and compiled functions restore those keys."""
 DeviceContext = _device.DeviceContext
-"""Behind `torch.set_default_device` and `with torch.device(...)`."""
+"""The mode behind `torch.set_default_device` and `with torch.device(...)`."""
 
 
 class DispatchMode(_python_dispatch.TorchDispatchMode):
@@ -55,17 +53,17 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        """torch would hide this mode from dynamo by importing it, which takes seconds."""
+        """Keep torch from hiding this mode from dynamo, which takes seconds to import."""
         return False
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
-        """Without this, dynamo runs a compiled function eagerly while the mode is on."""
+        """Keep compiled functions compiled. By default they run eagerly while a mode is on."""
         return True
 
 
 def is_composite(operator: Any) -> bool:
-    """Whether it is made of other operators, which its `decompose` runs."""
+    """Return whether the operator is made of other operators, which its `decompose` runs."""
     return bool(operator._can_decompose())
 
 
@@ -105,20 +103,20 @@ def running_graph_node() -> int | None:
 
 
 def graph_node_of(tensor: torch.Tensor) -> int | None:
-    """The number of the node that made a tensor. None for a view, where asking can raise."""
+    """Return the number of the node that made a tensor. None for a view, where asking can raise."""
     if tensor._is_view() or tensor.grad_fn is None:
         return None
     return int(tensor.grad_fn._sequence_nr())
 
 
 def replace_factory(name: str, replacement: Callable[..., Any]) -> None:
-    """Set `torch.NAME`, in a way that default devices and TorchScript survive."""
-    _device._device_constructors()  # It remembers the functions that it finds at its first call.
+    """Replace the factory `torch.NAME`, without breaking default devices or TorchScript."""
+    _device._device_constructors()  # Fill its cache while the original is still in place.
     _builtins._register_builtin(replacement, f"aten::{name}")
     setattr(torch, name, replacement)
 
 
 def allow_on_lazy_parameters(method: Callable[..., Any]) -> None:
-    """A parameter that has no shape yet refuses every method but those in a list."""
+    """Add `method` to the few that a lazy parameter accepts before it has a shape."""
     mixin: Any = torch.nn.parameter.UninitializedTensorMixin  # type: ignore[attr-defined]
     mixin._allowed_methods.append(method)

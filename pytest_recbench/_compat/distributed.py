@@ -1,4 +1,4 @@
-"""Private parts of `torch.distributed`: its register of process groups, and shards' placements."""
+"""Private parts of `torch.distributed`: its registry of process groups, and shard placements."""
 
 import os
 from datetime import timedelta
@@ -17,7 +17,7 @@ from torch.distributed.remote_device import _remote_device
 
 
 def lone_gloo_group(store: Store, rank: int, size: int, timeout: timedelta) -> Any:
-    """Make a gloo group that needs no default group, and is in no register."""
+    """Create a gloo group that needs no default group, and that torch does not register."""
     return torch._C._distributed_c10d.ProcessGroupGloo(store, rank, size, timeout)
 
 
@@ -42,7 +42,7 @@ def group_named(name: Any) -> dist.ProcessGroup:
 
 
 def collectives_issued(group: dist.ProcessGroup) -> int | None:
-    """This rank's count for the group, or None if its backend keeps none."""
+    """Return how many collectives this rank has issued in a group, if its backend counts them."""
     try:
         return int(group._get_sequence_number_for_group())  # type: ignore[attr-defined]
     except RuntimeError:

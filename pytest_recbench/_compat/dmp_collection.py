@@ -18,7 +18,7 @@ _CPU = torch.device("cpu")
 
 
 def place_on_cpu(plan: Any) -> None:
-    """Every shard of a `ShardingPlan` keeps its rank, and loses its device's kind and index."""
+    """Move every shard of a `ShardingPlan` to the CPU, keeping its rank."""
     for tables in plan.plan.values():
         for table in tables.values():
             for shard in table.sharding_spec.shards if table.sharding_spec else ():
@@ -27,7 +27,7 @@ def place_on_cpu(plan: Any) -> None:
 
 @contextlib.contextmanager
 def building_on_cpu() -> Iterator[None]:
-    """Within this, the assertion is shown a CUDA device, and all that follows gets the CPU."""
+    """Patch `DMPCollection` so that its assertion sees a CUDA device, and the rest the CPU."""
     construct, make_groups = DMPCollection.__init__, DMPCollection._create_process_groups
     construct_base = DistributedModelParallel.__init__
 

@@ -30,7 +30,7 @@ def init_fake_process_group(backend: str, rank: int, size: int) -> dist.ProcessG
 
 
 def force_backend_of_new_groups(backend: str) -> None:
-    """From now on `new_group` uses this backend, whichever one its caller names."""
+    """Patch `new_group` to use this backend, whichever one its caller names."""
     new_group = distributed_c10d._new_group_with_tag
 
     @functools.wraps(new_group)
@@ -41,7 +41,10 @@ def force_backend_of_new_groups(backend: str) -> None:
 
 
 def place_sharded_tensors_on(other_rank: int) -> None:
-    """From now on a `ShardedTensor` built from local shards gathers nothing, and holds none."""
+    """Patch `ShardedTensor` so that building one from local shards does not communicate.
+
+    The result has no local shards. Its metadata puts the whole tensor on `other_rank`.
+    """
 
     def without_shards(_: Any, *size: Any, **__: Any) -> ShardedTensor:
         shape = torch.Size(size[0] if isinstance(size[0], Sequence) else size)

@@ -24,5 +24,5 @@ def disown_finalizers() -> None:
 
 
 def frame_of(thread: int) -> FrameType | None:
-    """The innermost frame of a thread, which may be another than the caller's."""
+    """Return the innermost frame of any thread, given its id."""
     return sys._current_frames().get(thread)

@@ -89,5 +89,5 @@ def coverage_data_file(config: pytest.Config) -> str | None:
 
 
 def skip_at_the_test(reason: str) -> BaseException:
-    """A skip that is reported at the test's own line, and not at the line that raises it."""
+    """Return a skip exception that is reported at the test's line, and not where it is raised."""
     return pytest.skip.Exception(reason, _use_item_location=True)

@@ -1,6 +1,6 @@
-"""Private parts of torch's profiler and CUDA runtime.
+"""Private parts of torch's profiler, CUDA runtime, data loader and dynamo.
 
-Dynamo's records of what torch.compile has done, read without importing it (which is slow).
+Importing dynamo is slow, so this module does not. It reads dynamo's records from `sys.modules`.
 """
 
 import sys
@@ -28,7 +28,7 @@ def occupy_cuda_stream(clock_cycles: int) -> None:
 
 
 def free_cublas_workspaces() -> None:
-    """Hand them back to the allocator. The next matrix product on each stream takes a new one."""
+    """Free cuBLAS's workspaces. The next matrix product on each stream allocates a new one."""
     torch._C._cuda_clearCublasWorkspaces()
 
 
@@ -50,16 +50,17 @@ DataLoaderIterator = torch.utils.data.dataloader._BaseDataLoaderIter
 
 
 def is_imported() -> bool:
+    """Return whether dynamo has been imported."""
     return DYNAMO_MODULE in sys.modules
 
 
 def disabled(function: Callable[..., None]) -> Callable[..., None]:
-    """As `torch.compiler.disable`, which imports dynamo at once. This does at the first call."""
+    """Wrap `function` like `torch.compiler.disable`, but import dynamo only at its first call."""
     return _disable_dynamo(partial(function))
 
 
 def never_compile(code: CodeType) -> None:
-    """Have dynamo pass over the frames of this code."""
+    """Make dynamo skip the frames of this code."""
     action = eval_frame._FrameAction
     strategy = eval_frame._FrameExecStrategy(action.SKIP, action.DEFAULT)
     eval_frame.set_code_exec_strategy(code, strategy)
@@ -71,13 +72,16 @@ def graphs_compiled() -> int:
 
 
 def seconds_compiling() -> float:
-    """The time spent on forward and backward graphs. Dynamo must have been imported."""
+    """Return the time spent compiling forward and backward graphs. Dynamo must be imported."""
     spent = sys.modules[_UTILS].calculate_time_spent()
     return float(spent.get("entire_frame_compile", 0) + spent.get("entire_backward_compile", 0))
 
 
 def recompilations() -> list[tuple[str, str, int]]:
-    """The reason for each, and the file and first line of the function. Needs dynamo imported."""
+    """Return each recompilation's reason, and its function's file and first line.
+
+    Dynamo must be imported.
+    """
     # An id such as `3/0` stands for the first compilation of frame 3.
     again = {
         str(record.compile_id): (

@@ -5,7 +5,7 @@ from typing import Any
 
 
 class AccumulablePipeline:
-    """The base of a pipeline of our own that `GradientAccumulationWrapper` can wrap.
+    """A base class that lets `GradientAccumulationWrapper` wrap one of recbench's pipelines.
 
     The wrapper puts its own optimizer into a private attribute, which `optimizer` reads.
     """
@@ -40,12 +40,12 @@ def env_of(sharding: Any) -> Any:
 
 
 def pipelined_modules(pipeline: object) -> int:
-    """How many sharded modules a pipeline distributes the inputs of ahead of the forward pass."""
+    """Return how many sharded modules have their input distribution pipelined."""
     return len(getattr(pipeline, "_pipelined_modules", ()))
 
 
 def pipeline_is_training(pipeline: object) -> bool:
-    """Whether its model is in training mode. A pipeline that only stages batches has no model."""
+    """Return whether the pipeline's model is in training mode. True if it has no model."""
     return bool(getattr(getattr(pipeline, "_model", None), "training", True))
 
 

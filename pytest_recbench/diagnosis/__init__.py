@@ -1,1 +1,1 @@
-"""From profiler events to activities, and from those to the causes of a regression."""
+"""Explaining a regression: its symptoms in counters and profiles, and the hunks that caused it."""

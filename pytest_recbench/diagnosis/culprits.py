@@ -9,15 +9,15 @@ from pytest_recbench.records.baselines import metric_of
 from pytest_recbench.records.results import MetricResult, SearchEnd
 
 Effect = Mapping[str, MetricResult]
-"""By metric, the code with some hunks compared with the same code without them."""
-_NONE: Hunks = frozenset()
+"""The code with some hunks compared with the same code without them, by metric."""
+_NO_HUNKS: Hunks = frozenset()
 _MOST_ATTEMPTS = 4
 _LEAST_SHARE = 0.25
-"""Of the regression. A hunk with less is a cause only if it would fail the gate by itself."""
+"""A hunk with a smaller share of the regression is a cause only if it would fail the gate alone."""
 
 
 class OutOfBudgetError(Exception):
-    """No further run may be begun."""
+    """Raised by a gauge when the search's budget allows no further run."""
 
 
 class Gauge(Protocol):
@@ -26,14 +26,16 @@ class Gauge(Protocol):
     regression: Effect
     """What the whole diff does to the metrics that this measures."""
     precisions: range
-    """Those at which an effect may be confirmed. Precision 0 serves to choose between parts."""
+    """The rising levels of effort for confirming an effect. Level 0 is used for bisecting."""
 
     def effect(self, part: Hunks, undone: Hunks, precision: int) -> Effect | None:
-        """Measure what `part` costs while `undone` are undone. None if that code does not run."""
+        """Measure what `part` costs with `undone` reverted. Return None if that code fails."""
 
 
 @dataclass(frozen=True)
 class Cause:
+    """Hunks that are confirmed to cause `share` of the regression in `metric`."""
+
     hunks: Hunks
     metric: str
     effect: MetricResult
@@ -48,38 +50,41 @@ def excess(name: str, metric: MetricResult) -> float:
         return 0.0
     was, now = metric.judged or (metric.baseline, metric.value)
     if metric.interleaved and metric.change is not None and now:
-        was = now / (1 + metric.change)  # Turn by turn, this is sharper than the two medians.
+        was = now / (1 + metric.change)  # The paired change is more precise than the two medians.
     return metric_of(name, metric).sign * (now - was)
 
 
 class Search:
-    """Bisects the suspects for the largest cause, confirms it, and goes on while more is left.
+    """Bisects the hunks for the largest cause, confirms it, and repeats for what is unexplained.
 
-    A `guide` is a cheaper gauge that also shows the regression. It may follow a harmless hunk, so
-    it only proposes, and the `judge` confirms.
+    `judge` is the gauge that confirms causes. `guide` is an optional cheaper gauge that also shows
+    the regression. It may point to a harmless hunk, so it only proposes the first one to confirm.
     """
 
     def __init__(self, suspects: Suspects, judge: Gauge, guide: Gauge | None = None) -> None:
         self.causes: list[Cause] = []
         self.open = suspects.all
-        """The hunks among which it is looking."""
+        """The hunks that are still under suspicion."""
         self._suspects, self._judge, self._guide = suspects, judge, guide
         self._unexplained = {name: excess(name, one) for name, one in judge.regression.items()}
 
     def run(self) -> SearchEnd:
+        """Search, add what is found to `causes`, and return why the search ended."""
         try:
             end = self._search()
-            # Small causes are set aside one by one, so only undoing them all clears the diff.
+            # Many small causes each look harmless, so test the whole diff before clearing it.
             if end == "no further cause" and self._suspects.all and not self.causes:
                 return (
-                    end if self._is_harmless(self._judge, self._suspects.all, _NONE) else "spread"
+                    end
+                    if self._is_harmless(self._judge, self._suspects.all, _NO_HUNKS)
+                    else "spread"
                 )
             return end
         except OutOfBudgetError:
             return "out of budget"
 
     def _search(self) -> SearchEnd:
-        undone = _NONE
+        undone = _NO_HUNKS
         for attempt in range(_MOST_ATTEMPTS):
             self.open = left = self._suspects.all - undone
             if not left or (attempt and self._is_harmless(self._judge, left, undone)):
@@ -90,7 +95,7 @@ class Search:
             except OutOfBudgetError:
                 if gauge is self._judge:
                     raise
-                # The judge's first runs are never refused, so they go to the best guess.
+                # The judge's first runs are exempt from the budget. Spend them on the best guess.
                 self.open, cleared = self._suspects.likeliest(self.open), undone
             if not self.open and gauge is self._judge:
                 return "no further cause"
@@ -102,7 +107,7 @@ class Search:
         return "spread"
 
     def _narrow(self, gauge: Gauge, undone: Hunks) -> Hunks:
-        """Shrink `open` until no part of it runs alone. Returns what is undone by then."""
+        """Bisect `open` until no part of it can be undone alone, and return the undone hunks."""
         whole = {name: excess(name, one) for name, one in gauge.regression.items()}
         expected = dict(self._unexplained) if gauge is self._judge else dict(whole)
         name = max(whole, key=lambda one: expected[one] / (whole[one] or 1))
@@ -111,7 +116,7 @@ class Search:
             if self.open.isdisjoint(self._suspects.likely) and self._is_harmless(
                 gauge, self.open, undone
             ):
-                self.open = _NONE
+                self.open = _NO_HUNKS
             for part in self._suspects.parts(self.open, guess=guess):
                 if (effect := gauge.effect(part, undone, 0)) is not None:
                     break
@@ -125,12 +130,15 @@ class Search:
                 expected[name] -= max(0.0, cost)
 
     def _confirm(self, part: Hunks, undone: Hunks) -> SearchEnd | None:
-        """Measure until the part is a cause, or cannot be one. Otherwise return why not."""
+        """Measure `part` ever more precisely, and add it to `causes` if it is one.
+
+        Return None once it is confirmed or ruled out, and otherwise the reason to end the search.
+        """
         for precision in self._judge.precisions:
             if (effect := self._judge.effect(part, undone, precision)) is None:
                 return "does not run"
             shares = _shares(self._judge, effect)
-            if sure := [name for name in shares if _is_sure(name, effect[name])]:
+            if sure := [name for name in shares if _is_significant(name, effect[name])]:
                 name = max(sure, key=lambda name: min(1.0, round(shares[name], 1)))
                 self.causes.append(Cause(part, name, effect[name], min(1.0, shares[name])))
                 for name, metric in effect.items():
@@ -144,11 +152,12 @@ class Search:
         return effect is not None and not _shares(gauge, effect)
 
     def _would_fail(self, name: str) -> bool:
+        """Return whether the unexplained part of a metric's regression would fail the gate."""
         return self._unexplained[name] > _allowed(name, self._judge.regression[name])
 
 
 def _shares(gauge: Gauge, effect: Effect) -> dict[str, float]:
-    """Return the effect's share of the regression, in the metrics where it matters."""
+    """Return the effect's share of the regression, for each metric where it is large enough."""
     shares = {}
     for name, metric in gauge.regression.items():
         whole, cost = excess(name, metric), excess(name, effect[name])
@@ -163,6 +172,6 @@ def _allowed(name: str, metric: MetricResult) -> float:
     return max(metric.tolerance * baseline, metric_of(name, metric).least_change)
 
 
-def _is_sure(name: str, metric: MetricResult) -> bool:
+def _is_significant(name: str, metric: MetricResult) -> bool:
     bounds = map(metric_of(name, metric).worsening, metric.interval or ())
     return metric.verdict == "regressed" or min(bounds, default=0.0) > 0

@@ -1,7 +1,4 @@
-"""The hunks of a diff, and which of them belong together.
-
-Which hunks to undo first.
-"""
+"""Splitting a diff into hunks, grouping related ones, and choosing which to undo first."""
 
 import math
 import re
@@ -25,12 +22,12 @@ class Hunk:
     path: str
     old_path: str
     start: int = 0
-    """The number of lines before it."""
+    """The number of lines before it in the new file."""
     old_start: int = 0
     removed: Sequence[str] = ()
     added: Sequence[str] = ()
     names: frozenset[str] = frozenset()
-    """Those of its words that the changed files have only before, or only after, the diff."""
+    """Its identifiers that the diff introduces to the changed files, or removes from them."""
 
     @property
     def line(self) -> int:
@@ -51,6 +48,7 @@ class Hunk:
 
 
 def words_in(lines: Iterable[str]) -> set[str]:
+    """Return the identifiers in these lines, ignoring `#` comments."""
     return set(_WORD.findall("\n".join(_code(lines))))
 
 
@@ -95,7 +93,7 @@ def joined_by_moves(hunks: Sequence[Hunk]) -> list[list[Hunk]]:
 
 
 def joined_by_names(groups: Sequence[Sequence[Hunk]]) -> list[list[Hunk]]:
-    """Merge the groups that share a name, as an import and its use do. They seldom run apart."""
+    """Merge groups that share a name, such as an import and its use. One seldom runs alone."""
     hunks = [hunk for group in groups for hunk in group]
     users = defaultdict(list)
     for hunk in hunks:
@@ -106,7 +104,7 @@ def joined_by_names(groups: Sequence[Sequence[Hunk]]) -> list[list[Hunk]]:
 
 def _components(hunks: Sequence[Hunk], links: Iterable[Sequence[Hunk]]) -> list[list[Hunk]]:
     """Return the connected components, keeping the order of the hunks."""
-    from scipy.cluster.hierarchy import DisjointSet  # a third of a second
+    from scipy.cluster.hierarchy import DisjointSet  # slow to import: a third of a second
 
     sets = DisjointSet(hunks)
     for first, *others in links:
@@ -122,10 +120,10 @@ Hunks = frozenset[Hunk]
 
 
 class Suspects:
-    """A diff's hunks, the likeliest cause first.
+    """A diff's hunks, ranked by how likely each is to have caused the regression.
 
-    `leads` are the lines at which the cost rose, the most telling first. `read` are the files
-    that the benchmark was seen to import or open.
+    `leads` are the lines at which the cost rose, the strongest first. `read` are the files that the
+    benchmark was seen to import or open.
     """
 
     def __init__(self, hunks: Sequence[Hunk], leads: Sequence[Line], read: Collection[str]) -> None:
@@ -141,6 +139,7 @@ class Suspects:
         return [hunk for group in self._moves for hunk in group if hunk in hunks]
 
     def likeliest(self, hunks: Hunks) -> Hunks:
+        """Return the top-ranked of `hunks`, with any that a moved line ties to it."""
         return next(frozenset(group) for group in self._moves if group[0] in hunks)
 
     def parts(self, hunks: Hunks, *, guess: bool) -> Iterator[Hunks]:
@@ -169,13 +168,13 @@ def _union(groups: Sequence[Sequence[Hunk]]) -> Hunks:
 
 
 def _score(hunk: Hunk, leads: Sequence[Line]) -> float:
-    """A hunk scores for lying near a lead, and for the words that the two have in common."""
+    """Score a hunk by its nearness to each lead, and by the identifiers that they share."""
     score = 0.0
-    for place, lead in enumerate(leads, start=1):
+    for position, lead in enumerate(leads, start=1):
         words = words_in([lead.code])
         closeness = len(words & hunk.words) / max(1, len(words | hunk.words))
         if lead.file == hunk.path:
             distance = max(0, hunk.line - lead.number, lead.number - hunk.start - len(hunk.added))
             closeness += 1 / (1 + (0 if hunk.is_whole_file else distance))
-        score += closeness / place
+        score += closeness / position
     return score

@@ -1,9 +1,4 @@
-"""From each rank's timeline to one profile.
-
-Which activities account for the difference between two profiles.
-
-Profiler traces that were made elsewhere.
-"""
+"""Building a profile from the ranks' timelines or from trace files, and comparing two profiles."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -27,11 +22,11 @@ from pytest_recbench.records.profiles import (
 )
 
 LINE_SEPARATOR = "\n"
-"""Between a line's place and its code."""
-_OPERATORS = 4
+"""Separates `file:number` from the source text in `Key.line`."""
+_MOST_OPERATORS = 4
 _MEMORY_POINTS = 120
-_FEWEST_FOR_PACE = 8
-_SMALLEST_FOR_PACE = 0.003
+_MIN_ACTIVITIES_FOR_PACE = 8
+_MIN_STEP_SHARE_FOR_PACE = 0.003
 
 
 class _Sums(BaseModel):
@@ -51,7 +46,7 @@ class _Transfer(BaseModel):
 
 
 class RankSummary(BaseModel):
-    """What a rank makes of its own trace."""
+    """One rank's timeline, reduced to the totals that it sends to the controller."""
 
     steps: int
     sums: list[_Sums]
@@ -74,7 +69,10 @@ def summarise(timeline: Timeline, memory: Sequence[tuple[float, int]]) -> RankSu
 
 
 def memory_in_use(events: Events, resident: int = 0) -> list[tuple[float, int]]:
-    """On CPU the profiler knows only what it saw allocated, so `resident` is added."""
+    """Return the bytes in use over time, in seconds: the device's if it has any, else the host's.
+
+    On CPU the profiler knows only the allocations that it saw, so the curve starts at `resident`.
+    """
     on_device = any(event.on_device for event in events.allocations)
     seen = [event for event in events.allocations if event.on_device == on_device]
     base = 0 if on_device or not seen else resident - (seen[0].total - seen[0].bytes)
@@ -82,7 +80,10 @@ def memory_in_use(events: Events, resident: int = 0) -> list[tuple[float, int]]:
 
 
 def join_ranks(ranks: Sequence[RankSummary], block: int | None = None) -> Profile:
-    """An activity's time is its median over blocks of `block` steps. Totals are means."""
+    """Combine the ranks' summaries into one profile.
+
+    An activity's time is its median over blocks of `block` steps. A rank's totals are means.
+    """
     shortest = _shortest_transfers(ranks)
     by_key: dict[Key, dict[int, tuple[float, _Sums]]] = defaultdict(dict)
     profiles, own_time = [], []
@@ -101,7 +102,7 @@ def join_ranks(ranks: Sequence[RankSummary], block: int | None = None) -> Profil
         for key, entry in sums.items():
             spent[key.kind] += sum(entry.seconds.values())
             phases[key.phase] += sum(entry.seconds.values())
-            typical = _typical(entry.seconds, rank.steps, block or rank.steps)
+            typical = _median_of_block_means(entry.seconds, rank.steps, block or rank.steps)
             by_key[key][number] = (typical, entry)
             own += 0 if key.kind == "communication" else typical
         own_time.append(_rounded(own))
@@ -118,7 +119,10 @@ def join_ranks(ranks: Sequence[RankSummary], block: int | None = None) -> Profil
 
 
 def _shortest_transfers(ranks: Sequence[RankSummary]) -> list[list[float]]:
-    """For each collective, the least that any rank spent in it. This needs no shared clock."""
+    """Return, for each rank's collectives, the least time that any rank spent in the same one.
+
+    Collectives are matched by phase, kind and order, so the ranks need no shared clock.
+    """
     series: dict[tuple[str, str, int], list[float]] = defaultdict(list)
     names: list[list[tuple[str, str, int]]] = []
     for rank in ranks:
@@ -131,7 +135,7 @@ def _shortest_transfers(ranks: Sequence[RankSummary]) -> list[list[float]]:
     return [[min(series[name]) for name in own] for own in names]
 
 
-def _typical(seconds: dict[int, float], steps: int, block: int) -> float:
+def _median_of_block_means(seconds: dict[int, float], steps: int, block: int) -> float:
     blocks = [range(start, start + block) for start in range(0, steps - block + 1, block)]
     return median(fmean(seconds.get(step, 0.0) for step in steps) for steps in blocks)
 
@@ -139,11 +143,12 @@ def _typical(seconds: dict[int, float], steps: int, block: int) -> float:
 def _activity(
     key: Key, found: dict[int, tuple[float, _Sums]], ranks: Sequence[RankSummary]
 ) -> Activity:
+    """Build an activity from its figures by rank, with the time of the slowest rank."""
     most, *others = sorted(found, key=lambda rank: -found[rank][0])
     (seconds, sums), steps = found[most], ranks[most].steps
     alone = len(ranks) > 1 and all(2 * found[rank][0] < seconds for rank in others)
     place, _, code = key.line.partition(LINE_SEPARATOR)
-    operators = sorted(sums.operators.items(), key=lambda item: -item[1])[:_OPERATORS]
+    operators = sorted(sums.operators.items(), key=lambda item: -item[1])[:_MOST_OPERATORS]
     every = [entry for _, entry in found.values()]
     return Activity(
         kind=key.kind,
@@ -170,14 +175,15 @@ def _rounded(seconds: float) -> float:
 
 @dataclass(frozen=True, eq=False)
 class Change:
-    """Activities that belong together, such as a layer's forward and backward."""
+    """Related activities, such as a layer's forward and backward, in an old and a new profile."""
 
     old: Sequence[Activity]
     new: Sequence[Activity]
     pace: float
-    """How much slower the machine is at everything."""
+    """The machine's overall slowdown, as a ratio. Old times are multiplied by it."""
 
     def growth(self, field: str) -> float:
+        """Return how much a field of `Activity` grew, in total over the activities."""
         old, new = (sum(getattr(a, field) for a in side) for side in (self.old, self.new))
         return float(new - old * (self.pace if field == "seconds" else 1))
 
@@ -190,7 +196,7 @@ class Change:
         return max(self.new, key=lambda activity: activity.seconds)
 
     def operators(self) -> list[str]:
-        """Those that grew, most first."""
+        """Return the operators whose time grew, the largest growth first."""
         growth: dict[str, float] = defaultdict(float)
         for side, factor in ((self.new, 1.0), (self.old, -self.pace)):
             for activity in side:
@@ -208,7 +214,7 @@ def is_optimizer(activity: Activity) -> bool:
     return activity.phase.endswith("optimizer") and activity.kind != "communication"
 
 
-def _subject(activity: Activity) -> Hashable:
+def _subject_key(activity: Activity) -> Hashable:
     if is_layer(activity):
         return "layer", activity.name
     if is_optimizer(activity):
@@ -218,8 +224,8 @@ def _subject(activity: Activity) -> Hashable:
     return activity.kind, activity.phase
 
 
-def _line(activity: Activity) -> Hashable:
-    """By its text, since numbers shift."""
+def _line_key(activity: Activity) -> Hashable:
+    """Return the file and text that identify the activity's line. Line numbers would shift."""
     if is_layer(activity) or is_optimizer(activity):
         return None
     return activity.place.rpartition(":")[0], activity.code
@@ -235,10 +241,11 @@ def _grouped(
 
 
 def changes(old: Profile, new: Profile) -> list[Change]:
+    """Match the activities of two profiles, by what they do and then by source line."""
     pairs: list[tuple[list[Activity], list[Activity]]] = []
-    before = _grouped(old.breakdown, _subject)
-    for subject, activities in _grouped(new.breakdown, _subject).items():
-        was, now = _grouped(before.get(subject, []), _line), _grouped(activities, _line)
+    before = _grouped(old.breakdown, _subject_key)
+    for subject, activities in _grouped(new.breakdown, _subject_key).items():
+        was, now = _grouped(before.get(subject, []), _line_key), _grouped(activities, _line_key)
         pairs += [(was[line], now[line]) for line in now if line in was]
         gone = [activity for line in was if line not in now for activity in was[line]]
         added = [now[line] for line in now if line not in was]
@@ -252,14 +259,17 @@ def changes(old: Profile, new: Profile) -> list[Change]:
 
 
 def _pace(pairs: Sequence[tuple[list[Activity], list[Activity]]], step: float) -> float:
-    """Most activities have not changed, so the median one shows what the machine did."""
+    """Estimate the machine's slowdown as the median ratio, since most activities are unchanged."""
     times = [[sum(activity.seconds for activity in side) for side in pair] for pair in pairs]
-    ratios = [new / old for old, new in times if min(old, new) > _SMALLEST_FOR_PACE * step]
-    return median(ratios) if len(ratios) >= _FEWEST_FOR_PACE else 1.0
+    ratios = [new / old for old, new in times if min(old, new) > _MIN_STEP_SHARE_FOR_PACE * step]
+    return median(ratios) if len(ratios) >= _MIN_ACTIVITIES_FOR_PACE else 1.0
 
 
 def profile_of_traces(paths: Sequence[Path]) -> tuple[Profile, list[int]]:
-    """With the numbers of the ranks, since a team often profiles only some."""
+    """Build a profile from torch.profiler's trace files, and return it with their rank numbers.
+
+    The numbers may have gaps, since often only some ranks are profiled.
+    """
     ranks: dict[int, tuple[str, RankSummary]] = {}
     for name, document in (found for path in paths for found in read_documents(path)):
         if not isinstance(document, dict) or "traceEvents" not in document:

@@ -1,4 +1,4 @@
-"""The lines at which exact counters rose. This needs no profile, and so no timing."""
+"""Finding the source lines at which exact counters rose. This needs no profile or timing."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,9 +12,9 @@ from pytest_recbench.units import quantity
 _LEAST_SHARE = 0.2
 _SHOWN = 3
 _ROUNDED_FROM = 10
-"""Counts are means over steps and ranks. The fraction matters only in a small one."""
+"""Counts above this are shown rounded. They are means over steps and ranks, so may be fractions."""
 
-# In the order in which they are told: a line that moves several is described by the first.
+# In order of priority: a line that raises several counters is described by the first.
 _SUBJECTS = {
     "recompiles": "a guard fails, and it is compiled again: {parts}",
     "collective_calls": "an extra {parts}",
@@ -67,7 +67,7 @@ def counted_causes(old: Entry, metrics: Mapping[str, MetricResult]) -> list[Symp
         if name not in regressed:
             continue
         metric = metrics[name]
-        for site in _grown(old, name, metric):
+        for site in _grown_sites(old, name, metric):
             largest = sorted(filter(None, site.parts), key=lambda part: -site.parts[part])
             largest = [part for part in largest if site.parts[part] >= site.parts[largest[0]] / 10]
             parts = ", ".join(largest[: 1 if name == "recompiles" else 3]) or "what it calls"
@@ -94,15 +94,15 @@ def changed_shape(old: Entry, new: Entry) -> Symptom | None:
 
 
 def _matters(name: str, metric: MetricResult) -> bool:
-    """A counter that stands in for time explains a slowdown, although it does not fail."""
+    """Return whether a counter is gated, or stands in for time and so can explain a slowdown."""
     return metric.gated or metric_of(name, metric).work
 
 
-def _grown(old: Entry, name: str, new: Reading) -> list[Site]:
-    """The sites that account for a counter's rise, the largest first, each with its growth."""
+def _grown_sites(old: Entry, name: str, new: Reading) -> list[Site]:
+    """Return the sites that account for a counter's rise, largest first, each with its growth."""
     before = old.metrics[name]
     if before.value and not before.sites:
-        return []  # Any line could have done that work before.
+        return []  # The baseline has no sites, so any line could have done that work before.
     grown = list(_growth_by_site(before.sites, new.sites))
     total = sum(site.total for site in grown)
     grown.sort(key=lambda site: -site.total)
@@ -111,7 +111,7 @@ def _grown(old: Entry, name: str, new: Reading) -> list[Site]:
 
 
 def _growth_by_site(old: Sequence[Site], new: Sequence[Site]) -> Iterator[Site]:
-    """Lines are known by their text, since numbers shift."""
+    """Yield the sites that grew, with their growth. Lines are matched by text, as numbers shift."""
     before, after = _by_text(old), _by_text(new)
     gone = _sum_parts([site for key in before.keys() - after.keys() for site in before[key]])
     changes = []
@@ -119,7 +119,7 @@ def _growth_by_site(old: Sequence[Site], new: Sequence[Site]) -> Iterator[Site]:
         was, now = _sum_parts(before.get(key, [])), _sum_parts(sites)
         growth = {part: now.get(part, 0) - was.get(part, 0) for part in {*was, *now}}
         changes.append((key in before, growth, max(sites, key=lambda site: site.total)))
-    # A line that was edited or moved does the work of one that has gone. The largest is that one.
+    # An edited or moved line looks new. Credit new lines, largest first, with removed lines' work.
     for existed, growth, site in sorted(changes, key=lambda change: -sum(change[1].values())):
         if not existed:
             for part in growth.keys() & gone.keys():

@@ -1,6 +1,6 @@
-"""Where a regression shows, in a few lines. They also rank the hunks that may have caused it.
+"""Describing where a regression shows, from its readings, counters and profiles.
 
-What the readings themselves state: threads, stalls, helpers, set-up and memory.
+`diagnose` is the entry point. Its symptoms also rank the hunks in the search for culprits.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,10 +19,10 @@ from pytest_recbench.stack import LIBRARIES
 from pytest_recbench.units import quantity
 
 _LEAST_SHARE = 0.3
-"""Of the slowdown. Less than this is not worth naming, and may be noise."""
+"""The share of a regression that a symptom must explain to be named. Less may be noise."""
 _SHOWN = 3
 _LEAST_GROWTH = 0.25
-"""Of an activity's own time: single activities vary this much between launches."""
+"""The share by which an activity's time must grow. Activities vary this much between launches."""
 _LEAST_OF_STEP = 0.02
 _MIN_ACTIVITY_SHARE = 0.15
 _LEAST_EXPLAINED = 0.3
@@ -30,7 +30,7 @@ _LEAST_EXPLAINED = 0.3
 
 @dataclass(frozen=True)
 class DiagnosisInput:
-    """What a trial saw on our side that no baseline stores."""
+    """Observations of the candidate that the diagnosis needs and that baselines do not store."""
 
     stall_line: Line | None = None
     stall_is_collection: bool = False
@@ -38,7 +38,7 @@ class DiagnosisInput:
 
 
 def slowdown(metric: MetricResult | None) -> float:
-    """In seconds per step. Zero if it is within the tolerance, or near it and may be noise."""
+    """Return the seconds added to each step, or 0 if within the tolerance or possibly noise."""
     if metric is None or metric.change is None or metric.change <= metric.tolerance:
         return 0.0
     if metric.interval and metric.interval[0] <= 0 and metric.change <= 2 * metric.tolerance:
@@ -47,32 +47,37 @@ def slowdown(metric: MetricResult | None) -> float:
 
 
 def growth(name: str, old: Entry, metrics: Mapping[str, Reading]) -> float:
-    """Of a metric that is left out where it is zero."""
+    """Return how much a metric grew. An absent baseline counts as 0, as zeros are left out."""
     if name not in metrics:
         return 0.0
     return metrics[name].value - (old.metrics[name].value if name in old.metrics else 0.0)
 
 
 def waits_for_data(old: Entry, metrics: Mapping[str, MetricResult]) -> bool:
+    """Return whether longer waits for data explain a good share of the slowdown."""
     return 0 < _LEAST_SHARE * slowdown(metrics.get("step_time")) < growth("data_wait", old, metrics)
 
 
 def stated_causes(
     baseline: Baseline, new: Entry, metrics: Mapping[str, MetricResult], inputs: DiagnosisInput
 ) -> Iterator[Symptom]:
+    """Yield the symptoms in the readings: threads, stalls, child processes, set-up and memory."""
     old, mean = baseline.entry, metrics.get("mean_step_time")
     slower = max(slowdown(metrics.get("step_time")), slowdown(mean))
     threads = old.threads or baseline.platform.threads
     if slower and new.threads and threads and threads != new.threads:
         yield Symptom(f"torch's thread count on each rank changed: {threads} → {new.threads}")
     if mean and slowdown(mean):
-        yield from _stalls(mean, metrics["step_time"], inputs)
-    helpers = growth("child_cpu_time", old, metrics)
-    if 0 < _LEAST_SHARE * slower < helpers and not growth("data_wait", old, metrics) > helpers / 2:
-        more = quantity(helpers, "s")
+        yield from _stall_symptoms(mean, metrics["step_time"], inputs)
+    child_time = growth("child_cpu_time", old, metrics)
+    if (
+        0 < _LEAST_SHARE * slower < child_time
+        and not growth("data_wait", old, metrics) > child_time / 2
+    ):
+        more = quantity(child_time, "s")
         yield Symptom(f"its child processes use {more} more CPU time for every step")
-    # A thread that holds the GIL delays the step on whichever line that happens to be.
-    thread_time = _further_thread_time(old, new)
+    # A thread that holds the GIL delays the step at arbitrary lines, so no profile would name it.
+    thread_time = _extra_thread_time(old, new)
     if 0 < _LEAST_SHARE * slower < thread_time and not waits_for_data(old, metrics):
         more = quantity(thread_time, "s")
         yield Symptom(f"its other Python threads use {more} more CPU time for every step")
@@ -81,12 +86,12 @@ def stated_causes(
             if seconds > growth("setup_time", old, metrics) / 2:
                 yield Symptom(f"{activity} takes {quantity(seconds, 's')} of the set-up")
     if _regressed(metrics, "peak_memory"):
-        yield from map(Symptom, _memory(old, new, metrics["peak_memory"]))
+        yield from map(Symptom, _memory_symptoms(old, new, metrics["peak_memory"]))
 
 
-def _further_thread_time(old: Entry, new: Entry) -> float:
+def _extra_thread_time(old: Entry, new: Entry) -> float:
     was, now = (one.profile.thread_time if one.profile else None for one in (old, new))
-    # Threads that both sides have are in the step's way on both, and their time scatters.
+    # Require a doubling: threads that both sides have slow both, and their time is noisy.
     return now - was if now and was is not None and now > 2 * was else 0.0
 
 
@@ -94,7 +99,9 @@ def _regressed(metrics: Mapping[str, MetricResult], name: str) -> bool:
     return name in metrics and metrics[name].gated and metrics[name].verdict == "regressed"
 
 
-def _stalls(mean: MetricResult, typical: MetricResult, inputs: DiagnosisInput) -> Iterator[Symptom]:
+def _stall_symptoms(
+    mean: MetricResult, typical: MetricResult, inputs: DiagnosisInput
+) -> Iterator[Symptom]:
     added = slowdown(mean) - slowdown(typical)
     if not (mean.stalls and mean.stalls.seconds and added > _LEAST_SHARE * slowdown(mean)):
         return
@@ -105,7 +112,7 @@ def _stalls(mean: MetricResult, typical: MetricResult, inputs: DiagnosisInput) -
     yield Symptom(f"a stall of {length} {when} ({cost}){within}", inputs.stall_line)
 
 
-def _memory(old: Entry, new: Entry, peak: MetricResult) -> Iterator[str]:
+def _memory_symptoms(old: Entry, new: Entry, peak: MetricResult) -> Iterator[str]:
     if old.profile and new.profile and new.profile.growth > 2 * old.profile.growth:
         rise = quantity(new.profile.growth, "B")
         yield f"a memory leak: the peak rises by {rise} with every step"
@@ -121,10 +128,10 @@ def _memory(old: Entry, new: Entry, peak: MetricResult) -> Iterator[str]:
 
 
 def diagnose(comparison: Comparison, inputs: DiagnosisInput) -> list[Symptom]:
-    """Say where a regression shows. What was counted comes before what profiles suggest."""
+    """Return the symptoms of a regression. Those from counters precede those from profiles."""
     metrics, new = comparison.metrics, comparison.current
     regressed = {name for name, m in metrics.items() if m.gated and m.verdict == "regressed"}
-    # Nothing that is known of a step explains a figure that the test records itself.
+    # Measurements of the step cannot explain a metric that the test records itself.
     if all(metrics[name].recorded for name in regressed):
         return []
     found = []
@@ -145,22 +152,25 @@ def diagnose(comparison: Comparison, inputs: DiagnosisInput) -> list[Symptom]:
     context = [f"upgraded: {one}" for one in version_changes(old, new, (*LIBRARIES, "python"))]
     profiled = []
     if old.profile and new.profile:
-        profiled = _profiled(changes(old.profile, new.profile), old, metrics, counted)
+        profiled = _profile_symptoms(changes(old.profile, new.profile), old, metrics, counted)
         context += _state_changes(old.profile, new.profile)
     return [*found, *counted, *profiled, *map(Symptom, context)]
 
 
-def _profiled(
+def _profile_symptoms(
     found: Sequence[Change],
     old: Entry,
     metrics: Mapping[str, MetricResult],
     counted: Sequence[Symptom],
 ) -> list[Symptom]:
-    """Return the activities that grew. One whose line a counter has named gets its time there."""
+    """Return symptoms for the activities that slowed down.
+
+    If a symptom in `counted` already names the line, the time is added to its figures instead.
+    """
     assert old.profile is not None
     if not (measured := slowdown(metrics["step_time"])):
         return []
-    grown = _slower(found, old.profile, measured)
+    grown = _slower_activities(found, old.profile, measured)
     # Profiling slows a step down, so the profile gives the shares, and the clock gives the time.
     total = max(measured, sum(change.growth("seconds") for change in grown))
     symptoms: list[Symptom] = []
@@ -173,11 +183,12 @@ def _profiled(
         elif change.leading.kind == "host" and not symptoms and waits_for_data(old, metrics):
             symptoms.append(Symptom("waiting for data", line, [figure]))
         else:
-            symptoms.append(Symptom(_straggler(change) + _subject(change), line, [figure]))
+            symptoms.append(Symptom(_straggler_prefix(change) + _describe(change), line, [figure]))
     return symptoms
 
 
-def _slower(found: Sequence[Change], old: Profile, measured: float) -> list[Change]:
+def _slower_activities(found: Sequence[Change], old: Profile, measured: float) -> list[Change]:
+    """Return the largest slowdowns in the profile, or none if they explain too little."""
     step = max(*old.own_time, sum(activity.seconds for activity in old.breakdown))
     grown = [
         change
@@ -193,13 +204,13 @@ def _slower(found: Sequence[Change], old: Profile, measured: float) -> list[Chan
     return [change for change in grown if change.growth("seconds") >= _MIN_ACTIVITY_SHARE * total]
 
 
-def _straggler(change: Change) -> str:
+def _straggler_prefix(change: Change) -> str:
     rank = change.leading.rank if change.leading.kind != "communication" else None
     uneven_before = any(activity.rank == rank for activity in change.old)
     return "" if rank is None or uneven_before else f"rank {rank} straggles: "
 
 
-def _subject(change: Change) -> str:
+def _describe(change: Change) -> str:
     activity = change.leading
     phases = " and ".join(sorted({a.phase for a in change.new} - {OTHER}, reverse=True))
     within = f" in {phases}" if phases else ""

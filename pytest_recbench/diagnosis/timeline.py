@@ -15,12 +15,14 @@ from pytest_recbench.diagnosis import traces
 from pytest_recbench.diagnosis.traces import Context, Contexts, Events, Span
 from pytest_recbench.records.profiles import ActivityKind
 
-_SECONDS = 1e-6
-_WAKING = 1000.0
-"""A pause that ends this soon after a collective does was a wait for it."""
+_SECONDS_PER_MICROSECOND = 1e-6
+_WAKE_UP_MICROSECONDS = 1000.0
+"""A pause that ends this soon after a collective ends is taken as a wait for it."""
 
 
 class Key(NamedTuple):
+    """The identity of an activity."""
+
     kind: ActivityKind
     phase: str
     name: str
@@ -30,6 +32,8 @@ class Key(NamedTuple):
 
 @dataclass
 class Tally:
+    """One activity's totals on one rank."""
+
     seconds: dict[int, float] = field(default_factory=lambda: defaultdict(float))
     """By step."""
     operators: dict[str, float] = field(default_factory=lambda: defaultdict(float))
@@ -40,7 +44,7 @@ class Tally:
 
 @dataclass
 class CollectiveSpan:
-    """One collective, as it was carried out."""
+    """One execution of a collective, by NCCL or gloo."""
 
     span: Span
     key: Key
@@ -50,6 +54,8 @@ class CollectiveSpan:
 
 
 class Timeline:
+    """One rank's time, calls and allocations by activity (`tallies`), and its collectives."""
+
     def __init__(
         self,
         events: Events,
@@ -80,7 +86,10 @@ class Timeline:
         return step if step >= 0 and moment < self.windows[step][1] else None
 
     def _context(self, moment: float) -> Context:
-        """On CUDA the backward pass has a thread of its own, and the main one waits for it."""
+        """Return the host's context at `moment`, from the backward thread if that is busy.
+
+        On CUDA the backward pass has its own thread, and the main one waits for it.
+        """
         main, *others = (contexts.at(moment) for contexts in self._threads.values())
         busy = next((other for other in others if other.built_in_phase), None)
         if busy is None:
@@ -96,7 +105,8 @@ class Timeline:
             return Key("compute", context.phase, context.layer, line)
         return Key("host", context.phase, "", line)
 
-    def _launched(self, kernel: Span) -> tuple[Key, str]:
+    def _kernel_owner(self, kernel: Span) -> tuple[Key, str]:
+        """Return the activity and the operator that launched a kernel."""
         launch = self._events.launches.get(kernel.args.get("correlation", -2))
         context = self._context(launch.start) if launch else Context()
         key = self._key(launch.start, context) if launch else Key("host", traces.OTHER, "", "")
@@ -106,21 +116,21 @@ class Timeline:
         return key._replace(kind="compute", name=name), context.operator or kernel.name[:60]
 
     def _launching_step(self, kernel: Span) -> int | None:
-        """The host runs ahead, so it may be many steps further by the time that a kernel runs."""
+        """Return the step that launched a kernel. The host may be steps ahead when it runs."""
         launch = self._events.launches.get(kernel.args.get("correlation", -2), kernel)
         return self._step_at(launch.start)
 
     def _find_transfers(self) -> Iterator[CollectiveSpan]:
         for kernel in filter(_is_collective, self._events.kernels):
             yield CollectiveSpan(
-                kernel, self._launched(kernel)[0], self._launching_step(kernel) or 0
+                kernel, self._kernel_owner(kernel)[0], self._launching_step(kernel) or 0
             )
         if self._events.kernels:
             return
         calls = [call for call in self._threads[self._main].calls if call[1].collective]
         moments = [moment for moment, _ in calls]
         for span in self._events.transfers:
-            # gloo carries some out as others, so the latest call stands in if none is alike.
+            # gloo implements some collectives by others. If no kind matches, take the latest call.
             earlier = calls[max(0, (end := bisect.bisect(moments, span.start)) - 8) : end]
             alike = [c for c in earlier if c[1].collective == traces.collective_of(span.name)]
             same_step = [c for c in alike if self._step_at(c[0]) == self._step_at(span.start)]
@@ -129,7 +139,7 @@ class Timeline:
 
     def _charge_time(self) -> None:
         computing = [kernel for kernel in self._events.kernels if not _is_collective(kernel)]
-        owners = list(map(self._launched, computing))
+        owners = list(map(self._kernel_owner, computing))
         launched_in = list(map(self._launching_step, computing))
         moving = [transfer.span for transfer in self.transfers]
         host_edges = sorted(
@@ -137,10 +147,10 @@ class Timeline:
         )
         edges = {moment for span in (*computing, *moving) for moment in (span.start, span.end)}
         edges |= {moment for window in self.windows for moment in window}
-        kernels, transfers = _Running(computing), _Running(moving)
+        kernels, transfers = _SpanCursor(computing), _SpanCursor(moving)
         on_device = bool(self._events.kernels)
         for start, end in pairwise(sorted(edges.union(host_edges))):
-            middle, seconds = (start + end) / 2, (end - start) * _SECONDS
+            middle, seconds = (start + end) / 2, (end - start) * _SECONDS_PER_MICROSECOND
             if (step := self._step_at(middle)) is None:
                 continue
             context, in_flight = self._context(middle), transfers.at(middle)
@@ -181,7 +191,7 @@ class Timeline:
                 key = self._key(event.time, self._context(event.time))
                 self.tallies[key].allocated += event.bytes
                 live[event.address] = (key, event.bytes, step)
-        # What the last steps allocated may yet be freed. The first half stands for all.
+        # What the last steps allocated may yet be freed, so count the first half, and double it.
         for key, size, step in live.values():
             self.tallies[key].kept += 2 * size if step < len(self.windows) // 2 else 0
 
@@ -191,16 +201,23 @@ def _is_collective(kernel: Span) -> bool:
 
 
 def _is_waiting(context: Context, moment: float, transfer: Span, edges: list[float]) -> bool:
-    """DDP waits in C++, which shows only as a pause that ends with the collective."""
+    """Return whether the host is waiting for `transfer` at `moment`.
+
+    DDP waits in C++, which shows only as a pause in the backward pass that ends with the
+    collective.
+    """
     if context.in_wait or context.collective:
         return True
     following = edges[min(bisect.bisect(edges, moment), len(edges) - 1)]
     in_pause = context.built_in_phase == "backward" and not context.operator
-    return in_pause and 0 <= following - transfer.end < _WAKING
+    return in_pause and 0 <= following - transfer.end < _WAKE_UP_MICROSECONDS
 
 
 def _windows(events: Events) -> list[tuple[float, float]]:
-    """Each step, up to the next or its set-up. The last lasts until the device has finished."""
+    """Return each step's start and end.
+
+    A step ends where the next one or its set-up starts. The last ends when the device has finished.
+    """
     spans = events.steps or [span for spans in events.threads.values() for span in spans]
     every = [*spans, *events.kernels]
     starts = [step.start for step in events.steps] or [min(span.start for span in every)]
@@ -210,8 +227,8 @@ def _windows(events: Events) -> list[tuple[float, float]]:
     return list(zip(starts, ends, strict=False))
 
 
-class _Running:
-    """Which span is under way, for moments asked in order. Of several, the oldest."""
+class _SpanCursor:
+    """Finds the index of the oldest span that is running at a moment. Ask in order of time."""
 
     def __init__(self, spans: Sequence[Span]) -> None:
         self._spans = spans

@@ -1,10 +1,7 @@
-"""The events of a trace that torch's profiler wrote. Times are in microseconds.
+"""Reading torch.profiler traces, and converting them for trace viewers.
 
-What the names in a profiler trace mean.
-
-What a thread was in the middle of, at any moment.
-
-Traces in the forms that viewers take.
+`read_events` parses a trace, and `Contexts` says which phase, layer and operator a thread was in at
+any moment. Times are in microseconds.
 """
 
 import bisect
@@ -32,7 +29,7 @@ PHASES = (
     "backward",
     "optimizer",
 )
-# torch's and TorchRec's labels, old and new.
+# One pattern for each of PHASES, matching the labels of old and new torch and TorchRec.
 _PHASE_PATTERNS = [
     r"\[(splits|tensors)_dist\]|## (\w+_)?sparse_data_dist|## all2all_data:|## KJT\w*Awaitable",
     r"\[lookup\]|## start_embedding_lookup|fbgemm::\w*embedding\w*lookup|(Split|Dense)Lookup",
@@ -47,17 +44,19 @@ _LAUNCHES = ("cuda_runtime", "cuda_driver", "runtime")
 _ON_DEVICE = ("kernel", "gpu_memcpy", "gpu_memset", "memcpy", "memset")
 _FORWARD = "dense forward"
 MERGED = "recbenchMerged"
+"""The key that marks a trace file as the merge of several ranks' traces."""
 _PYTHON = "python_function"
-_BEYOND_THREAD_IDS = 10**7
+_PYTHON_THREAD_OFFSET = 10**7
 
 
 def phase_of(label: str) -> str | None:
+    """Return the built-in phase that a profiler label starts, if any."""
     found = _PHASE.match(label)
     return PHASES[int(found.lastgroup[1:])] if found and found.lastgroup else None
 
 
 def collective_of(name: str) -> str | None:
-    """Of an operator that issues one, or of the backend's label for carrying it out."""
+    """Return the kind of collective that a c10d operator, or a gloo or NCCL label, names."""
     return kind_of(re.sub(r"^(gloo|nccl):", "c10d::", name))
 
 
@@ -71,6 +70,8 @@ def operator_name(name: str) -> str:
 
 @dataclass(frozen=True, slots=True)
 class Span:
+    """A trace event with a duration."""
+
     start: float
     end: float
     name: str
@@ -96,11 +97,14 @@ class Allocation:
 
 @dataclass
 class Events:
+    """The events of one rank's trace, sorted by kind."""
+
     threads: dict[object, list[Span]] = field(default_factory=lambda: defaultdict(list))
     launches: dict[int, Span] = field(default_factory=dict)
+    """The host's calls of CUDA, by the correlation id that links each to its kernel."""
     kernels: list[Span] = field(default_factory=list)
     transfers: list[Span] = field(default_factory=list)
-    """gloo's collectives, from when one of its threads takes them up."""
+    """gloo's collectives, each from the moment that a gloo thread starts it."""
     allocations: list[Allocation] = field(default_factory=list)
     steps: list[Span] = field(default_factory=list)
 
@@ -108,7 +112,7 @@ class Events:
 def read_events(document: Mapping[str, Any]) -> Events:
     events = Events()
     timed = [raw for raw in document["traceEvents"] if raw.get("ph") in ("X", "i") and "ts" in raw]
-    # From zero, since a float cannot hold fractions of a microsecond since 1970.
+    # Count from zero, since a float cannot hold fractions of a microsecond since 1970.
     origin = min((float(raw["ts"]) for raw in timed), default=0.0)
     for raw in timed:
         start, args = float(raw["ts"]) - origin, raw.get("args") or {}
@@ -139,15 +143,18 @@ def read_events(document: Mapping[str, Any]) -> Events:
 
 @dataclass(frozen=True, slots=True)
 class Context:
+    """What a thread is in the middle of at one moment."""
+
     built_in_phase: str = ""
     own_phase: str = ""
+    """The phase that the user has marked, if any."""
     layer: str = ""
     operator: str = ""
-    """The outermost one: what the code called."""
+    """The outermost operator, which is the one that the code called."""
     collective: str = ""
     in_wait: bool = False
     origin: float | None = None
-    """In the backward pass, when the forward operator ran."""
+    """In the backward pass, the time at which the matching forward operator ran."""
 
     @property
     def phase(self) -> str:
@@ -155,7 +162,7 @@ class Context:
 
 
 def innermost(spans: Sequence[Span]) -> Iterator[tuple[float, list[Span]]]:
-    """Each moment at which the stack of open spans changes, with that stack."""
+    """Yield each moment at which the stack of open spans changes, with that stack."""
     stack: list[Span] = []
     now = 0.0
     for span in [*spans, None]:
@@ -169,7 +176,11 @@ def innermost(spans: Sequence[Span]) -> Iterator[tuple[float, list[Span]]]:
 
 
 class Contexts:
-    """Of one thread. Those of a trace share `forwards`, and the one that runs forward is first."""
+    """One thread's `Context` over time.
+
+    A trace's threads share `forwards`, which maps autograd sequence numbers to the layer and time
+    of the forward operator. So build the thread that runs the forward pass first.
+    """
 
     def __init__(
         self,
@@ -179,8 +190,9 @@ class Contexts:
     ) -> None:
         self._own_phases, self._forwards = own_phases, forwards
         self.edges: list[float] = []
+        """The moments at which the context changes."""
         self.calls: list[tuple[float, Context]] = []
-        """Where outermost operators, and those that issue a collective, start."""
+        """The start and context of each outermost operator, and of each collective."""
         self._contexts: list[Context] = []
         nested = [Context()]
         # A loop's step may end within another span, such as the optimizer's, and so not nest.
@@ -202,8 +214,9 @@ class Contexts:
         return self._contexts[index - 1] if index else Context()
 
     def _enter(self, context: Context, span: Span) -> Context:
+        """Return the context inside `span`, given the one around it."""
         name, phase = span.name, phase_of(span.name)
-        if phase and _takes_over(phase, context.built_in_phase):
+        if phase and _starts_own_phase(phase, context.built_in_phase):
             context = replace(context, built_in_phase=phase)
         if name in self._own_phases:
             return replace(context, own_phase=name)
@@ -227,8 +240,8 @@ class Contexts:
         return replace(context, operator=operator_name(name))
 
 
-def _takes_over(inner: str, outer: str) -> bool:
-    """Whether a label within another phase starts its own."""
+def _starts_own_phase(inner: str, outer: str) -> bool:
+    """Return whether a label of the phase `inner` starts that phase when nested in `outer`."""
     if outer == "optimizer":
         # Given a closure, as by Lightning, an optimizer runs the model and its backward pass.
         return inner in (_FORWARD, "backward")
@@ -237,26 +250,30 @@ def _takes_over(inner: str, outer: str) -> bool:
 
 
 def folded_stacks(events: Events) -> str:
-    """A stack and its microseconds on each line, as flamegraph.pl and speedscope read them."""
+    """Return each stack and its microseconds on a line, as flamegraph.pl and speedscope read."""
     totals: dict[str, float] = defaultdict(float)
     for spans in events.threads.values():
         changes = [
-            (moment, ";".join(_frame(span.name) for span in stack))
+            (moment, ";".join(_frame_name(span.name) for span in stack))
             for moment, stack in innermost(spans)
         ]
         for (start, stack), (end, _) in pairwise(changes):
             totals[stack] += end - start
     for kernel in events.kernels:
-        totals[f"GPU;{_frame(kernel.name)}"] += kernel.end - kernel.start
+        totals[f"GPU;{_frame_name(kernel.name)}"] += kernel.end - kernel.start
     return "".join(f"{stack} {time:.0f}\n" for stack, time in totals.items() if stack and time >= 1)
 
 
-def _frame(name: str) -> str:
+def _frame_name(name: str) -> str:
     return name.replace(";", ",").replace("\n", " ")
 
 
 def as_part_of_merged(document: Mapping[str, Any], rank: int, origin: int) -> Iterator[Any]:
-    """One rank's events, with processes and arrows of their own, on the clock of `origin`."""
+    """Yield one rank's events for a merged trace.
+
+    Process and flow ids are made unique to the rank. Times are shifted to count from `origin`,
+    which is in nanoseconds.
+    """
     shift = (document.get("baseTimeNanoseconds", origin) - origin) / 1000
     events = [event for event in document["traceEvents"] if "pid" in event]
     used = {event["pid"] for event in events if event.get("ph") == "X" and event["cat"] != "Trace"}
@@ -265,13 +282,13 @@ def as_part_of_merged(document: Mapping[str, Any], rank: int, origin: int) -> It
     for pid, number in numbers.items():
         name = f"rank {rank}{' GPU' if pid in on_device else ''}"
         yield {"ph": "M", "name": "process_name", "pid": number, "args": {"name": name}}
-    # Labels begin and end within Python calls, and Perfetto drops what overlaps on one thread.
+    # Python calls get their own track: labels straddle them, and Perfetto drops such overlaps.
     for pid, tid in {(e["pid"], e["tid"]) for e in events if e.get("cat") == _PYTHON}:
-        where = {"pid": numbers[pid], "tid": tid + _BEYOND_THREAD_IDS}
+        where = {"pid": numbers[pid], "tid": tid + _PYTHON_THREAD_OFFSET}
         yield {"ph": "M", "name": "thread_name", **where, "args": {"name": f"Python in {tid}"}}
     for event in events:
         if event.get("cat") == _PYTHON:
-            event = event | {"tid": event["tid"] + _BEYOND_THREAD_IDS}
+            event = event | {"tid": event["tid"] + _PYTHON_THREAD_OFFSET}
         if event["pid"] in numbers and not str(event.get("name")).startswith("process_"):
             moved = {"pid": numbers[event["pid"]], "ts": event.get("ts", 0) + shift}
             yield event | moved | ({"id": (rank << 40) + event["id"]} if "id" in event else {})

@@ -1,6 +1,6 @@
-"""Whether a run of the self-test's benchmarks has given the known answers.
+"""Checking the self-test's results against the known answers.
 
-How small a slowdown a machine can show, judged by its paired run of identical code.
+`resolution_of` also estimates the smallest slowdown that this machine can detect.
 """
 
 from collections.abc import Callable, Sequence
@@ -22,7 +22,7 @@ _MEMORY_ERROR = 0.02
 
 
 class Answer(BaseModel):
-    """What became of one check."""
+    """The outcome of one check."""
 
     check: str
     outcome: Outcome
@@ -38,7 +38,7 @@ class NoResultError(Exception):
 
 @dataclass(frozen=True)
 class Results:
-    """One run's report, by the names of the tests."""
+    """One run's results, by test name. Looking up one that is missing raises `NoResultError`."""
 
     report: Report
 
@@ -62,6 +62,7 @@ class Results:
         return result.metrics[metric].value
 
     def paired(self, test: str) -> BenchmarkResult:
+        """Return a test's result, which must have step times from both sides."""
         self.value(test, "step_time")
         result = self[test]
         if (step_time := result.metrics["step_time"]).baseline is None:
@@ -94,12 +95,14 @@ def _on_gpu(result: BenchmarkResult) -> bool:
 
 
 def counting_is_free(results: Results) -> Finding:
+    """Check that taking the counters does not slow down later operators."""
     change = results.value("test_counting", "ratio") - 1
     most = _COUNTING_COST if _on_gpu(results["test_counting"]) else _TIME_ERROR
     return _finding(change < most, f"an operator costs {percent(change)} afterwards")
 
 
 def kernel_length(test: str, results: Results) -> Finding:
+    """Check that the measured times match those of the same step in a plain loop."""
     truth, result = results.value(test, "truth"), results[test]
     assert result.timing
     assert result.timing.p50
@@ -112,6 +115,7 @@ def kernel_length(test: str, results: Results) -> Finding:
 
 
 def allocation(results: Results) -> Finding:
+    """Check that peak memory matches a known allocation."""
     peak = results.value("test_memory", "peak_memory")
     before = results.value("test_memory_of_product", "peak_memory")
     is_right = _near(peak, known.ALLOCATION, _MEMORY_ERROR)
@@ -122,6 +126,7 @@ def allocation(results: Results) -> Finding:
 
 
 def counts(results: Results) -> Finding:
+    """Check the counts of operators, host reads and kernel launches."""
     expected = {"ops": known.LAUNCHES + known.HOST_READS, "host_reads": known.HOST_READS}
     if _on_gpu(results["test_counters"]):
         # It also waits for the device, for a stream, and for a copy, which is an operator.
@@ -138,12 +143,14 @@ def no_leak(results: Results) -> Finding:
 
 
 def graph_memory(results: Results) -> Finding:
+    """Check that peak memory includes an allocation inside a CUDA graph."""
     peak = results.value("test_graph", "peak_memory")
     is_right = _near(peak, known.ALLOCATION, _MEMORY_ERROR)
     return _finding(is_right, f"{quantity(peak, 'B')} for {quantity(known.ALLOCATION, 'B')}")
 
 
 def collective(name: str, results: Results) -> Finding:
+    """Check that a collective ran. The test itself verifies the data."""
     test = f"test_collective[{name}]"
     ranks = results[test].world_size
     return _finding(
@@ -152,11 +159,13 @@ def collective(name: str, results: Results) -> Finding:
 
 
 def sharded_step(results: Results) -> Finding:
+    """Check that a sharded model ran. The test itself asserts that the loss falls."""
     tables = results.value("test_sharded", "plan")
     return "right", f"{tables:g} tables, and the loss falls"
 
 
 def identical_code(results: Results) -> Finding:
+    """Check that comparing identical code gives the verdict `unchanged`."""
     result = results.paired("test_identical")
     detail = f"{result.verdict}: {movement('step_time', result.metrics['step_time'])}"
     if result.verdict == "inconclusive":
@@ -165,6 +174,7 @@ def identical_code(results: Results) -> Finding:
 
 
 def planted_slowdown(results: Results) -> Finding:
+    """Check that the planted slowdown fails the gate, and is measured at about its true size."""
     result = results.paired("test_planted")
     truth = (known.SHORT + known.SLOWED) / (known.SHORT + known.LONG) - 1
     metric = result.metrics["step_time"]
@@ -173,7 +183,7 @@ def planted_slowdown(results: Results) -> Finding:
 
 
 def planted_line(results: Results) -> Finding:
-    """The line must be named, and the profile must charge it with its kernel's time."""
+    """Check that the diagnosis names the slowed line, and the profile gives it its true time."""
     step, result = results.value("test_planted", "step_time"), results.paired("test_planted")
     activities = result.profile.breakdown if result.profile else []
     on_line = [activity for activity in activities if activity.code == "kernel(length)"]
@@ -186,19 +196,22 @@ def planted_line(results: Results) -> Finding:
 
 
 class Resolution(BaseModel):
-    """The smallest slowdown that shows, and how to get a smaller one."""
+    """The smallest slowdown that this machine can detect, with advice for lowering it."""
 
     slowdown: float
-    """As a share. It is the width of the interval, so an interval around it stays clear of zero."""
+    """The width of the step time's interval, as a share. A slowdown this large is clear of zero."""
     seconds: float
-    """Of measuring."""
+    """The time spent measuring."""
     advice: list[str]
 
 
 def resolution_of(
     identical: BenchmarkResult, results: Sequence[BenchmarkResult]
 ) -> Resolution | None:
-    """The other results tell the machine's state. None if too little was timed for an interval."""
+    """Estimate the resolution from a paired run of identical code, or None if it has no interval.
+
+    `results` supply the machine's state, for the advice.
+    """
     if not (interval := identical.metrics["step_time"].interval):
         return None
     low, high = interval

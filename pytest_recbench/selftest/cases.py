@@ -43,20 +43,21 @@ def _plain_loop(recbench: Recbench, step: Step, steps: int) -> float:
 
 
 def _measure_both_ways(recbench: Recbench, step: Step) -> None:
+    """Benchmark the step, and record its time in a plain loop as `truth`."""
     recbench(step)
     truth = min(_plain_loop(recbench, step, 10) for _ in range(5))
-    # This takes the slowest rank's, as the step time does.
+    # `record` keeps the slowest rank's value, as the step time does.
     recbench.record("truth", truth, better="lower", unit="s")
 
 
 @brief
 @with_kernels
 def test_counting(recbench: Recbench) -> None:
-    """It comes first, so that nothing has been counted in the process that it starts in."""
+    """Time an operator before and after counting. It must run first, in a fresh process."""
     tensor = torch.ones(8, device=recbench.device)
 
     def cost_of_a_launch() -> float:
-        """Against plain Python, so that a change in the machine's speed cancels."""
+        """Time an operator relative to plain Python, so that the machine's speed cancels."""
         steps = (lambda: tensor.mul_(1), lambda: sum(range(200)))
         rounds = [[_plain_loop(recbench, step, 200) for step in steps] for _ in range(100)]
         return median(launch / python for launch, python in rounds)
@@ -87,7 +88,7 @@ def test_side_stream(recbench: Recbench) -> None:
 
 @brief
 def test_memory_of_product(recbench: Recbench) -> None:
-    """On a GPU, this leaves a cuBLAS workspace behind for the next test."""
+    """Leave a cuBLAS workspace behind on a GPU, which `test_memory` must not be charged for."""
     matrix = torch.ones(128, 128, device=recbench.device)
     recbench(lambda: matrix @ matrix)
 
@@ -116,7 +117,7 @@ def test_counters(recbench: Recbench) -> None:
 
 
 def test_no_leak(recbench: Recbench) -> None:
-    """NCCL keeps a record of each collective for a while."""
+    """NCCL keeps a record of each collective for a while, which must not count as a leak."""
     tensor = torch.zeros(4, device=recbench.device)
     recbench(lambda: [dist.all_reduce(tensor) for _ in range(12)])
 
@@ -170,7 +171,7 @@ def test_identical(recbench: Recbench) -> None:
 
 
 def test_planted(recbench: Recbench) -> None:
-    """No counter moves, so only timing can catch it, and only a profile can name its line."""
+    """Slow the candidate without moving a counter, so only timing and a profile can find it."""
     kernel = _kernel(recbench)
     length = known.LONG if known.REFERENCE_VARIABLE in os.environ else known.SLOWED
 

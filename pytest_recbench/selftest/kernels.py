@@ -1,4 +1,4 @@
-"""Work of a known length. It is kept out of the test file, so that its caller's line is named."""
+"""Work of a known duration. It is outside the test file, so profiles name the caller's line."""
 
 import time
 
@@ -6,13 +6,13 @@ from pytest_recbench._compat.torch_runtime import occupy_cuda_stream
 
 _CLOCK_CYCLES = 10_000_000
 _SECONDS = 0.005
-"""About as long as those cycles take."""
+"""About as long as `_CLOCK_CYCLES` take on a GPU."""
 
 
 def spin(units: int) -> None:
-    """Keeps the GPU busy, and returns long before that ends."""
+    """Queue a kernel that keeps the GPU busy, and return without waiting for it."""
     occupy_cuda_stream(units * _CLOCK_CYCLES)
-    # A profile places lines to within some microseconds, so the launch must not end its line.
+    # Stay on the caller's line a little longer: a profile's line times are off by microseconds.
     sum(range(2000))
 
 

@@ -1,4 +1,4 @@
-"""What the self-test's benchmarks plant, and so what its checks expect."""
+"""The known quantities that the self-test's benchmarks use and its checks expect."""
 
 ALLOCATION = 256 * 2**20
 LAUNCHES = 3
@@ -6,4 +6,4 @@ HOST_READS = 2
 SHORT, LONG, SLOWED = 1, 2, 3
 """The lengths of the planted step's two kernels, and of the second once it has been slowed."""
 REFERENCE_VARIABLE = "RECBENCH_SELFTEST_CONTROL"
-"""Set on the side of a pair that runs without the planted slowdown."""
+"""The environment variable that marks the reference, which runs without the planted slowdown."""

@@ -29,9 +29,13 @@ _REFERENCE_PYTHON = "control-python"
 _PAIRED = f"--recbench-against-python=./{_REFERENCE_PYTHON}"
 _RESOLUTION_BUDGET = 10
 _ATTEMPTS = 3
-"""A busy moment can spoil a time, so such an answer is wrong only if it is wrong this often."""
-# No plugin or option of the user's is to take part.
-_ALONE = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": "", "PYTEST_PLUGINS": ""}
+"""How often a timing check is tried before it counts as wrong, as a busy moment can spoil it."""
+# Keeps the user's plugins and options out of the run.
+_ISOLATED_ENVIRONMENT = {
+    "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
+    "PYTEST_ADDOPTS": "",
+    "PYTEST_PLUGINS": "",
+}
 
 
 @dataclass(frozen=True)
@@ -59,7 +63,7 @@ class Stage:
     checks: tuple[Check, ...]
 
 
-def _length(name: str, test: str) -> Check:
+def _duration_check(name: str, test: str) -> Check:
     return Check(name, (test,), partial(answers.kernel_length, test), _ATTEMPTS)
 
 
@@ -80,8 +84,8 @@ STAGES = (
         (),
         (
             Check("speed after counting", ("test_counting",), answers.counting_is_free, _ATTEMPTS),
-            _length("a kernel's length", "test_kernel"),
-            _length("on a side stream", "test_side_stream"),
+            _duration_check("a kernel's length", "test_kernel"),
+            _duration_check("on a side stream", "test_side_stream"),
             Check("an allocation", ("test_memory_of_product", "test_memory"), answers.allocation),
             Check("a graph under DDP", ("test_graph",), answers.graph_memory),
         ),
@@ -114,6 +118,7 @@ class Project:
         (folder / _REFERENCE_PYTHON).chmod(0o700)
 
     def answers(self, stage: Stage) -> Iterator[Answer]:
+        """Run a stage's tests, and yield each check's answer, retrying the checks that allow it."""
         results = self._run(stage.options, [test for one in stage.checks for test in one.tests])
         for check in stage.checks:
             answer, attempts = check.answer(results), 1
@@ -125,9 +130,10 @@ class Project:
             yield answer
 
     def resolution(self) -> Resolution | None:
-        """Pairs the identical code once more, with a tolerance too tight to settle.
+        """Estimate the smallest detectable slowdown, by pairing identical code for a whole budget.
 
-        At the default tolerance measuring stops once 10% is ruled out, on any machine alike.
+        The tolerance is too tight to reach a verdict early. At the default, measuring would stop
+        once 10% is ruled out, which says nothing about the machine.
         """
         options = (_PAIRED, "--recbench-tolerance=0.1%", f"--recbench-budget={_RESOLUTION_BUDGET}")
         try:
@@ -143,7 +149,9 @@ class Project:
         command = [sys.executable, "-m", "pytest", "-p", "recbench", *tests, *options]
         command += [f"{self._devices.type.count_option}={self._devices.count}"]
         command += [f"--recbench-json={path}"]
-        status, output = run_pytest(command, self._folder / "output", _ALONE, self._folder)
+        status, output = run_pytest(
+            command, self._folder / "output", _ISOLATED_ENVIRONMENT, self._folder
+        )
         if status not in (0, 1) or not path.exists():
             raise RecbenchError(f"pytest ended with status {status}:\n{output}")
         report = read_file(path)

@@ -1,1 +1,1 @@
-"""What takes readings on a rank: the timer, counters, profiler and recorder."""
+"""Instruments that take readings on a rank: the timer, meters, counters, profiler and recorder."""

@@ -1,9 +1,7 @@
-"""The two kinds of instrument that give metrics their readings.
+"""Base classes of the instruments, and helpers for calling a step.
 
-Every subclass in a module of this package is used for every benchmark, so a new one needs no
-registration. Readings go by the metric's name in `records.metrics`.
-
-What instruments need to know of a step, beyond calling it.
+Every direct subclass of `Meter` or `StepCounter` in this package is used for every benchmark, so a
+new one needs no registration. Readings are keyed by the metric's name in `records.metrics`.
 """
 
 import importlib
@@ -21,7 +19,7 @@ from pytest_recbench.protocol.measuring import Count
 from pytest_recbench.rank.world import World
 
 Totals = dict[str, Counter[str]]
-"""By metric, and within that by part, such as the operator."""
+"""Counts by metric name, and within a metric by part, such as the operator."""
 Step = Callable[[], object]
 
 
@@ -32,21 +30,21 @@ class Meter:
         self.world = world
 
     def installed(self) -> AbstractContextManager[object]:
-        """Surrounds the turn, for a meter that must hook into something."""
+        """Return a context that surrounds the turn, for a meter that must install hooks."""
         return nullcontext()
 
     def reset_peaks(self) -> None:
-        """Before a launch's first timed turn."""
+        """Start tracking peaks afresh. Called before a launch's first timed turn."""
 
     def start(self) -> None:
-        """Just before the turn's first step."""
+        """Begin reading. Called just before the turn's first step."""
 
     def stop(self) -> Mapping[str, float]:
-        """Just after its last. Returns the turn's totals, which are divided among its steps."""
+        """Return the turn's totals, just after its last step. They are divided among its steps."""
         return {}
 
     def peaks(self) -> Mapping[str, float]:
-        """The highest levels since `reset_peaks`. It is read after the window, so may be slow."""
+        """Return the highest levels since `reset_peaks`. This is not timed, so it may be slow."""
         return {}
 
 
@@ -58,15 +56,17 @@ class StepCounter(ABC):
 
     @abstractmethod
     def counting(self, totals: Totals) -> AbstractContextManager[object]:
-        """Surrounds the pass, and has added its metrics to `totals` when it ends."""
+        """Return a context that surrounds the pass, and adds its counts to `totals` by its end."""
 
 
 def meters(world: World) -> list[Meter]:
+    """Return a new instance of every `Meter`."""
     _import_instruments()
     return [meter(world) for meter in Meter.__subclasses__()]
 
 
 def step_counters(world: World, count: Count) -> list[StepCounter]:
+    """Return a new instance of every `StepCounter`."""
     _import_instruments()
     return [counter(world, count) for counter in StepCounter.__subclasses__()]
 
@@ -84,9 +84,10 @@ class StepWithSetup:
     setup: Step
     step: Callable[..., object]
     in_setup: ClassVar[bool] = False
-    """For the instruments that stay on from one step to the next."""
+    """True while a set-up runs, so that instruments that stay on between steps can ignore it."""
 
     def prepare(self) -> Step:
+        """Run the set-up, and return the step with the set-up's result, if any, as its argument."""
         __tracebackhide__ = True
         StepWithSetup.in_setup = True
         try:
@@ -101,12 +102,12 @@ class StepWithSetup:
 
 
 def prepared(step: Step) -> Step:
-    """Do the step's set-up, if it has one. Returns the rest of it, to be called once."""
+    """Run the step's set-up, if it has one, and return the rest of the step, to be called once."""
     __tracebackhide__ = True
     return step.prepare() if isinstance(step, StepWithSetup) else step
 
 
 def without_waiting(step: Step) -> Step | None:
-    """Of a built-in step that waits for the device, its twin that does not."""
-    ours = type(step).__module__.startswith("pytest_recbench.")
-    return getattr(step, "enqueue", None) if ours else None
+    """Return the variant of a built-in step that does not wait for the device, if it has one."""
+    is_built_in = type(step).__module__.startswith("pytest_recbench.")
+    return getattr(step, "enqueue", None) if is_built_in else None

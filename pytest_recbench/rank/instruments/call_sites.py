@@ -1,4 +1,4 @@
-"""Which line of the user's code, and of a library's, something happens on."""
+"""Finding call sites: the line of the user's code, and of a library, on which something happens."""
 
 import inspect
 import linecache
@@ -26,7 +26,7 @@ _INSTALLED = "site-packages"
 
 
 class Places:
-    """Tells the user's files from the rest. It is made on the thread that runs the step."""
+    """Tells the user's files from others, and finds call sites. Create it on the step's thread."""
 
     def __init__(self, project: Path) -> None:
         self._project = project.resolve()
@@ -35,10 +35,10 @@ class Places:
         self._is_library = cache(_is_library)
         self._folders = [self._project]
         self.waiting_loop: Callable[[], FrameType | None] = lambda: None
-        """Gives the frame in which a loop of the user's waits between two steps."""
+        """Returns the frame in which the user's loop, if any, is paused between steps."""
 
     def include(self, folder: Path) -> None:
-        """A script and the modules beside it are the user's, also outside pytest's root."""
+        """Treat `folder` as the user's code, as for a script outside pytest's root."""
         self._folders.append(folder.resolve())
         self.is_users.cache_clear()
 
@@ -46,17 +46,17 @@ class Places:
         return Path(name).is_file() and self.holds(Path(name))
 
     def holds(self, path: Path) -> bool:
-        """Whether a file or folder is the user's."""
+        """Return whether a file or folder is the user's."""
         return path.exists() and any(in_project(path.resolve(), one) for one in self._folders)
 
     def waiting_frames(self) -> list[FrameType]:
-        """The user's frames that the next step goes on in, outermost first."""
+        """Return the user's frames in which a paused loop will resume, outermost first."""
         frames = frames_of_step(self.waiting_loop())
         return [frame for frame in frames if self.is_users(frame.f_code.co_filename)][::-1]
 
     def here(self) -> tuple[Place | None, Place | None]:
-        """The innermost of the user's lines, and the innermost library line below that."""
-        # On CUDA the backward pass has a thread of its own, which was started by the step's.
+        """Return the user's innermost running line, and the innermost library line below it."""
+        # On CUDA the backward pass has its own thread, so read the stack of the step's thread.
         own_thread = threading.get_ident() == self._thread
         library = None
         # A variable that held this very frame would make a cycle, and so keep the step's tensors.
@@ -71,6 +71,7 @@ class Places:
         return None, library
 
     def line(self, place: Place | None) -> Line | None:
+        """Convert a place to a `Line`, with a relative path and its redacted source text."""
         if place is None:
             return None
         name, number = place
@@ -87,26 +88,29 @@ class Places:
 
 def _is_library(name: str) -> bool:
     path = Path(name).resolve()
-    ours = path.is_relative_to(_TORCH) or path.is_relative_to(PACKAGE_FOLDER)
-    return _INSTALLED in path.parts and not ours
+    is_torch_or_recbench = path.is_relative_to(_TORCH) or path.is_relative_to(PACKAGE_FOLDER)
+    return _INSTALLED in path.parts and not is_torch_or_recbench
 
 
 def run_steps(step: Step, steps: int) -> None:
-    """The frames outside this one, such as the test's call of `recbench`, are not the step's."""
+    """Call the step `steps` times. Searches for a call site stop at this function's frame.
+
+    Outer frames, such as the test's call of `recbench`, are not part of the step.
+    """
     __tracebackhide__ = True
     for _ in range(steps):
         step()
 
 
 def frames_of_step(frame: FrameType | None) -> Iterator[FrameType]:
-    """From this one outwards, as far as `run_steps`."""
+    """Yield `frame` and its callers, stopping before `run_steps`."""
     while frame is not None and frame.f_code is not run_steps.__code__:
         yield frame
         frame = frame.f_back
 
 
 class SiteTally:
-    """One counter's totals by place and part."""
+    """One counter's totals by call site and part."""
 
     def __init__(self) -> None:
         self._totals: dict[tuple[Place | None, Place | None], Counter[str]] = defaultdict(Counter)
@@ -116,6 +120,7 @@ class SiteTally:
         self._totals[line, library][part] += amount
 
     def sites(self, places: Places, steps: int) -> list[Site]:
+        """Return the totals as `Site`s, per step."""
         return [
             Site(
                 line=places.line(line),

@@ -1,4 +1,7 @@
-"""What torch.compile has done on this rank. Ranks that compiled are not used again."""
+"""Reading what torch.compile has done on this rank.
+
+The figures cover the whole process. That suffices, as a rank that has compiled is never reused.
+"""
 
 import re
 
@@ -16,7 +19,7 @@ def compile_time() -> float:
 
 
 def recompiles(places: Places) -> RankCount:
-    """Compilations of a function that had been compiled before, by the guard that failed."""
+    """Count recompilations, by the guard that failed and its call site."""
     found, sites = torch_runtime.recompilations(), SiteTally()
     for reason, file, first_line in found:
         # A reason reads "0/1: the guard  # a comment", and may go on with a stack.

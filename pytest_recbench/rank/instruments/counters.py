@@ -1,7 +1,4 @@
-"""Exact counts of what a step does, taken outside the timed window.
-
-How many batches a step trains on, as under gradient accumulation.
-"""
+"""Taking the exact counters of a step, over passes that are not timed."""
 
 import contextlib
 import gc
@@ -49,18 +46,21 @@ from pytest_recbench.records.counts import RankCount
 from pytest_recbench.records.metrics import KERNEL_LAUNCHES, PEAK
 
 _PASSES_PER_COLLECTION = 12
-"""Over all of a loop's many passes, garbage in cycles could fill the device."""
-_COMPILED = "torch.compile hides operators in its kernels, and counting them would turn it off"
-_OWN_PROFILER = "counting them takes torch's profiler, which the benchmark's own code is using"
-_NO_CUPTI = "the profiler saw none; it may lack access to CUPTI"
-_ELSEWHERE = (
+"""Collect garbage this often. Over a loop's many passes, reference cycles could fill the device."""
+_WHY_COMPILED = "torch.compile hides operators in its kernels, and counting them would turn it off"
+_WHY_OWN_PROFILER = "counting them takes torch's profiler, which the benchmark's own code is using"
+_WHY_NO_CUPTI = "the profiler saw none; it may lack access to CUPTI"
+_WHY_WORK_ELSEWHERE = (
     "the step only waits for another thread or process, whose work cannot be counted; "
     "call that work from the step itself, or `gate` its times alone"
 )
 
 
 class BatchCounter:
-    """Counts the calls of a step's first module that are each followed by a backward pass."""
+    """Counts the batches that a step trains on, which is several under gradient accumulation.
+
+    A batch is a call of the step's first module that is followed by a backward pass.
+    """
 
     def __init__(self, backward_operators: Callable[[], int]) -> None:
         self._backward_operators = backward_operators
@@ -69,13 +69,16 @@ class BatchCounter:
 
     @contextlib.contextmanager
     def step(self) -> Iterator[None]:
+        """Watch one step, and record the number of rows in each of its batches."""
         first_module = None
-        rows: dict[int, int] = {}  # by the backward operators that had run before the batch
+        rows: dict[int, int] = {}  # keyed by how many backward operators ran before the batch
 
         def before_forward(module: torch.nn.Module, args: tuple[object, ...]) -> None:
             nonlocal first_module
-            is_ours = threading.get_ident() == self._thread and not dispatch.in_backward_pass()
-            if not (is_ours and torch.is_grad_enabled()):
+            is_forward_of_step = (
+                threading.get_ident() == self._thread and not dispatch.in_backward_pass()
+            )
+            if not (is_forward_of_step and torch.is_grad_enabled()):
                 return
             first_module, batch = first_module or id(module), self._backward_operators()
             if id(module) == first_module:
@@ -89,7 +92,7 @@ class BatchCounter:
         self._steps.append([n or 1 for at, n in rows.items() if at < self._backward_operators()])
 
     def usual(self) -> Batches | None:
-        """Return what the typical step has trained on, if anything."""
+        """Return the batches and rows of the median step, or None if it trains on none."""
         if not (count := median_low(map(len, self._steps)) if self._steps else 0):
             return None
         return Batches(count=count, rows=fmean(sum(s) for s in self._steps if len(s) == count))
@@ -105,7 +108,11 @@ class KernelLaunches(StepCounter):
 def count_steps(
     step: Step, count: Count, world: World, places: Places, earlier_tensors: Container[object]
 ) -> Counted:
-    """First the operators, and then Python's part, which the dispatch mode would add to."""
+    """Take all counters of the step, and give the reason for any that cannot be taken.
+
+    Operators are counted first. Python's counters get passes of their own, because the dispatch
+    mode would add to them.
+    """
     __tracebackhide__ = True
     compiled, suspects = has_compiled(), LeakSuspects()
     live = None if compiled else LiveTensors(world.device.torch, earlier_tensors)
@@ -124,7 +131,7 @@ def count_steps(
         with _counting(world, count, operators.totals, has_setup), watching:
             run_steps(work, 1)
 
-    world.device.drain()  # Or NCCL might hold DDP's first buckets for several passes.
+    world.device.drain()  # Otherwise NCCL may hold DDP's first buckets for several passes.
     with _collector_off():
         for number in range(count.passes):
             if number and number % _PASSES_PER_COLLECTION == 0:
@@ -152,11 +159,11 @@ def count_steps(
         calls = CallCounter(places, suspects)
         counts |= count_python(step, count, world, places, suspects, calls)
         leaks_unseen = why_leaks_cannot_be_seen(world.device)
-    unavailable = dict.fromkeys(OPERATOR_COUNTERS, _COMPILED) if compiled else {}
+    unavailable = dict.fromkeys(OPERATOR_COUNTERS, _WHY_COMPILED) if compiled else {}
     if _works_elsewhere(counts, calls.waits):
         for name in (*OPERATOR_COUNTERS, *COLLECTIVE_COUNTERS):
             del counts[name]
-            unavailable[name] = _ELSEWHERE
+            unavailable[name] = _WHY_WORK_ELSEWHERE
     if leaks_unseen:
         del counts["retained_bytes"]
         unavailable["retained_bytes"] = leaks_unseen
@@ -164,9 +171,9 @@ def count_steps(
         unavailable["python_calls"] = why_calls_cannot_be_counted() or ""
     if count.kernels and KERNEL_LAUNCHES not in counts:
         unavailable[KERNEL_LAUNCHES] = (
-            _OWN_PROFILER if own_profilers.has_own_profiler() else _NO_CUPTI
+            _WHY_OWN_PROFILER if own_profilers.has_own_profiler() else _WHY_NO_CUPTI
         )
-    # A rank whose set-up takes longer is no straggler.
+    # Arrival times include the set-up, so a slow set-up would look like a straggler.
     arrivals = [] if has_setup else arrivals
     return Counted(
         counts=counts, arrivals=arrivals, unavailable=unavailable, batches=batches.usual()
@@ -174,17 +181,20 @@ def count_steps(
 
 
 @contextlib.contextmanager
-def _counting(world: World, count: Count, totals: Totals, now: bool) -> Iterator[None]:
-    """These counters surround a whole pass, unless there is a set-up to leave out of each step."""
+def _counting(world: World, count: Count, totals: Totals, enabled: bool) -> Iterator[None]:
+    """Run every `StepCounter` over the block, if `enabled`.
+
+    They surround a whole pass, or each single step if there is a set-up to leave out.
+    """
     with contextlib.ExitStack() as instruments:
-        if now:
+        if enabled:
             for counter in step_counters(world, count):
                 instruments.enter_context(counter.counting(totals))
         yield
 
 
 def _works_elsewhere(counts: dict[str, RankCount], waits: set[str]) -> bool:
-    """Whether the step only waits, or hands its work to another thread and reads the outcome."""
+    """Return whether the step leaves its work to another thread or process, and waits for it."""
     if not waits or "ops" not in counts:
         return False
     busy = {name for name, count in counts.items() if any(count.passes)}
@@ -194,13 +204,16 @@ def _works_elsewhere(counts: dict[str, RankCount], waits: set[str]) -> bool:
 
 
 def time_arrivals(step: Step, steps: int, world: World) -> Arrivals:
-    """Without the counting, which holds up most the rank that has the most operators."""
+    """Time when this rank reaches each collective, with no counters running.
+
+    Counting would skew the times, as it slows most the rank that has the most operators.
+    """
     __tracebackhide__ = True
     return Arrivals(arrivals=_watch(step, steps, ArrivalWatcher(), world))
 
 
 def _watch(step: Step, steps: int, watcher: ArrivalWatcher, world: World) -> list[list[float]]:
-    """For each step, when the rank reached each collective, and then the step's end."""
+    """Run steps under `watcher`, and return each step's times of its collectives and of its end."""
     __tracebackhide__ = True
     arrivals = []
     world.barrier()

@@ -1,7 +1,4 @@
-"""What besides the code can slow a rank down: clocks, throttling and other processes.
-
-A GPU's clocks and throttling, as NVML reports them while the step keeps it busy.
-"""
+"""Detecting what else can slow a rank down: GPU clocks, throttling and other busy processes."""
 
 import contextlib
 import os
@@ -16,21 +13,21 @@ import psutil
 from pytest_recbench.rank.instruments.base import Meter
 from pytest_recbench.rank.world import World
 
-# NVML's nvmlClocksEventReason bits. The others only say that the GPU is idle, or set so by hand.
+# NVML's nvmlClocksEventReason bits. The others mean only an idle GPU, or clocks set by hand.
 _THROTTLING = {0x4: "power cap", 0x8: "hardware", 0x20: "heat", 0x40: "heat", 0x80: "power brake"}
-_BUSY = 0.3
-_SHORTEST_WATCH = 0.1
+_BUSY_SHARE_OF_CORE = 0.3
+_MIN_WATCH_SECONDS = 0.1
 
 
 class GpuMonitor:
-    """Gathers samples of one GPU. A query that NVML refuses loses only its own answer."""
+    """Samples one GPU's clock and throttling through NVML. A failed query spoils no other."""
 
     def __init__(self, uuid: str) -> None:
         self._clocks: list[int] = []
         self._reasons: list[int] = []
         self._failure: str | None = None
         try:
-            # The environment that a run is paired with need not have it.
+            # Imported here, as the reference's environment may not have it.
             import pynvml
         except ImportError:
             self._failure = "unknown without nvidia-ml-py"
@@ -43,7 +40,10 @@ class GpuMonitor:
             self._failure = f"unknown ({error})"
 
     def _find(self, uuid: str) -> Any:
-        """torch gives the id without its prefix. A MIG instance has the clocks of its parent."""
+        """Return the GPU's NVML handle, or for a MIG instance its parent's, which has the clocks.
+
+        torch gives the UUID without its `GPU-` or `MIG-` prefix, so both are tried.
+        """
         with contextlib.suppress(self._nvml.NVMLError):
             return self._nvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}")
         instance = self._nvml.nvmlDeviceGetHandleByUUID(f"MIG-{uuid}")
@@ -62,6 +62,7 @@ class GpuMonitor:
             self._reasons.append(nvml.nvmlDeviceGetCurrentClocksThrottleReasons(self._gpu))
 
     def describe(self) -> dict[str, str]:
+        """Return the GPU's state as labelled text for the report."""
         if self._failure:
             return {"GPU state": self._failure}
         nvml, gpu = self._nvml, self._gpu
@@ -89,7 +90,7 @@ def monitor(uuid: str) -> GpuMonitor:
 
 
 class GpuState(Meter):
-    """Samples as each timed turn ends. Once the GPU has idled, it is no longer throttled."""
+    """Samples the GPU right after each timed turn, because throttling ends once the GPU idles."""
 
     def reset_peaks(self) -> None:
         if uuid := self.world.device.nvml_uuid():
@@ -105,31 +106,33 @@ class GpuState(Meter):
 def watching_state(world: World) -> Iterator[dict[str, str]]:
     """Yield a dict that, when the block ends, describes what else may have slowed the rank."""
     state: dict[str, str] = {}
-    for_host = int(os.environ.get("LOCAL_RANK", world.rank)) == 0
-    start, before = time.monotonic(), _cpu_times() if for_host else {}
+    is_first_on_host = int(os.environ.get("LOCAL_RANK", world.rank)) == 0
+    start, before = time.monotonic(), _cpu_times() if is_first_on_host else {}
     yield state
     if uuid := world.device.nvml_uuid():
         state |= monitor(uuid).describe()
-    if for_host and (elapsed := time.monotonic() - start) > _SHORTEST_WATCH:
+    if is_first_on_host and (elapsed := time.monotonic() - start) > _MIN_WATCH_SECONDS:
         busy = {
             name
             for (pid, name), used in _cpu_times().items()
-            if used - before.get((pid, name), used) > _BUSY * elapsed
+            if used - before.get((pid, name), used) > _BUSY_SHARE_OF_CORE * elapsed
         }
         if busy:
             state["other busy processes"] = ", ".join(sorted(busy))
 
 
 def _cpu_times() -> dict[tuple[int, str], float]:
-    """The CPU seconds of each process outside this run.
+    """Return the CPU seconds of each process outside this pytest run, by pid and name.
 
-    The run is all that descends from the rank's grandparent, which is pytest or its worker.
+    The run is the rank's grandparent, which is pytest or `recbench worker`, and its descendants.
     """
     launcher = psutil.Process().parent()
     root = launcher and launcher.parent()
-    ours = {root.pid, *(child.pid for child in root.children(recursive=True))} if root else set()
+    own_pids = (
+        {root.pid, *(child.pid for child in root.children(recursive=True))} if root else set()
+    )
     return {
         (process.pid, process.info["name"]): sum(process.info["cpu_times"][:2])
         for process in psutil.process_iter(["name", "cpu_times"])
-        if process.pid not in ours and process.info["cpu_times"]
+        if process.pid not in own_pids and process.info["cpu_times"]
     }

@@ -1,7 +1,4 @@
-"""How much memory steps keep, and which line keeps it.
-
-The bytes of the tensors that are alive during a step, and the lines that made them.
-"""
+"""Finding memory leaks and the peak of live tensors, and the source lines behind them."""
 
 import contextlib
 import ctypes
@@ -22,15 +19,15 @@ from pytest_recbench.rank.instruments.call_sites import Place, Places
 from pytest_recbench.records.counts import Site
 
 _BYTES_PER_BLOCK = 64
-"""Python says how many small objects it holds, and not how large they are. This is typical."""
-_NOISE = 2048
-"""Bytes per step. Below this are the allocators' own caches, and lists that grow in leaps."""
-_PROBE = 2**20
+"""The assumed size of a small object. Python reports only how many it holds."""
+_NOISE_BYTES = 2048
+"""Growth per step below this is ignored: allocators' caches and resized lists cause that much."""
+_PROBE_BYTES = 2**20
 _LIBC = ctypes.CDLL(None)
-# Before glibc 2.33 there is only the call whose fields are 32 bits wide.
-_WIDE = hasattr(_LIBC, "mallinfo2")
-_FIELD = ctypes.c_size_t if _WIDE else ctypes.c_uint
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
+# Before glibc 2.33 there is only `mallinfo`, whose fields are 32 bits wide.
+_HAS_MALLINFO2 = hasattr(_LIBC, "mallinfo2")
+_FIELD = ctypes.c_size_t if _HAS_MALLINFO2 else ctypes.c_uint
+_PLAIN_TENSOR_TYPES = (torch.Tensor, torch.nn.Parameter)
 _Origin = tuple[Place | None, str]
 """The line and the operator that made a tensor."""
 EARLIER: _Origin = (None, "made before the step")
@@ -41,15 +38,15 @@ class _MallocInfo(ctypes.Structure):
 
 
 def _malloc_in_use() -> int:
-    """The fields `hblkhd` and `uordblks`: what is mapped for large blocks, and all the rest."""
-    mallinfo = _LIBC.mallinfo2 if _WIDE else _LIBC.mallinfo
+    """Return the bytes that malloc has handed out: `hblkhd` (mmapped blocks) plus `uordblks`."""
+    mallinfo = _LIBC.mallinfo2 if _HAS_MALLINFO2 else _LIBC.mallinfo
     mallinfo.restype = _MallocInfo
     info = mallinfo()
     return int(info.field4 + info.field7)
 
 
 class MemoryLevel:
-    """What is allocated and not yet freed. Unlike the resident set, this is right to the byte."""
+    """A snapshot of allocated memory, to measure growth from. It is more exact than the RSS."""
 
     def __init__(self, device: Device) -> None:
         self._device = device
@@ -60,12 +57,12 @@ class MemoryLevel:
         return _BYTES_PER_BLOCK * sys.getallocatedblocks() + self._device.allocated_memory()
 
     def kept_per_step(self, steps: int) -> int:
-        """Since this was made, to two significant digits."""
+        """Return the growth per step since the snapshot, in bytes, to two significant digits."""
         in_malloc = _malloc_in_use() - self._malloc
-        if not _WIDE:
+        if not _HAS_MALLINFO2:
             in_malloc = ctypes.c_int(in_malloc).value
         kept = (in_malloc + self._outside_malloc() - self._others) / steps
-        return int(float(f"{kept:.2g}")) if kept >= _NOISE else 0
+        return int(float(f"{kept:.2g}")) if kept >= _NOISE_BYTES else 0
 
 
 def memory_of_children() -> dict[int, int]:
@@ -84,20 +81,25 @@ def memory_of_children() -> dict[int, int]:
 
 
 def why_leaks_cannot_be_seen(device: Device) -> str | None:
+    """Allocate a probe tensor, and return a reason if `MemoryLevel` does not see it."""
     level = MemoryLevel(device)
-    probe = torch.empty(_PROBE, dtype=torch.uint8, device=device.torch)
+    probe = torch.empty(_PROBE_BYTES, dtype=torch.uint8, device=device.torch)
     if level.kept_per_step(1) < probe.nbytes / 2:
         return "tensors do not come from glibc's malloc here, as under jemalloc or mimalloc"
     return None
 
 
 class LeakSuspects:
-    """Lines that could be what keeps memory. They are asked for only if some is kept."""
+    """Collects the lines that could cause a leak. They are reported only if memory is retained.
+
+    A line is a suspect if it extends an earlier step's autograd graph, adds to a container that
+    only grows, or allocates tensors that stay alive.
+    """
 
     def __init__(self) -> None:
         self._first_node = 0
         self._chained: set[int] = set()
-        """The graph's nodes that lead back to an earlier step's."""
+        """The numbers of the autograd nodes that lead back to an earlier step's graph."""
         self._chaining: Counter[Place] = Counter()
         self._allocations: list[tuple[weakref.ref[torch.UntypedStorage], int, Place]] = []
         self._surviving: Counter[Place] = Counter()
@@ -114,6 +116,7 @@ class LeakSuspects:
         fresh: Sequence[torch.UntypedStorage],
         line: Place | None,
     ) -> None:
+        """Record the storages that an operator allocated, and whether it extends an old graph."""
         if line is None:
             return
         self._allocations += [(weakref.ref(storage), storage.nbytes(), line) for storage in fresh]
@@ -122,26 +125,26 @@ class LeakSuspects:
             earlier = {node for node in nodes if node is not None and node < self._first_node}
             if earlier or not self._chained.isdisjoint(nodes):
                 self._chained.add(dispatch.next_graph_node() - 1)
-            # A loop may log its loss after the step has ended. It takes a second link to leak.
+            # One link is harmless, as when a loop logs the last step's loss. A chain is a leak.
             if not self._chained.isdisjoint(earlier):
                 self._chaining[line] += 1
 
     def note_survivors(self) -> None:
-        """Some steps after the operators were noted, and before the collector has run."""
+        """Record which allocations are still alive. Call it steps later, before any collection."""
         for storage, size, line in self._allocations:
             if storage() is not None:
                 self._surviving[line] += size
         self._allocations.clear()
 
     def note_insertion(self, line: Place, length: int) -> None:
-        """The line is adding to a container of this length."""
+        """Record that `line` adds to a container that has `length` items."""
         if line in self._lengths and length <= self._lengths[line]:
             self._refilled.add(line)
         self._lengths[line] = length
         self._growing[line] += 1
 
     def sites(self, places: Places, kept: int) -> list[Site]:
-        """Of the most telling kind of suspect that there is, with what is kept shared out."""
+        """Return the top lines of the strongest kind of suspect, with `kept` split among them."""
         growing = Counter(
             {line: n for line, n in self._growing.items() if n > 1 and line not in self._refilled}
         )
@@ -159,27 +162,29 @@ class LeakSuspects:
 
 
 def storages_of(tensors: Iterable[torch.Tensor]) -> dict[int, torch.UntypedStorage]:
-    """Return the storages of these tensors, each once, by an id."""
+    """Return the distinct storages of these tensors, keyed by storage id."""
     storages = [
         tensor.untyped_storage()
         for tensor in tensors
-        if type(tensor) in _PLAIN and dispatch.has_storage(tensor) and not tensor.is_meta
+        if type(tensor) in _PLAIN_TENSOR_TYPES
+        and dispatch.has_storage(tensor)
+        and not tensor.is_meta
     ]
     return {dispatch.storage_id(storage): storage for storage in storages}
 
 
 def storages_in_python() -> list[torch.UntypedStorage]:
     """Return the storages of all tensors that Python holds, and of their gradients."""
-    tensors = [thing for thing in gc.get_objects() if type(thing) in _PLAIN]
+    tensors = [thing for thing in gc.get_objects() if type(thing) in _PLAIN_TENSOR_TYPES]
     gradients = [one.grad for one in tensors if type(one) is torch.nn.Parameter and one.is_leaf]
     return list(storages_of([*tensors, *(one for one in gradients if one is not None)]).values())
 
 
 class LiveTensors:
-    """Follows a device's storages from when they are first seen until they are freed.
+    """Tracks a device's storages from first sight until they are freed, to find their peak.
 
-    It begins with those that Python holds. Any other, such as DDP's buckets, is seen when an
-    operator takes it. So is one in `from_before`, which may belong to another test.
+    It starts with the storages that Python holds, except for those in `from_before`, which may
+    belong to another test. Any other, such as DDP's buckets, is added when an operator takes it.
     """
 
     def __init__(self, device: torch.device, from_before: Container[object]) -> None:
@@ -196,7 +201,7 @@ class LiveTensors:
     def note(
         self, storages: Iterable[torch.UntypedStorage], origin: _Origin
     ) -> list[torch.UntypedStorage]:
-        """Take note of storages that are alive now. Returns those that were not known."""
+        """Record that these storages are alive, and return the ones not seen before."""
         while self._freed:
             self._resize(self._freed.popleft(), None)
         new = []
@@ -213,6 +218,7 @@ class LiveTensors:
         return new
 
     def _resize(self, reference: weakref.ref[torch.UntypedStorage], size: int | None) -> None:
+        """Update a storage's size. None means that it was freed."""
         before, origin = self._live[reference]
         growth = (size or 0) - before
         if growth < 0 and self._at_peak is None:

@@ -1,4 +1,7 @@
-"""The meters of CPU time, data, the collector and memory, and a look at background work."""
+"""Meters of CPU time, data waits, garbage collection, phases and memory.
+
+`read_background` measures the rank's child processes and other threads.
+"""
 
 import contextlib
 import gc
@@ -20,7 +23,7 @@ from pytest_recbench.rank.instruments.python import OLDEST_GENERATION
 from pytest_recbench.rank.world import World
 from pytest_recbench.records.metrics import ALLOCATOR_RETRIES, PHASE
 
-_FETCHES: list[tuple[type, str]] = [
+_FETCH_METHODS: list[tuple[type, str]] = [
     (DataLoaderIterator, "__next__"),
     (queue.Queue, "get"),
     (multiprocessing.queues.Queue, "get"),
@@ -41,13 +44,13 @@ class DataWait(Meter):
     def __init__(self, world: World) -> None:
         super().__init__(world)
         self._thread: int | None = None
-        """Set while a fetch would count: within the turn, and not within another fetch."""
+        """The step's thread. None outside the turn, and in a fetch, so nested ones count once."""
         self._waited = 0.0
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
         with contextlib.ExitStack() as patches:
-            for owner, name in _FETCHES:
+            for owner, name in _FETCH_METHODS:
                 patches.enter_context(
                     mock.patch.object(owner, name, self._timed(vars(owner)[name]))
                 )
@@ -76,7 +79,7 @@ class DataWait(Meter):
 
 
 class CollectorTime(Meter):
-    """The time in full runs of the garbage collector, which grows with the whole heap."""
+    """The time in full garbage collections, which grows with the size of the whole heap."""
 
     def __init__(self, world: World) -> None:
         super().__init__(world)
@@ -106,6 +109,8 @@ class CollectorTime(Meter):
 
 
 class PhaseTime(Meter):
+    """The time in each phase that the step marks."""
+
     def start(self) -> None:
         self.world.phases.start()
 
@@ -114,6 +119,8 @@ class PhaseTime(Meter):
 
 
 class AllocatorRetries(Meter):
+    """How often the device's allocator had to free its cache and try again."""
+
     def start(self) -> None:
         self._before = self.world.device.allocator_retries()
 
@@ -123,7 +130,7 @@ class AllocatorRetries(Meter):
 
 
 class PeakMemory(Meter):
-    """The gated figure is the device's where it has memory of its own, and else the host's."""
+    """Peak memory. `peak_memory` is the device's if it has its own memory, and else the host's."""
 
     def reset_peaks(self) -> None:
         host.reset_peak_memory()
@@ -139,9 +146,10 @@ class PeakMemory(Meter):
 def read_background(
     command: ReadBackground, world: World, threads_before: Mapping[int, int]
 ) -> Background:
-    """Find the rank's background work. Finding children is too slow to do it in every turn.
+    """Measure the work of the rank's child processes and other threads.
 
-    A thread that has not run since the test began, as some plugins have one, is none.
+    This is not a `Meter`, because listing the children is too slow for every turn. A thread that
+    has not run since the test began, such as a plugin's idle one, is not background work.
     """
     cpu_time, memory = 0.0, 0
     children = host.children()
@@ -162,6 +170,7 @@ def read_background(
 
 
 def _thread_times() -> dict[int, float]:
+    """Return the CPU seconds of every other Python thread, by its native id."""
     others = {one.native_id for one in threading.enumerate()} - {threading.get_native_id()}
     threads = psutil.Process().threads() if others else []
     return {one.id: one.user_time + one.system_time for one in threads if one.id in others}

@@ -1,7 +1,4 @@
-"""Counting a step's operators, collectives and host reads, and noting where each happens.
-
-The shapes of a step's tensors, each noted where an operator first takes it.
-"""
+"""Counting a step's operators, collectives and host reads, with the call site of each."""
 
 import contextlib
 import time
@@ -45,11 +42,14 @@ _VALUE_READS = {
 _COPIES = ("aten::copy_", TO_COPY)
 _MASKS = (torch.bool, torch.uint8)
 _TO_HOST = "cpu"
-"""The method of a tensor that does nothing on a CPU rank, and that makes a GPU's host wait."""
+"""`Tensor.cpu` does nothing on a CPU rank, but counts as a host read, since on a GPU it waits."""
 
 
 class FirstShapes:
-    """A changed shape spreads through the step, and its first appearance is nearest the cause."""
+    """Records the line and operator at which each tensor shape first appears.
+
+    A changed shape spreads through the step, and its first appearance is nearest the cause.
+    """
 
     def __init__(self) -> None:
         self._seen: set[torch.Size] = set()
@@ -72,7 +72,7 @@ class FirstShapes:
 
 
 class ArrivalWatcher(StepWatcher):
-    """Notes when the rank reaches each collective that all of its group take part in."""
+    """Records when the rank reaches each collective, apart from point-to-point calls."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -86,12 +86,12 @@ class ArrivalWatcher(StepWatcher):
 
 
 class OperatorCounter(ArrivalWatcher):
-    """Counts over several passes. `totals` is of the current one, and the sites are of all."""
+    """Counts operators over passes. `totals` covers the current pass, and `sites` all of them."""
 
     def __init__(
         self, device: Device, places: Places, suspects: LeakSuspects, live: LiveTensors | None
     ) -> None:
-        """Without `live` the step is compiled, and only its collectives are counted."""
+        """Pass None as `live` for a compiled step, of which only the collectives are counted."""
         super().__init__()
         self.totals: Totals = {}
         self.sites: dict[str, SiteTally] = defaultdict(SiteTally)
@@ -101,17 +101,20 @@ class OperatorCounter(ArrivalWatcher):
         self._live, self._compiled = live, live is None
         self._passes = 0
         self._forward_lines: dict[int, Place | None] = {}
-        """By the number of the autograd node that was made there."""
+        """The user's line that created each autograd node, by the node's number."""
         self.shapes = FirstShapes()
-        self._just_moved: tuple[int, Place | None, Place | None] | None = None
+        self._last_cpu_call: tuple[int, Place | None, Place | None] | None = None
 
     def begin_pass(self) -> Totals:
         names = COLLECTIVE_COUNTERS if self._compiled else COLLECTIVE_COUNTERS + OPERATOR_COUNTERS
-        self.totals, self._just_moved = {name: Counter() for name in names}, None
+        self.totals, self._last_cpu_call = {name: Counter() for name in names}, None
         return self.totals
 
     def end_pass(self) -> None:
-        """Add the peak of live tensors. The first pass only finds those that Python cannot see."""
+        """Record the pass's peak of live tensors.
+
+        The first pass has none: it serves to discover the tensors that Python does not hold.
+        """
         at_peak = self._live.take_peak() if self._live else {}
         for (line, label), size in at_peak.items() if self._passes else ():
             self._add(PEAK, label, size, line)
@@ -124,7 +127,7 @@ class OperatorCounter(ArrivalWatcher):
             self._add("collective_bytes", collective.kind, collective.bytes, *where)
             return super().run_operator(func, args, kwargs)
         if torch.is_inference_mode_enabled() and dispatch.is_composite(func):
-            with self:  # Autograd would have taken it apart, as `linear` into `addmm`.
+            with self:  # Decompose it as autograd would, such as `linear` into `addmm`.
                 return func.decompose(*args, **kwargs)
         result = func(*args, **kwargs)
         if not self._compiled and func.namespace != "profiler":
@@ -132,7 +135,7 @@ class OperatorCounter(ArrivalWatcher):
         return result
 
     def _where(self) -> tuple[Place | None, Place | None]:
-        """Return the user's line and a library's. Backward work goes to its forward pass."""
+        """Return the user's and a library's line. Backward work is charged to its forward line."""
         line, library = self._places.here()
         if (node := dispatch.running_graph_node()) is not None:
             return self._forward_lines.get(node) or line, library
@@ -186,15 +189,17 @@ class OperatorCounter(ArrivalWatcher):
             self._add("host_reads", "copy to host", 1, line, library)
 
     def _read(self, kind: str, tensor: torch.Tensor) -> None:
+        """Count a host read of `tensor`. One right after its `.cpu()` replaces that count."""
         storage = next(iter(storages_of([tensor])), 0)
         # On a GPU, `x.cpu().tolist()` waits once, and so does `x.tolist()`.
-        if self._just_moved and self._just_moved[0] == storage:
-            self._add("host_reads", _TO_HOST, -1, *self._just_moved[1:])
+        if self._last_cpu_call and self._last_cpu_call[0] == storage:
+            self._add("host_reads", _TO_HOST, -1, *self._last_cpu_call[1:])
         line, library = self._where()
         self._add("host_reads", kind, 1, line, library)
-        self._just_moved = (storage, line, library) if kind == _TO_HOST else None
+        self._last_cpu_call = (storage, line, library) if kind == _TO_HOST else None
 
     def watching_host_methods(self) -> contextlib.AbstractContextManager[None]:
+        """Return a context that counts the host reads and waits that bypass the dispatcher."""
         if self._compiled:
             return contextlib.nullcontext()
         if self._device.uses_host_memory:
@@ -211,7 +216,7 @@ def _is_view(func: Any, name: str) -> bool:
 
 
 def _is_blocking_upload(func: Any, args: Any, kwargs: Any, result: Any) -> bool:
-    """Tell whether this copies from the host to a device, and then waits for its stream."""
+    """Return whether this copies from the host to a device, and then waits for its stream."""
     name = dispatch.operator_name(func)
     if name == "aten::lift_fresh":  # `torch.tensor(data, device=...)` hides its copy.
         return not result.is_cpu and result.numel() > 0
@@ -223,7 +228,7 @@ def _is_blocking_upload(func: Any, args: Any, kwargs: Any, result: Any) -> bool:
 
 
 def _hidden_read(func: Any, label: str, args: Any, kwargs: Any) -> str | None:
-    """An operator that reads within its kernel, to learn how large its result is."""
+    """Return a label if the operator must read its input's values to size its result."""
     if label in ("index", "index_put", "index_put_"):
         masks = [index for index in args[1] if index is not None and index.dtype in _MASKS]
         # Assigning one number through one mask is done as a masked_fill, which reads nothing.

@@ -33,6 +33,7 @@ from pytest_recbench.records.counts import Line
 def take_profile(
     step: Step, command: TakeProfile, world: World, places: Places, own_phases: Collection[str]
 ) -> Profiled:
+    """Profile a few steps, and return this rank's time by activity and source line."""
     __tracebackhide__ = True
     if own_profilers.has_own_profiler():
         return Profiled(summary=None)
@@ -49,7 +50,8 @@ def take_profile(
         events = read_events(json.loads(_trace(step, command.steps, world, traced)))
     if len(events.steps) != len(starts):
         return Profiled(summary=None)  # the step runs a profiler of its own
-    # The two clocks differ by no more than the least gap seen between them.
+    # Map our clock to the profiler's. Each span opens just before we read ours, so the largest
+    # difference is the closest to the true offset.
     offset = max(span.start - at / 1000 for span, at in zip(events.steps, starts, strict=True))
     texts = {place: _as_text(places.line(place)) for place in {place for _, place in tracer.marks}}
     lines = [(at / 1000 + offset, texts[place]) for at, place in tracer.marks]
@@ -62,6 +64,7 @@ def _as_text(line: Line | None) -> str:
 
 
 def take_trace(step: Step, command: TakeTrace, world: World) -> TraceTaken:
+    """Profile a few steps with stacks and shapes, and return the compressed trace file."""
     __tracebackhide__ = True
     resident = host.resident_memory()
     if own_profilers.has_own_profiler():
@@ -75,6 +78,7 @@ def take_trace(step: Step, command: TakeTrace, world: World) -> TraceTaken:
 def _trace(
     step: Step, steps: int, world: World, run: Callable[[Step], object], **options: Any
 ) -> bytes:
+    """Run steps through `run` under torch's profiler, and return the Chrome trace as JSON."""
     __tracebackhide__ = True
     device = world.device
     device.synchronize()
@@ -103,18 +107,19 @@ def _trace(
 
 @contextlib.contextmanager
 def _labelling() -> Iterator[None]:
-    """Labels what the profiler would not show: waits, the backward pass, and layers."""
+    """Label what the profiler would not otherwise show: waits, the backward pass, and layers."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(_labelled(dist.Work, "wait", traces.WAIT))
         if not has_compiled():  # a new hook or function would make it compile again
             stack.enter_context(_labelled(torch.autograd, "backward", traces.BACKWARD))
-            layers, hooks = _Layers(), torch.nn.modules.module
+            layers, hooks = _LayerLabels(), torch.nn.modules.module
             stack.enter_context(hooks.register_module_forward_pre_hook(layers.enter))
             stack.enter_context(hooks.register_module_forward_hook(layers.leave, always_call=True))
         yield
 
 
 def _labelled(owner: object, name: str, label: str) -> contextlib.AbstractContextManager[object]:
+    """Patch a function or method so that the profiler shows its calls under `label`."""
     plain = getattr(owner, name)
 
     def labelled(*args: Any, **kwargs: Any) -> Any:
@@ -124,7 +129,9 @@ def _labelled(owner: object, name: str, label: str) -> contextlib.AbstractContex
     return mock.patch.object(owner, name, labelled)
 
 
-class _Layers:
+class _LayerLabels:
+    """Forward hooks that label each module's call with its path, leaving out DDP and DMP."""
+
     def __init__(self) -> None:
         self._names: dict[int, str] = {}
         self._open: list[tuple[torch.nn.Module, record_function]] = []

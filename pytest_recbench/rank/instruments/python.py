@@ -1,7 +1,4 @@
-"""Counting what the interpreter does in a step: calls, full collections, and memory kept.
-
-When the step moves from one of the user's lines to the next.
-"""
+"""Python-level instruments: counting calls, full collections and leaks, and timing source lines."""
 
 import contextlib
 import gc
@@ -27,30 +24,30 @@ from pytest_recbench.records.counts import RankCount
 from pytest_recbench.records.metrics import METRICS
 
 _INSERTIONS = frozenset({"append", "appendleft", "extend", "add", "insert", "setdefault"})
-_WAITING = tuple(
+_CONCURRENCY_FILES = tuple(
     f"{sysconfig.get_path('stdlib')}/{name}"
     for name in ("threading.py", "queue.py", "selectors.py", "multiprocessing/", "concurrent/")
 )
-"""How many calls these make depends on which thread or process was ready first."""
-_HOOKS = (f"{PACKAGE_FOLDER}/rank/loops/", f"{PACKAGE_FOLDER}/rank/phase_clock.py")
-"""Ours, and so what they do from one release to the next must not show in a baseline."""
-_AWAITS = frozenset({"result", "join", "wait", "get"})
+"""Calls in these are not counted, as their number depends on which thread or process is first."""
+_OWN_HOOK_FILES = (f"{PACKAGE_FOLDER}/rank/loops/", f"{PACKAGE_FOLDER}/rank/phase_clock.py")
+"""recbench's hooks within a step. Counting their calls would tie baselines to one release of it."""
+_WAIT_METHODS = frozenset({"result", "join", "wait", "get"})
 OLDEST_GENERATION = 2
 _CHILD_NOISE = METRICS["child_retained_bytes"].least_change / 2
-_ALL_MARKS = 2000
-_SHORTEST_LINE = 20_000
-"""Nanoseconds. After `_ALL_MARKS` in a step, as in a hot loop, a quicker line may go unmarked."""
-_SAMPLED = 97
-"""One such line in this many is marked, so that a hot loop's time is still charged to it."""
+_MOVES_ALWAYS_MARKED = 2000
+_LONG_LINE_NS = 20_000
+"""After `_MOVES_ALWAYS_MARKED` line changes in a step, a line quicker than this may go unmarked."""
+_MARK_EVERY = 97
+"""One such quick line in this many is marked, so that a hot loop is still charged its time."""
 
 
 @cache
-def _only_waits(file: str) -> bool:
-    return file.startswith(_WAITING)
+def _is_concurrency_code(file: str) -> bool:
+    return file.startswith(_CONCURRENCY_FILES)
 
 
 class CallCounter:
-    """A function for `sys.setprofile`. It charges each call to the user's innermost line."""
+    """A `sys.setprofile` function that counts calls, by the user's innermost line."""
 
     def __init__(self, places: Places, suspects: LeakSuspects) -> None:
         self.calls = 0
@@ -65,10 +62,14 @@ class CallCounter:
         if event == "return" and frames and frames[-1] is frame:
             frames.pop()
         file = frame.f_code.co_filename
-        if event not in ("call", "c_call") or StepWithSetup.in_setup or file.startswith(_HOOKS):
+        if (
+            event not in ("call", "c_call")
+            or StepWithSetup.in_setup
+            or file.startswith(_OWN_HOOK_FILES)
+        ):
             return
-        if _only_waits(file):
-            if frame.f_code.co_name in _AWAITS:
+        if _is_concurrency_code(file):
+            if frame.f_code.co_name in _WAIT_METHODS:
                 self.waits.add(frame.f_code.co_name)
             return
         self.calls += 1
@@ -119,7 +120,10 @@ def count_python(
     suspects: LeakSuspects,
     counter: CallCounter,
 ) -> dict[str, RankCount]:
-    """The collector must be off, so that garbage in cycles counts as kept."""
+    """Count Python calls, full collections and retained memory over several passes of the step.
+
+    The caller must turn the garbage collector off, so that garbage in cycles counts as retained.
+    """
     __tracebackhide__ = True
     steps = count.python_steps
     can_count = why_calls_cannot_be_counted() is None
@@ -155,7 +159,7 @@ def count_python(
     finally:
         gc.callbacks.remove(on_collection)
     all_steps = steps * count.python_passes
-    # A worker's heap comes and goes with its batches, whereas a leak shows in most passes.
+    # A loader worker's heap varies with its batches, so only growth in most passes is a leak.
     if median(one[""] for one in kept_by_children) < steps * _CHILD_NOISE:
         kept_by_children = [{"": 0}] * count.python_passes
     counts = {
@@ -175,11 +179,14 @@ def count_python(
 
 
 class LineTracer:
-    """A function for `sys.settrace`, which it sets while it is entered, around each step."""
+    """Records when a step moves from one of the user's lines to the next.
+
+    Enter it around each step. It installs itself with `sys.settrace`.
+    """
 
     def __init__(self, places: Places) -> None:
         self.marks: list[tuple[int, Place | None]] = []
-        """Nanoseconds, and the innermost of the user's lines from then on."""
+        """Each is a time in nanoseconds, and the user's innermost line from then on."""
         self._places = places
         self._line: Place | None = None
         self._since = self._moves = 0
@@ -188,7 +195,7 @@ class LineTracer:
     def __enter__(self) -> None:
         self._moves, self._previous = 0, sys.gettrace()
         self._line, self._since = None, time.perf_counter_ns()
-        # No call event comes for the frames that a loop is already in.
+        # A paused loop resumes in frames that already exist, and those get no call event.
         for frame in self._places.waiting_frames():
             frame.f_trace = self(frame, "call", None)
         sys.settrace(self)
@@ -201,11 +208,16 @@ class LineTracer:
         self.marks.append((self._since, None))
 
     def _move(self, line: Place | None) -> None:
-        """Marks the line that is being left, now that it is known how long it took."""
+        """Move on to `line`, and mark the previous line, whose duration is known at this point."""
         now = time.perf_counter_ns()
         self._moves += 1
-        long = now - self._since > _SHORTEST_LINE
-        if long or self._last_was_long or self._moves < _ALL_MARKS or not self._moves % _SAMPLED:
+        long = now - self._since > _LONG_LINE_NS
+        if (
+            long
+            or self._last_was_long
+            or self._moves < _MOVES_ALWAYS_MARKED
+            or not self._moves % _MARK_EVERY
+        ):
             self.marks.append((self._since, self._line))
         self._line, self._since, self._last_was_long = line, now, long
 
@@ -213,7 +225,7 @@ class LineTracer:
         file, caller = frame.f_code.co_filename, self._line
         if not self._places.is_users(file):
             return None
-        # A generator goes on in the middle of a line, for which no event comes.
+        # A generator resumes in the middle of a line, without a line event.
         self._move((file, frame.f_lineno))
 
         def on_line(frame: FrameType, event: str, _arg: object) -> Any:
@@ -238,7 +250,7 @@ class _BlockingTracer(LineTracer):
         super()._move(line)
 
 
-def _length(marks: list[tuple[int, Place | None]]) -> int:
+def _duration(marks: list[tuple[int, Place | None]]) -> int:
     return marks[-1][0] - marks[0][0] if marks else -1
 
 
@@ -264,7 +276,7 @@ def find_slow_line(step: Step, command: FindSlowLine, world: World, places: Plac
             world.device.wait_for_stream()
             with tracer:
                 work()
-            if _length(tracer.marks) > _length(slowest):
+            if _duration(tracer.marks) > _duration(slowest):
                 slowest = tracer.marks
             tracer.marks = []
     finally:

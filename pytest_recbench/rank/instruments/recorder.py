@@ -1,4 +1,4 @@
-"""Writing down a step's communication, for `--recbench-record`."""
+"""Recording a step's communication, for `--recbench-record`."""
 
 import contextlib
 import time
@@ -32,7 +32,7 @@ from pytest_recbench.records.traces import (
 
 
 class _Recorder(StepWatcher):
-    """Notes each collective that the steps issue, where they wait for it, and the gaps between."""
+    """Records each collective, where the step waits for it, and the compute time (gap) between."""
 
     def __init__(self, device: Device) -> None:
         super().__init__()
@@ -41,11 +41,12 @@ class _Recorder(StepWatcher):
         self.part = RankCalls()
         self.step = 0
         self.problem: str | None = None
-        # By id. Holding the object keeps that unique, and makes torch hand out the same wrapper.
+        # Collectives not yet waited for, by the id of their handle. Holding the handle keeps its id
+        # unique, and makes torch return the same Python wrapper each time.
         self._pending: dict[int, tuple[object, int]] = {}
 
     def measure_overhead(self) -> None:
-        """Find what this mode adds to an operator, which is no part of the model's gaps."""
+        """Measure the time that this mode adds to each operator, to subtract it from the gaps."""
         tensor = torch.zeros(1)
         plain = min(timeit.repeat(tensor.neg_, number=20, repeat=5))
         with self:
@@ -54,7 +55,7 @@ class _Recorder(StepWatcher):
 
     @contextlib.contextmanager
     def outside_gaps(self) -> Iterator[None]:
-        """Leave the time within out of the gaps. A GPU's gap ends when its stream has caught up."""
+        """Exclude the block's time from the gaps. On a GPU, a gap ends once the stream is idle."""
         if not self.is_steps_own_work():
             yield
             return
@@ -69,13 +70,16 @@ class _Recorder(StepWatcher):
         return min(MAX_GAP, round(max(0.0, gap), 6))
 
     def end_step(self) -> None:
-        """Give the rest of the step to its last entry. A silent step's goes to the next entry."""
+        """Store the time since the step's last recorded call as that call's `gap_after`.
+
+        If the step made no call, its time carries over to the next call's gap.
+        """
         with self.outside_gaps():
             if self.part.calls and (last := self.part.calls[-1]).step == self.step:
                 last.gap_after = self._take_gap()
 
     def end_cycle(self) -> None:
-        """Give the time of the last silent steps to the first entry, which follows them."""
+        """Add trailing steps without calls to the first call's gap, as a replay wraps around."""
         if self.part.calls:
             self._gap += self.part.calls[0].gap
             self.part.calls[0].gap = self._take_gap()
@@ -97,6 +101,7 @@ class _Recorder(StepWatcher):
             return result
 
     def _issued(self, name: str, arguments: dict[str, Any], result: Any) -> None:
+        """Record a collective, and remember the handle by which the step will wait for it."""
         functional = "process_group" not in arguments
         if functional:
             group = arguments["group_name"]
@@ -125,6 +130,7 @@ class _Recorder(StepWatcher):
         self._pending[id(handle)] = (handle, position)
 
     def waited(self, handle: object) -> None:
+        """Record a wait for the pending collective with this `Work` or output storage."""
         if self.is_steps_own_work() and (found := self._pending.pop(id(handle), None)):
             self.part.wait(found[1], self.step, self._take_gap())
 
@@ -134,6 +140,7 @@ def _facts(tensor: torch.Tensor) -> TensorFacts:
 
 
 def record_steps(step: Step, steps: int, device: Device) -> Recorded:
+    """Run steps, and return this rank's communication calls for a later replay."""
     __tracebackhide__ = True
     recorder = _Recorder(device)
     recorder.measure_overhead()

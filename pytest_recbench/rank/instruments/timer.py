@@ -1,4 +1,4 @@
-"""The timed window."""
+"""Timing a turn of steps, and timing a fixed workload that shows the machine's speed."""
 
 import contextlib
 import time
@@ -25,6 +25,7 @@ _CALIBRATIONS = 5
 
 
 def time_steps(step: Step, run: Run, world: World) -> Ran:
+    """Time one turn of the step, and read every meter over it."""
     __tracebackhide__ = True
     instruments = meters(world)
     with contextlib.ExitStack() as hooks:
@@ -47,7 +48,7 @@ def time_steps(step: Step, run: Run, world: World) -> Ran:
 
 
 def _time_one_by_one(step: StepWithSetup, run: Run, world: World, instruments: list[Meter]) -> Ran:
-    """Each step has a window of its own, or one rank would wait in it for another's set-up."""
+    """Time each step in its own window, so that no rank is timed waiting for another's set-up."""
     __tracebackhide__ = True
     ends, totals, began = [0.0], defaultdict[str, float](float), time.perf_counter()
     for _ in range(run.steps):
@@ -62,10 +63,13 @@ def _time_one_by_one(step: StepWithSetup, run: Run, world: World, instruments: l
 def _time_window(
     step: Step, strides: int, stride: int, world: World, instruments: list[Meter]
 ) -> Ran:
-    """Ranks and the device meet at the two ends of the window, and never within it."""
+    """Time `strides` × `stride` steps, reading the clock after each stride.
+
+    The ranks and the device are synchronized at both ends of the window, and never within it.
+    """
     __tracebackhide__ = True
     device, clock = world.device, time.perf_counter
-    # Between the steps of one that waits, events would measure the host's time over again.
+    # If the step waits for the device, events between steps would only repeat the host's times.
     enqueue = without_waiting(step)
     events = [] if enqueue else device.events(strides + 1)
     marks = [0.0] * strides
@@ -92,12 +96,12 @@ def _time_window(
     if on_device:
         ends = list(map(max, ends, on_device))
     if device.asynchronous:
-        # Other streams can be many steps behind. Nothing says which steps their work was for, so
-        # all share it: charged to the last, it would look like a stall after very short steps.
-        unseen = max(0.0, finished - ends[-1])
-        ends = [end + unseen * number / strides for number, end in enumerate(ends, 1)]
+        # Other streams can be many steps behind. Their work cannot be traced to steps, so spread
+        # it evenly: charged to the last step, it would look like a stall after very short steps.
+        after_last_mark = max(0.0, finished - ends[-1])
+        ends = [end + after_last_mark * number / strides for number, end in enumerate(ends, 1)]
         if on_device:
-            totals["device_time"] = on_device[-1] + unseen
+            totals["device_time"] = on_device[-1] + after_last_mark
     # A rank that is done must not wake the controller while another still needs the core.
     world.barrier()
     if enqueue and (per_stride := device.time_back_to_back(enqueue, stride)):
@@ -113,12 +117,12 @@ def _operands() -> tuple[NDArray[np.float32], NDArray[np.int64], NDArray[np.floa
 
 
 def calibrate() -> Calibrated:
-    """Time a fixed workload. Baselines store the result, so it must stay as it is."""
+    """Time a fixed workload. Baselines store the result, so the workload must never change."""
     return Calibrated(seconds=median(_time_fixed_workload() for _ in range(_CALIBRATIONS)))
 
 
 def _time_fixed_workload() -> float:
-    """Lookups, matrix products, interpreter work and waits, as in a recommender's step."""
+    """Time lookups, matrix products, interpreter work and waits, as in a recommender's step."""
     table, bags, weights = _operands()
     start = time.perf_counter()
     for index, ids in enumerate(bags):

@@ -1,4 +1,4 @@
-"""Seeing a step's operators without changing how it runs."""
+"""Hooks that observe a step's operators, host reads and waits without changing how it runs."""
 
 import contextlib
 import threading
@@ -17,10 +17,10 @@ from pytest_recbench.records.traces import kind_of
 
 
 class StepWatcher(dispatch.DispatchMode):
-    """While it is entered, each operator of the step goes through a subclass's `run_operator`."""
+    """A dispatch mode that passes each operator of the step to a subclass's `run_operator`."""
 
     sees_setup = False
-    """Whether those of the step's `setup=` do too."""
+    """Whether the operators of the step's `setup=` are passed on too."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -39,7 +39,8 @@ class StepWatcher(dispatch.DispatchMode):
         return func(*args, **kwargs)
 
     def is_steps_own_work(self) -> bool:
-        # Communication threads inherit the mode too, and what they do when is a race.
+        """Return whether the caller is on the step's thread, or in a backward pass."""
+        # Communication threads inherit the mode too, and the timing of their operators is a race.
         return threading.get_ident() == self._thread or dispatch.in_backward_pass()
 
     def run_operator(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -47,13 +48,13 @@ class StepWatcher(dispatch.DispatchMode):
 
 
 def by_name(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """An operator's arguments, as its schema calls them."""
+    """Return an operator's arguments, keyed by their names in its schema."""
     names = (argument.name for argument in dispatch.schema_of(func).arguments)
     return dict(zip(names, args, strict=False)) | kwargs
 
 
 def tensors_in(tree: Any) -> list[torch.Tensor]:
-    """The tensors in an operator's arguments or results, however they are nested."""
+    """Return the tensors in an operator's arguments or results, however they are nested."""
     if isinstance(tree, torch.Tensor):
         return [tree]
     if not isinstance(tree, list | tuple | dict):
@@ -66,7 +67,10 @@ def tensors_in(tree: Any) -> list[torch.Tensor]:
 def watching_host_reads(
     seen: Callable[[str, torch.Tensor], None], also: Sequence[str] = ()
 ) -> Iterator[None]:
-    """Report calls of `tolist`, `numpy` and `also`, which on CPU never reach the dispatcher."""
+    """Report calls of the tensor methods `tolist`, `numpy` and those named in `also` to `seen`.
+
+    They are patched because on CPU they never reach the dispatcher.
+    """
     thread = threading.get_ident()
 
     def watched(name: str) -> Any:
@@ -81,20 +85,20 @@ def watching_host_reads(
 
     with contextlib.ExitStack() as patches:
         for name in ("tolist", "numpy", *also):
-            if name not in vars(torch.Tensor):  # or else it has been patched already
+            if name not in vars(torch.Tensor):  # inherited, and so not patched yet
                 patches.enter_context(mock.patch.object(torch.Tensor, name, watched(name)))
         yield
 
 
 @contextlib.contextmanager
 def watching_synchronizations(seen: Callable[[str], None]) -> Iterator[None]:
-    """Report the step's waits for a GPU, a stream or an event, which are no operators."""
+    """Report the step's waits for a GPU, stream or event to `seen`. No dispatch mode sees them."""
     thread = threading.get_ident()
 
     def watched(plain: Callable[..., object], label: str) -> Callable[..., object]:
         def wait(*args: Any, **kwargs: Any) -> object:
-            is_own = threading.get_ident() == thread or dispatch.in_backward_pass()
-            if is_own and not StepWithSetup.in_setup:
+            is_steps_own_work = threading.get_ident() == thread or dispatch.in_backward_pass()
+            if is_steps_own_work and not StepWithSetup.in_setup:
                 seen(label)
             return plain(*args, **kwargs)
 
@@ -112,7 +116,10 @@ def watching_waits(
     seen: Callable[[dist.Work], None],
     around: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext,
 ) -> contextlib.AbstractContextManager[object]:
-    """Report calls of `Work.wait`, which is no operator. Waits in C++, as DDP's, stay unseen."""
+    """Report calls of `Work.wait` to `seen`, and run each inside the context `around()`.
+
+    It is patched because it is not an operator. Waits in C++, such as DDP's, are not seen.
+    """
     plain_wait = dist.Work.wait
 
     def wait(work: dist.Work, *args: Any, **kwargs: Any) -> bool:
@@ -129,10 +136,11 @@ class Collective:
 
     kind: str
     bytes: int
-    """What this rank hands in; for `recv`, what it makes room for."""
+    """The size of this rank's input, or for `recv` of its receive buffer."""
 
 
 def as_collective(operator: Any, args: tuple[Any, ...]) -> Collective | None:
+    """Return the kind and size of this operator call, or None if it does not communicate."""
     if (kind := kind_of(dispatch.operator_name(operator))) is None:
         return None
     payload = [
