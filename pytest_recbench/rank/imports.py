@@ -50,8 +50,7 @@ def installed_copies(project: Path, revision: Path) -> list[str]:
         for package, files in sorted(imported.items())
         if package.name != PACKAGE_FOLDER.name
         and (
-            not from_folder.isdisjoint(files)
-            or _has_source_in_project(revision, project, package, files)
+            not from_folder.isdisjoint(files) or _is_from_project(revision, project, package, files)
         )
     ]
 
@@ -85,9 +84,7 @@ def _installed_from(project: Path) -> Iterator[Path]:
             yield from map(Path, distribution.files or [])
 
 
-def _has_source_in_project(
-    revision: Path, project: Path, package: Path, files: dict[Path, Path]
-) -> bool:
+def _is_from_project(revision: Path, project: Path, package: Path, files: dict[Path, Path]) -> bool:
     """Return whether an installed package's source is in the project, under any folder."""
     for place in _places(revision).get(package.name, []):
         if place.parts[-len(package.parts) :] != package.parts:
@@ -95,17 +92,17 @@ def _has_source_in_project(
         root = place.parents[len(package.parts) - 1]
         if root.parts and (revision / root / "__init__.py").exists():
             continue  # It is a part of another package, and only shares the name.
-        sources_by_copy = {
+        by_copy = {
             copy: [tree / root / f for tree in (revision, project)] for f, copy in files.items()
         }
         if package.suffix == ".py":
             # For a single module a matching name is weak evidence, so compare the contents.
-            ((copy, sources),) = sources_by_copy.items()
+            ((copy, sources),) = by_copy.items()
             if any(one.is_file() and one.read_bytes() == copy.read_bytes() for one in sources):
                 return True
         # Half of the files must match, since a build may add some, such as a version file.
-        elif 2 * sum(any(map(Path.exists, sources)) for sources in sources_by_copy.values()) >= len(
-            sources_by_copy
+        elif 2 * sum(any(map(Path.exists, sources)) for sources in by_copy.values()) >= len(
+            by_copy
         ):
             return True
     return False

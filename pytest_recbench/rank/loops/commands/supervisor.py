@@ -98,9 +98,8 @@ class Supervisor:
         """Send a command to every rank, and return the replies in rank order."""
         if self._has_pending_connection(0):
             self._admit(timeout)  # This raises, since all ranks are already connected.
-        self._processes.hold_shells(
-            self._pids.values()
-        )  # Again each time: resuming a side wakes them.
+        # Repeated each time, since resuming a paused side also wakes its shells.
+        self._processes.hold_shells(self._pids.values())
         deadline, replies = time.monotonic() + timeout, dict[int, Message]()
         waiting = {channel.fileno(): rank for rank, channel in self._channels.items()}
         poller = select.poll()
