@@ -105,7 +105,7 @@ class Timeline:
             return Key("compute", context.phase, context.layer, line)
         return Key("host", context.phase, "", line)
 
-    def _kernel_owner(self, kernel: Span) -> tuple[Key, str]:
+    def _launched(self, kernel: Span) -> tuple[Key, str]:
         """Return the activity and the operator that launched a kernel."""
         launch = self._events.launches.get(kernel.args.get("correlation", -2))
         context = self._context(launch.start) if launch else Context()
@@ -123,7 +123,7 @@ class Timeline:
     def _find_transfers(self) -> Iterator[CollectiveSpan]:
         for kernel in filter(_is_collective, self._events.kernels):
             yield CollectiveSpan(
-                kernel, self._kernel_owner(kernel)[0], self._launching_step(kernel) or 0
+                kernel, self._launched(kernel)[0], self._launching_step(kernel) or 0
             )
         if self._events.kernels:
             return
@@ -139,7 +139,7 @@ class Timeline:
 
     def _charge_time(self) -> None:
         computing = [kernel for kernel in self._events.kernels if not _is_collective(kernel)]
-        owners = list(map(self._kernel_owner, computing))
+        owners = list(map(self._launched, computing))
         launched_in = list(map(self._launching_step, computing))
         moving = [transfer.span for transfer in self.transfers]
         host_edges = sorted(
