@@ -1,1 +1,1 @@
-"""Runs once on each host: the fork server, its handle, and the agent of a remote host."""
+"""The code that runs on each host: the fork server, its handle, and a remote host's agent."""

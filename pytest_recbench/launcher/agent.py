@@ -1,7 +1,4 @@
-"""A host's worker, once it has joined: it does on this machine what the controller asks.
-
-How a remote host's agent connects to the controller and offers the host.
-"""
+"""A remote host's agent, which joins the run and then starts ranks for the controller."""
 
 import contextlib
 import os
@@ -51,7 +48,7 @@ class Agent:
         self._host = LocalHost()
 
     def serve(self, channel: Channel) -> None:
-        """Until the run ends. ChannelError if the connection does first."""
+        """Handle requests until the run ends. Raise `ChannelError` if the connection is lost."""
         with contextlib.closing(self._host), contextlib.closing(channel):
             # The connection's keep-alive bounds this wait.
             while not isinstance(request := channel.receive(timeout=None), Goodbye):
@@ -65,12 +62,12 @@ class Agent:
     def _handle(self, request: Message) -> Message:
         match request:
             case Prepare():
-                self._host.prepare(self._runtime(request.runtime))
+                self._host.prepare(self._local_runtime(request.runtime))
             case Start():
                 with contextlib.closing(self._connect()) as channel:
                     channel.send(Attach(ticket=request.ticket))
-                    runtime = self._runtime(request.runtime)
-                    self._host.spawn_on(channel.fileno(), runtime, self._spawn(request))
+                    runtime = self._local_runtime(request.runtime)
+                    self._host.spawn_on(channel.fileno(), runtime, self._local_spawn(request))
             case Poll():
                 return self._host.poll(request.group, request.stacks)
             case Pause():
@@ -79,7 +76,8 @@ class Agent:
                 return self._host.kill(request.group, request.ranks)
         return Done()
 
-    def _runtime(self, runtime: Runtime) -> Runtime:
+    def _local_runtime(self, runtime: Runtime) -> Runtime:
+        """Return the runtime with this host's paths and environment."""
         return runtime.model_copy(
             update={
                 "python": runtime.python and self._translate(runtime.python),
@@ -88,7 +86,8 @@ class Agent:
             }
         )
 
-    def _spawn(self, start: Start) -> Spawn:
+    def _local_spawn(self, start: Start) -> Spawn:
+        """Return the `Spawn` with this host's paths and network interface."""
         job, environment = moved(start.spawn.job, self._translate), start.spawn.environment
         job.project = self._translate(job.project)
         job.coverage_file = job.coverage_file and self._translate(job.coverage_file)
@@ -118,7 +117,7 @@ class Joiner:
         self._secret = secret
 
     def connect(self) -> tuple[Channel, str]:
-        """Also returns this end's address."""
+        """Open an authenticated connection, and return it with this end's address."""
         target = (self._address.host, self._address.port)
         with contextlib.ExitStack() as on_failure:
             sock = socket.create_connection(target, HANDSHAKE_TIMEOUT)
@@ -129,6 +128,10 @@ class Joiner:
         return channel, sock.getsockname()[0]
 
     def join(self, wait: float, *, returning: bool) -> tuple[Channel, Admitted]:
+        """Offer this host to the controller, retrying for up to `wait` seconds.
+
+        With `returning`, the host has joined before, so a refused connection means pytest is gone.
+        """
         slots = os.environ.get("LOCAL_WORLD_SIZE")
         offer = Join(
             name=socket.gethostname(),
@@ -141,7 +144,7 @@ class Joiner:
         deadline = time.monotonic() + wait
         while True:
             try:
-                return self._try(offer)
+                return self._try_to_join(offer)
             except (OSError, ChannelError) as error:
                 if returning and isinstance(error, ConnectionRefusedError):
                     raise RecbenchError("pytest has gone without ending its run") from None
@@ -152,7 +155,7 @@ class Joiner:
                     ) from None
             time.sleep(_RETRY_INTERVAL)
 
-    def _try(self, offer: Join) -> tuple[Channel, Admitted]:
+    def _try_to_join(self, offer: Join) -> tuple[Channel, Admitted]:
         channel, address = self.connect()
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(channel.close)

@@ -1,7 +1,4 @@
-"""This machine: its launchers and temporary files, made when first needed.
-
-A handle on a launcher process.
-"""
+"""Starting ranks on this machine: `LocalHost`, and its handles on launcher processes."""
 
 import contextlib
 import json
@@ -39,11 +36,11 @@ START_TIMEOUT = 300.0
 """Importing torch from a cold network file system can take minutes."""
 REPLY_TIMEOUT = 30.0
 KILL_TIMEOUT = 2 * EXIT_GRACE + 300.0
-"""For the ranks, for their children, and for removing or copying out what they have written."""
+"""Seconds to end the ranks and their children, and remove or copy out what they have written."""
 _Reply = TypeVar("_Reply", bound=Message)
-# Loads this very copy of the plugin into any interpreter, without the packages installed beside
-# it. Full collections would add a quarter to the time that importing torch takes, so the
-# collector is off, and the server lets it visit only young objects while it preloads.
+# Loads this copy of the plugin into any interpreter, without the packages installed beside it.
+# Full garbage collections would make importing torch 25% slower, so the collector is off, and the
+# server runs it only on young objects while it preloads.
 _BOOTSTRAP = """
 import gc, importlib.util, json, sys
 gc.disable()
@@ -59,11 +56,11 @@ main(*arguments)
 # The fork server imports it by name, so that neither the controller nor the agent has to.
 _RANK_MAIN = "pytest_recbench.rank.main:main"
 _LONGEST_TMPDIR = 73
-"""Loader workers make sockets there, with names of 34 bytes. Linux allows 107 in all."""
+"""DataLoader workers make sockets in TMPDIR, with names of 34 bytes. Linux allows 107 in all."""
 
 
 class LauncherError(RecbenchError):
-    pass
+    """A launcher or a host has failed, as opposed to a rank."""
 
 
 class Launcher:
@@ -83,20 +80,20 @@ class Launcher:
         self._python = python
         self._pids: dict[int, list[int]] = {}
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        ours, theirs = socket.socketpair()
+        own_end, server_end = socket.socketpair()
         search = json.dumps([list(path), replace_path])
-        arguments = [str(PACKAGE_FOLDER / "__init__.py"), search, str(theirs.fileno())]
-        with theirs:
+        arguments = [str(PACKAGE_FOLDER / "__init__.py"), search, str(server_end.fileno())]
+        with server_end:
             self._process = subprocess.Popen(
                 [python, "-u", "-c", _BOOTSTRAP, *arguments, str(scratch), rank_main],
                 env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
                 stderr=self._log,
-                pass_fds=[theirs.fileno()],
+                pass_fds=[server_end.fileno()],
                 start_new_session=True,
             )
-        self._channel = Channel(ours, "the launcher")
+        self._channel = Channel(own_end, "the launcher")
         self._has_spawned = False
 
     @property
@@ -104,7 +101,7 @@ class Launcher:
         return self._process.poll() is None
 
     def preload(self, modules: Sequence[str]) -> None:
-        """Returns at once. A failure shows when the first rank is asked for."""
+        """Ask the server to import modules, without waiting. A failure shows at the first spawn."""
         with contextlib.suppress(ChannelError):
             self._channel.send(Preload(modules=list(modules)))
 
@@ -127,7 +124,7 @@ class Launcher:
 
     def close(self) -> None:
         self._channel.close()
-        # One that is still importing has nothing to clean up, and is not worth waiting for.
+        # A server that has spawned no rank has nothing to clean up, and may still be importing.
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(KILL_TIMEOUT if self._has_spawned else 0)
         self._destroy()
@@ -192,16 +189,19 @@ class LocalHost:
         self._launcher(runtime).preload(runtime.modules)
 
     def spawn(self, runtime: Runtime, spawn: Spawn) -> Channel:
-        ours, theirs = socket.socketpair()
-        with theirs, contextlib.ExitStack() as on_failure:
-            on_failure.callback(ours.close)
-            self.spawn_on(theirs.fileno(), runtime, spawn)
+        own_end, rank_end = socket.socketpair()
+        with rank_end, contextlib.ExitStack() as on_failure:
+            on_failure.callback(own_end.close)
+            self.spawn_on(rank_end.fileno(), runtime, spawn)
             on_failure.pop_all()
-        return Channel(ours)
+        return Channel(own_end)
 
     def spawn_on(self, channel_fd: int, runtime: Runtime, spawn: Spawn) -> None:
+        """Start a rank that talks to the controller over the existing socket `channel_fd`."""
         launcher = self._by_group.setdefault(spawn.group, self._launcher(runtime))
-        launcher.spawn(spawn.model_copy(update={"job": self._placed(spawn.job)}), channel_fd)
+        launcher.spawn(
+            spawn.model_copy(update={"job": self._with_local_paths(spawn.job)}), channel_fd
+        )
 
     def poll(self, group: int, stacks: Sequence[int] = ()) -> Status:
         launcher = self._by_group.get(group)
@@ -233,7 +233,7 @@ class LocalHost:
         if key in self._launchers and not self._launchers[key].alive:
             self._launchers.pop(key).close()
         if key not in self._launchers:
-            # A killed rank cannot remove its temporary files, so they go where we will.
+            # A killed rank cannot remove its temporary files, so put them in the scratch folder.
             environment, temporary = dict(runtime.environment), self._folder() / "tmp"
             if len(bytes(temporary)) <= _LONGEST_TMPDIR:
                 environment["TMPDIR"] = str(temporary)
@@ -247,13 +247,13 @@ class LocalHost:
             )
         return self._launchers[key]
 
-    def _placed(self, job: Job) -> Job:
-        """Return the job with the folders that its side has on this host."""
+    def _with_local_paths(self, job: Job) -> Job:
+        """Return the job with the paths of its side's checkout and `writes` folder on this host."""
         if job.checks_out and not self._checkouts:
             # A host without the repository can still run the working tree.
             with contextlib.suppress(*([] if job.revision else [RecbenchError])):
                 self._checkouts = Checkouts(self._folder(), Path(job.project))
         if job.reference:
-            own = Path(job.shared_folder or self._folder(), job.reference).resolve()
-            job = job.model_copy(update={"reference": str(own)})
+            folder = Path(job.shared_folder or self._folder(), job.reference).resolve()
+            job = job.model_copy(update={"reference": str(folder)})
         return self._checkouts.moved_into(job) if self._checkouts and job.revision else job

@@ -1,7 +1,7 @@
-"""The keeper: a process that holds one Monarch job for pytest, and releases it when pytest ends.
+"""The job supervisor: a process that holds a Monarch job, and releases it when pytest ends.
 
-It is a process of its own so that it outlives a pytest that is killed, and so that Monarch's
-threads and signal handlers stay out of pytest.
+It is a separate process so that it outlives a pytest that is killed, and so that Monarch's threads
+and signal handlers stay out of pytest.
 """
 
 import os
@@ -27,15 +27,17 @@ _SUBMIT_TIMEOUT = 30.0
 _STOP_TIMEOUT = 5.0
 _RUST_FRAMES = re.compile(r"\s(?:Stack backtrace:|0: \S+::)")
 _KEPT_JOB = Path(".monarch/recbench/state.pkl")
-"""Not Monarch's default place, where it would end a user's own job for differing from ours."""
+"""A kept job's state. At Monarch's default path, it would replace and end the user's own job."""
 
 
 class JobSupervisor:
-    def __init__(self, order: JobRequest) -> None:
-        self._order = order
-        sys.path += order.path
-        hosts = {MESH: len(order.environments)}
-        self._job = job_loads(bytes.fromhex(order.job)) if order.job else ProcessJob(hosts)
+    """Starts the requested Monarch job, runs a worker on each host, and ends or keeps the job."""
+
+    def __init__(self, request: JobRequest) -> None:
+        self._request = request
+        sys.path += request.path
+        hosts = {MESH: len(request.environments)}
+        self._job = job_loads(bytes.fromhex(request.job)) if request.job else ProcessJob(hosts)
         self._processes: Any = None
         self._is_stored = False
         """Whether a later run could find the job. If not, it must not be kept."""
@@ -43,23 +45,27 @@ class JobSupervisor:
         self._ending = threading.Lock()
 
     def serve(self) -> None:
-        """Until every worker has been dismissed."""
-        order = self._order
+        """Start the job and its workers, and wait until every worker has been dismissed."""
+        request = self._request
         try:
-            state = self._job.state(str(_KEPT_JOB) if order.keep else None)
-            self._is_stored, hosts = order.keep, getattr(state, MESH)
-            if hosts.size() != len(order.environments):
+            state = self._job.state(str(_KEPT_JOB) if request.keep else None)
+            self._is_stored, hosts = request.keep, getattr(state, MESH)
+            if hosts.size() != len(request.environments):
                 raise RecbenchError(
                     f"the job has {hosts.size()} in {MESH!r}, and --recbench-hosts is "
-                    f"{len(order.environments)}. Make them equal"
+                    f"{len(request.environments)}. Make them equal"
                 )
             self._processes = hosts.spawn_procs()
-            self._processes.spawn("recbench", WorkerSupervisor).serve.call(order).get()
+            self._processes.spawn("recbench", WorkerSupervisor).serve.call(request).get()
         finally:
             self._served.set()
 
     def end(self, *, release: bool, error: object = None) -> NoReturn:
-        """From any thread. The first call decides, and the status says whether it succeeded."""
+        """End the job, or only its processes if it is to be kept, and exit this process.
+
+        `release` ends even a kept job. Any thread may call this, and the first call decides. The
+        exit status says whether it succeeded.
+        """
         with self._ending:
             status = 1
             try:
@@ -67,7 +73,7 @@ class JobSupervisor:
                     print(
                         f"{type(error).__name__}: {_RUST_FRAMES.split(str(error))[0]}", flush=True
                     )
-                self._let_work_finish()
+                self._await_submission_and_cleanup()
                 if release or not self._is_stored:
                     self._job.kill()
                     if self._is_stored:
@@ -80,8 +86,8 @@ class JobSupervisor:
             finally:
                 os._exit(status)  # Another thread may be in a call to Monarch that never returns.
 
-    def _let_work_finish(self) -> None:
-        """A job that is being submitted cannot be ended yet, and workers remove their files."""
+    def _await_submission_and_cleanup(self) -> None:
+        """Wait until the job is submitted and so can be ended, and for workers to clean up."""
         deadline = time.monotonic() + _SUBMIT_TIMEOUT
         while not (self._job.active or self._served.wait(0.1) or time.monotonic() > deadline):
             pass
@@ -89,16 +95,17 @@ class JobSupervisor:
             self._served.wait(_STOP_TIMEOUT)
 
 
-def _await_the_end(job_supervisor: JobSupervisor, pytest: int) -> NoReturn:
+def _watch_pytest(job_supervisor: JobSupervisor, pytest_pid: int) -> NoReturn:
+    """End the job supervisor when pytest writes to its input, closes that, or dies."""
     # A process that pytest has forked could hold the input open after pytest's own end.
-    while os.getppid() == pytest:
+    while os.getppid() == pytest_pid:
         if select.select([sys.stdin], [], [], _CHECK_INTERVAL)[0]:
             job_supervisor.end(release=sys.stdin.readline().strip() == RELEASE)
     job_supervisor.end(release=False)
 
 
 def main() -> None:
-    pytest = os.getppid()
+    pytest_pid = os.getppid()
     # Unbuffered, so that a second line is left for `select` to find.
     job_supervisor = JobSupervisor(JobRequest.model_validate_json(sys.stdin.buffer.raw.readline()))  # type: ignore[union-attr]
 
@@ -109,7 +116,7 @@ def main() -> None:
 
     monarch.actor.unhandled_fault_hook = lambda failure: end_soon(release=True, error=failure)
     signal.signal(signal.SIGTERM, lambda *_: end_soon(release=False))
-    watcher = threading.Thread(target=_await_the_end, args=(job_supervisor, pytest))
+    watcher = threading.Thread(target=_watch_pytest, args=(job_supervisor, pytest_pid))
     watcher.start()
     try:
         job_supervisor.serve()

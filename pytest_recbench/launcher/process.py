@@ -1,7 +1,4 @@
-"""One rank process, as its launcher sees it.
-
-Importing libraries in the launcher, so that ranks are forked with them.
-"""
+"""Forking and signalling rank processes, and preloading the libraries that they inherit."""
 
 import codecs
 import contextlib
@@ -29,12 +26,14 @@ _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 # Training scripts often take SIGUSR1 and SIGUSR2 for checkpointing.
 STACK_SIGNAL = signal.SIGRTMIN + 5
+"""Makes a rank dump its stack."""
 _HANG_UP_SIGNAL = signal.SIGRTMIN + 6
 EXIT_GRACE = 10.0
 """The seconds that a thread gets to finish, and a process between SIGTERM and SIGKILL."""
 _NEVER = 10**9
 preload_errors: dict[str, str] = {}
-"""Ranks read this: importing a half-loaded extension a second time can crash, or mislead."""
+"""Import errors by package. Ranks check it: importing a half-loaded extension again can crash, or
+give a misleading error."""
 
 
 def _prctl(option: int, value: int) -> None:
@@ -42,7 +41,7 @@ def _prctl(option: int, value: int) -> None:
 
 
 def adopt_orphans() -> None:
-    """Make this process the parent of whatever its descendants leave behind."""
+    """Make this process a subreaper: the new parent of its orphaned descendants."""
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
@@ -61,7 +60,10 @@ def signal_tree(pid: int, number: signal.Signals) -> None:
 
 
 def hang_up_when_terminated(channel: socket.socket) -> None:
-    """Let `RankProcess.terminate` end this rank's waits, whatever its code does about SIGTERM."""
+    """Make `RankProcess.terminate` shut down this rank's channel.
+
+    That ends the rank's wait for a command, even if its code handles or ignores SIGTERM.
+    """
 
     def hang_up(*_: object) -> None:
         with contextlib.suppress(OSError):
@@ -71,7 +73,7 @@ def hang_up_when_terminated(channel: socket.socket) -> None:
 
 
 def has_children() -> bool:
-    """Much quicker than listing them, which reads every process of the machine."""
+    """Return whether this process has children. Listing them would read all of /proc."""
     try:
         os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
     except ChildProcessError:
@@ -80,6 +82,8 @@ def has_children() -> bool:
 
 
 class OutputPipe:
+    """A pipe that captures a rank's stdout or stderr, up to a bounded size."""
+
     def __init__(self) -> None:
         self.read_fd, self.write_fd = os.pipe()
         os.set_blocking(self.read_fd, False)
@@ -91,7 +95,7 @@ class OutputPipe:
         return self.read_fd
 
     def pump(self) -> None:
-        """One read, which empties a full pipe, so that a flood cannot hold up the launcher."""
+        """Read the pipe once: enough to empty it, while a flood cannot hold up the launcher."""
         with contextlib.suppress(BlockingIOError):
             data = os.read(self.read_fd, 2**20)
             self.open = bool(data)
@@ -99,7 +103,7 @@ class OutputPipe:
 
 
 class RankProcess:
-    """Forked when it is made. The server reads its output, and reaps it when it ends."""
+    """A rank's process, forked on construction. The fork server reads its output and reaps it."""
 
     def __init__(self, main: Callable[[], int], stack_file: Path, inherited: list[int]) -> None:
         """Fork, and run `main` in the child without the launcher's `inherited` descriptors."""
@@ -147,7 +151,7 @@ class RankProcess:
         return self._stack_file.read_text(errors="replace") if self._stack_file.exists() else ""
 
     def terminate(self) -> None:
-        """Ask the rank alone to end, since its clean-up may still need its children."""
+        """Send SIGTERM to the rank but not its children, which its clean-up may still need."""
         if self.exit_code is None:
             os.kill(self.pid, signal.SIGTERM)
             os.kill(self.pid, _HANG_UP_SIGNAL)
@@ -162,6 +166,7 @@ class RankProcess:
             signal_tree(self.pid, signal.SIGSTOP if paused else signal.SIGCONT)
 
     def status(self, *, with_stack: bool = False) -> ProcessStatus:
+        """Return the exit code, and the redacted output since the last call."""
         for pipe in self.pipes:
             pipe.pump()
         stdout, stderr = (redact(pipe.text.take()) for pipe in self.pipes)
@@ -174,6 +179,7 @@ class RankProcess:
 
 
 def describe_exit(code: int | None) -> str:
+    """Describe how a process ended, as in "exited with status 1". None means no known code."""
     if code is None:
         return "closed its channel to pytest"
     if code >= 0:
@@ -185,10 +191,11 @@ def describe_exit(code: int | None) -> str:
 
 @contextlib.contextmanager
 def _collecting_young_objects() -> Iterator[None]:
-    """This costs next to nothing, and keeps the collector's list in the order of memory.
+    """Run the garbage collector on the youngest generation only.
 
-    After imports with no collection at all, the first full one scrambles that order, and every
-    later one takes half as long again as it does in a real job.
+    This costs almost nothing, and keeps the collector's object list in memory order. After imports
+    with no collection at all, the first full collection scrambles that order, and every later one
+    takes 50% longer than in a real job.
     """
     thresholds = gc.get_threshold()
     gc.set_threshold(thresholds[0], _NEVER)
@@ -201,7 +208,7 @@ def _collecting_young_objects() -> Iterator[None]:
 
 
 def import_libraries(modules: list[str]) -> None:
-    """A failure is kept for the first test that needs that library."""
+    """Import the modules. Store failures in `preload_errors`, for the tests that need them."""
     for name in modules:
         package = name.partition(".")[0]
         if package not in preload_errors:
@@ -212,12 +219,13 @@ def import_libraries(modules: list[str]) -> None:
 
 
 def preload(modules: list[str]) -> None:
+    """Import the modules in the launcher, so that the ranks it forks already have them."""
     loaded = len(sys.modules)
     with _collecting_young_objects():
         import_libraries(modules)
     # Otherwise every rank would end by unregistering each of torch's operators.
     disown_finalizers()
     if len(sys.modules) > loaded:
-        # The collector spaces its full runs by how many objects the last one found alive.
+        # The interval between full collections depends on how many objects survived the last.
         gc.unfreeze()
         gc.collect()

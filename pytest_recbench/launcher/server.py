@@ -1,8 +1,6 @@
 """The launcher process: imports the heavy libraries once, forks ranks, and cleans up after them.
 
-It lives in a session of its own, so that it is still there to clean up when pytest is killed.
-
-The temporary folders and the sandbox of each group that a launcher has.
+It runs in a session of its own, so that it is still there to clean up when pytest is killed.
 """
 
 import contextlib
@@ -49,7 +47,7 @@ class _Group:
 
 
 class GroupFiles:
-    """Makes them for a group's first rank on this host, and removes them after its last."""
+    """The temporary folders and the sandbox of each group on this host."""
 
     def __init__(self, scratch: Path) -> None:
         self._scratch = scratch
@@ -58,6 +56,7 @@ class GroupFiles:
         self._references: set[str] = set()
 
     def open(self, spawn: Spawn) -> tuple[Path, Sandbox]:
+        """Return the group's folder and sandbox, which are created for its first rank."""
         if spawn.group not in self._groups:
             job, folder = spawn.job, self._scratch / f"group{spawn.group}"
             folder.mkdir(parents=True, exist_ok=True)
@@ -75,11 +74,12 @@ class GroupFiles:
         return group.folder, group.sandbox
 
     def close_others(self, number: int) -> None:
-        """In a new rank, let go of what it has inherited from other groups."""
+        """In a new rank, release the other groups' sandboxes, which the fork has inherited."""
         for other in self._groups.keys() - {number}:
             self._groups[other].sandbox.let_go()
 
     def release(self, number: int) -> None:
+        """Close an ended group's sandbox, save its coverage data, and remove its folders."""
         if (group := self._groups.pop(number, None)) is None:
             return
         job = group.sandbox.job
@@ -113,7 +113,7 @@ class ForkServer:
                     self._serve_once()
         finally:
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
-            self._end(self._ranks())
+            self._end_ranks(self._ranks())
             for group in list(self._groups):
                 self._kill(Kill(group=group))
             self._files.close()
@@ -184,9 +184,11 @@ class ForkServer:
 
     def _kill(self, kill: Kill) -> Status:
         group = self._groups.get(kill.group, {})
-        self._end([p for rank, p in group.items() if kill.ranks is None or rank in kill.ranks])
+        self._end_ranks(
+            [p for rank, p in group.items() if kill.ranks is None or rank in kill.ranks]
+        )
         if kill.ranks is None:
-            self._end_adopted()
+            self._end_orphans()
         status = Status(ranks={rank: process.status() for rank, process in group.items()})
         if kill.ranks is None:
             for process in self._groups.pop(kill.group, {}).values():
@@ -197,7 +199,9 @@ class ForkServer:
                 status.losses.append(f"a file that ranks wrote could not be kept: {error}")
         return status
 
-    def _end(self, ranks: list[RankProcess]) -> None:
+    def _end_ranks(self, ranks: list[RankProcess]) -> None:
+        """Send the ranks SIGTERM, then SIGKILL after a grace period, and wait for them to exit."""
+
         def all_ended() -> bool:
             return all(process.exit_code is not None for process in ranks)
 
@@ -210,11 +214,11 @@ class ForkServer:
         # The next group needs the device memory, which is freed only when these are gone.
         self._wait(all_ended, 20.0)
 
-    def _end_adopted(self) -> None:
-        """End what ranks have left behind, which would slow later ones."""
-        if self._signal_adopted(signal.SIGTERM, signal.SIGCONT):
-            self._wait(lambda: not self._signal_adopted(), EXIT_GRACE)
-            self._wait(lambda: not self._signal_adopted(signal.SIGKILL), 2.0)
+    def _end_orphans(self) -> None:
+        """End the processes that ranks have left behind, which would slow later ranks."""
+        if self._signal_orphans(signal.SIGTERM, signal.SIGCONT):
+            self._wait(lambda: not self._signal_orphans(), EXIT_GRACE)
+            self._wait(lambda: not self._signal_orphans(signal.SIGKILL), 2.0)
 
     def _wait(self, done: Callable[[], bool], timeout: float) -> None:
         deadline = time.monotonic() + timeout
@@ -231,8 +235,8 @@ class ForkServer:
                 if reaped[0] in by_pid:
                     by_pid[reaped[0]].exit_code = os.waitstatus_to_exitcode(reaped[1])
 
-    def _signal_adopted(self, *signals: signal.Signals) -> bool:
-        """Returns whether there were any."""
+    def _signal_orphans(self, *signals: signal.Signals) -> bool:
+        """Signal every child that is not a rank, and return whether there were any."""
         adopted = {child.pid for child in psutil.Process().children()}
         adopted -= {rank.pid for rank in self._ranks()}
         for pid in adopted:
@@ -242,6 +246,7 @@ class ForkServer:
 
 
 def main(fd: str, scratch: str, rank_main: str) -> None:
+    """Run the fork server on the socket `fd`. `rank_main` names the function that ranks run."""
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     adopt_orphans()
     redaction.learn_variables()
@@ -249,7 +254,7 @@ def main(fd: str, scratch: str, rank_main: str) -> None:
     try:
         ForkServer(channel, Path(scratch), pkgutil.resolve_name(rank_main)).serve()
     finally:
-        # While pytest lives the folder is its to remove: it may start another launcher there.
+        # While pytest lives, leave the folder to it: it may start another launcher there.
         if channel.hung_up():
             remove_tree(Path(scratch))
-    os._exit(0)  # Finalising torch takes a second and serves nothing.
+    os._exit(0)  # Finalising torch takes a second and is not needed.

@@ -1,1 +1,1 @@
-"""What the controller, launchers and ranks say to each other, and what they must agree on."""
+"""The messages and conventions that the controller, launchers and ranks share."""

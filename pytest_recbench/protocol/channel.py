@@ -1,6 +1,7 @@
-"""Typed messages over a socket: a length, the class name, and JSON. Nothing is pickled.
+"""Sending typed messages over a socket, and authenticating TCP connections.
 
-TCP connections whose two ends have proved the shared secret, without sending it.
+A message is its length, its class name, and JSON. Nothing is pickled. In the handshake, both ends
+prove that they know the shared secret without sending it.
 """
 
 import hmac
@@ -26,13 +27,14 @@ MAX_MESSAGE = 2**31
 _HEADER = struct.Struct("!I")
 _HUNG_UP = select.POLLHUP | select.POLLRDHUP
 _LONGEST_LOG_LINE = 600
-_SCANNED = 4 * _LONGEST_LOG_LINE
+_LONGEST_REDACTED_TEXT = 4 * _LONGEST_LOG_LINE
 LOG = logging.Logger("pytest_recbench.protocol")
 """Every message sent or received. It is outside logging's tree, so no test's capture sees it."""
 HANDSHAKE_TIMEOUT = 10.0
 HANDSHAKE_LIMIT = 4096
+"""The largest message accepted during the handshake, in bytes."""
 SILENCE = 10
-"""Seconds without an acknowledgement from the other kernel, after which a host is lost."""
+"""Seconds without a TCP acknowledgement, after which a host counts as lost."""
 _SHORTEST_SECRET = 16
 
 
@@ -40,7 +42,11 @@ def _log(direction: str, peer: str, message: Message) -> None:
     # Fields that may hold a secret are declared with `repr=False`.
     if LOG.handlers:
         LOG.debug(
-            "%s %s: %.*s", direction, peer, _LONGEST_LOG_LINE, redact(repr(message)[:_SCANNED])
+            "%s %s: %.*s",
+            direction,
+            peer,
+            _LONGEST_LOG_LINE,
+            redact(repr(message)[:_LONGEST_REDACTED_TEXT]),
         )
 
 
@@ -86,7 +92,7 @@ class Channel:
         self._socket.close()
 
     def hung_up(self) -> bool:
-        """Reads nothing, so any thread may ask."""
+        """Return whether either end has closed. This reads nothing, so any thread may call it."""
         try:
             poller = select.poll()
             poller.register(self._socket, _HUNG_UP)
@@ -107,7 +113,10 @@ class Channel:
             raise ChannelError(str(error)) from None
 
     def receive(self, timeout: float | None, limit: int = MAX_MESSAGE) -> Message:
-        """Only a supervised process may wait with no timeout: its controller ends the wait."""
+        """Return the next message, of at most `limit` bytes, or raise `ChannelError`.
+
+        Only a supervised process may wait with no timeout, since its controller ends the wait.
+        """
         deadline = None if timeout is None else time.monotonic() + timeout
         try:
             (size,) = _HEADER.unpack(self._read(_HEADER.size, deadline))
@@ -134,8 +143,11 @@ class Channel:
         return b"".join(chunks)
 
 
+# TCP connections between hosts
+
+
 class WrongSecretError(RecbenchError):
-    pass
+    """The two ends of a connection have different secrets."""
 
 
 @dataclass(frozen=True)
@@ -145,7 +157,7 @@ class Address:
 
     @property
     def is_everywhere(self) -> bool:
-        """Whether it stands for all of this machine's interfaces, so that nobody can dial it."""
+        """Whether this is a wildcard address, which can be listened on but not connected to."""
         return self.host in ("0.0.0.0", "::")
 
     def __str__(self) -> str:
@@ -170,7 +182,10 @@ def read_secret(environment: Mapping[str, str]) -> bytes:
 
 
 def open_channel(sock: socket.socket) -> Channel:
-    """The kernels keep it alive, so a rank that holds the GIL for an hour is not taken for lost."""
+    """Wrap a TCP socket in a `Channel`, with keep-alive.
+
+    The kernel answers the probes, so a rank that holds the GIL for an hour does not count as lost.
+    """
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 2)
@@ -188,28 +203,34 @@ def _proves(proof: Proof, secret: bytes, *parts: str) -> bool:
 
 
 def challenge_worker(channel: Channel, secret: bytes) -> None:
-    """The worker proves itself first, so that a stranger gets nothing to guess the secret from."""
-    ours = secrets.token_hex(32)
-    channel.send(Challenge(nonce=ours), timeout=HANDSHAKE_TIMEOUT)
+    """Run the controller's half of the handshake.
+
+    The worker proves the secret first, so that a stranger gets nothing to guess it from.
+    """
+    nonce = secrets.token_hex(32)
+    channel.send(Challenge(nonce=nonce), timeout=HANDSHAKE_TIMEOUT)
     proof = channel.receive(HANDSHAKE_TIMEOUT, HANDSHAKE_LIMIT)
     if not isinstance(proof, Proof):
         raise ChannelError("not a worker")
-    if not _proves(proof, secret, "worker", ours, proof.nonce):
+    if not _proves(proof, secret, "worker", nonce, proof.nonce):
         channel.send(Refused(reason="wrong secret"), timeout=HANDSHAKE_TIMEOUT)
         raise WrongSecretError(f"its {SECRET_VARIABLE} differs from pytest's")
-    channel.send(Proof(nonce=ours, digest=_sign(secret, "controller", ours, proof.nonce)))
+    channel.send(Proof(nonce=nonce, digest=_sign(secret, "controller", nonce, proof.nonce)))
 
 
 def answer_controller(channel: Channel, secret: bytes) -> None:
-    """The controller proves itself too: a worker runs whatever it is told to."""
+    """Run the worker's half of the handshake.
+
+    The controller must prove the secret too, because a worker runs whatever it is told to.
+    """
     challenge = channel.receive(HANDSHAKE_TIMEOUT, HANDSHAKE_LIMIT)
     if not isinstance(challenge, Challenge):
         raise ChannelError("not a recbench controller")
-    ours = secrets.token_hex(32)
-    channel.send(Proof(nonce=ours, digest=_sign(secret, "worker", challenge.nonce, ours)))
+    nonce = secrets.token_hex(32)
+    channel.send(Proof(nonce=nonce, digest=_sign(secret, "worker", challenge.nonce, nonce)))
     reply = channel.receive(HANDSHAKE_TIMEOUT, HANDSHAKE_LIMIT)
     if not (
-        isinstance(reply, Proof) and _proves(reply, secret, "controller", challenge.nonce, ours)
+        isinstance(reply, Proof) and _proves(reply, secret, "controller", challenge.nonce, nonce)
     ):
         raise WrongSecretError(
             f"refused: this worker's {SECRET_VARIABLE} differs from pytest's. Give both the same."

@@ -1,4 +1,4 @@
-"""The environment variables of launchers and ranks."""
+"""The environment variables and listening ports of launchers and ranks."""
 
 import socket
 from collections.abc import Mapping
@@ -7,23 +7,23 @@ from pytest_recbench.records.platform import DEVICE_TYPES, DeviceKind
 
 SECRET_VARIABLE = "RECBENCH_SECRET"
 SUPERVISOR_VARIABLE = "RECBENCH_SUPERVISOR"
-"""The id of the process that has started a worker, and that the worker is to end with."""
+"""Holds the pid of the process that started a worker. The worker exits when that does."""
 OUR_THREADS_VARIABLE = "RECBENCH_DEFAULTED"
-"""Names the variable that limits a rank's threads, if the user has not set that."""
-# They describe the process that started the ranks. The agent's store is not the ranks' to use.
+"""Holds the name of the thread-limit variable, if recbench set that and the user did not."""
+# These describe the process that started the ranks, which must not use torchrun's store.
 _NOT_INHERITED = ("PYTEST_XDIST", "TORCHELASTIC_", SECRET_VARIABLE, SUPERVISOR_VARIABLE)
 
 
 def launcher_environment(inherited: Mapping[str, str], device: DeviceKind) -> dict[str, str]:
-    """What must be set before Python and torch start."""
+    """Return a launcher's environment, with what must be set before Python and torch start."""
     threads = {"OMP_NUM_THREADS": "1", OUR_THREADS_VARIABLE: "OMP_NUM_THREADS"}  # as torchrun does
     environment = {
         **({} if "OMP_NUM_THREADS" in inherited else threads),
         "GLOO_SOCKET_IFNAME": "lo",
         **{name: value for name, value in inherited.items() if not name.startswith(_NOT_INHERITED)},
     }
-    # torch keeps its latest collectives for post-mortems. Until the usual 2,000 are there, that
-    # looks like a leak. Each costs the same to record with room for only a few.
+    # torch's flight recorder keeps the last 2,000 collectives, and looks like a leak while it
+    # fills. A small buffer fills at once, and costs the same per collective.
     if "TORCH_NCCL_TRACE_BUFFER_SIZE" not in environment:
         environment.setdefault("TORCH_FR_BUFFER_SIZE", "4")
     # Sets must iterate alike on every rank, and in every launch of a benchmark.
@@ -35,7 +35,7 @@ def launcher_environment(inherited: Mapping[str, str], device: DeviceKind) -> di
 def rank_environment(
     rank: int, world_size: int, hosts: int, master: tuple[str, int], run_id: str
 ) -> dict[str, str]:
-    """What torchrun gives a worker."""
+    """Return the variables that torchrun would set for this rank."""
     per_host = world_size // hosts
     values = {
         **dict.fromkeys(["RANK", "ROLE_RANK"], rank),

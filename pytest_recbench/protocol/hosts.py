@@ -1,9 +1,6 @@
-"""What passes between the controller and a host's worker, besides a launcher's messages.
+"""The messages between the controller and a remote host's agent, and the Monarch job request.
 
-What pytest tells the keeper, which is the process that holds a Monarch job for it.
-
-The order is one line on the keeper's standard input, so the secret is in no command or file. When
-that input ends, for whatever reason, so has the run.
+An agent also takes `Poll`, `Pause` and `Kill`, which are in `launching.py`.
 """
 
 from pydantic import BaseModel, Field
@@ -15,19 +12,25 @@ JOB_SUPERVISOR_MODULE = "pytest_recbench.launcher.monarch_supervisor"
 MESH = "hosts"
 """The name that a job must give to its hosts."""
 RELEASE = "release"
-"""A second line, which ends even a job that was to be kept."""
+"""A line that may follow the `JobRequest`, to end even a job that was to be kept."""
 
 
 class Challenge(Message):
+    """The controller's first message in the handshake."""
+
     nonce: str = Field(repr=False)
 
 
 class Proof(Message):
+    """An HMAC of both nonces, which proves that the sender knows the secret."""
+
     nonce: str = Field(repr=False)
     digest: str = Field(repr=False)
 
 
 class Refused(Message):
+    """The controller rejects a worker. With `retry`, the worker may try again."""
+
     reason: str
     retry: bool = False
 
@@ -39,6 +42,8 @@ class Software(BaseModel):
 
 
 class Join(Message):
+    """An agent offers its host to the run. The reply is `Admitted` or `Refused`."""
+
     name: str
     address: str
     order: int
@@ -50,23 +55,27 @@ class Join(Message):
 
 
 class Admitted(Message):
+    """The controller accepts a host, and says how to translate its paths."""
+
     started_in: str
-    """pytest's working folder, for which the worker's own stands."""
+    """pytest's working folder, which corresponds to the worker's own."""
     project: list[str]
     """The folders whose paths are translated accordingly."""
 
 
 class Prepare(Message):
-    """Needs no answer."""
+    """Start a launcher for this runtime, and preload its modules. Needs no answer."""
 
     runtime: Runtime
 
 
 class Start(Message):
+    """Start one rank, on a new connection to the controller that begins with `Attach`."""
+
     runtime: Runtime
     spawn: Spawn
     address: str
-    """The host's own, as the other hosts reach it."""
+    """The address at which the other hosts reach this one."""
     ticket: str = Field(repr=False)
 
 
@@ -77,20 +86,28 @@ class Attach(Message):
 
 
 class Done(Message):
-    pass
+    """The agent has carried out a request."""
 
 
 class Failed(Message):
+    """The agent could not carry out a request."""
+
     text: str
 
 
 class Goodbye(Message):
-    pass
+    """The controller dismisses the host."""
 
 
 class JobRequest(BaseModel):
+    """The Monarch job that the job supervisor is to hold for pytest.
+
+    It is sent as one line on the job supervisor's standard input, so that the secret is in no
+    command line or file. When that input closes, for whatever reason, the run is over.
+    """
+
     job: str | None
-    """As Monarch stores it, in hexadecimal. None stands for processes on this machine."""
+    """The job as Monarch serializes it, in hexadecimal. None means processes on this machine."""
     path: list[str]
     """Where the job's class can be imported from."""
     keep: bool
@@ -99,4 +116,4 @@ class JobRequest(BaseModel):
     folder: str
     """pytest's working folder. Hosts that have it start there."""
     environments: list[dict[str, str]]
-    """Further variables, for each host."""
+    """Extra environment variables, for each host."""

@@ -12,7 +12,7 @@ class Redirect(BaseModel):
     source: str
     target: str
     linked: list[str] = []
-    """Where the working tree's links lead. The revision may not write there either."""
+    """The outside targets of the working tree's symlinks. The revision may not write there."""
 
 
 class CurrentTests(BaseModel, frozen=True):
@@ -21,7 +21,7 @@ class CurrentTests(BaseModel, frozen=True):
     files: tuple[str, ...] = ()
     """These replace the revision's."""
     folders: tuple[str, ...] = ()
-    """Of these it takes the files that it lacks."""
+    """From these folders, the revision gets only the files that it lacks."""
 
 
 class Revert(BaseModel, frozen=True):
@@ -30,7 +30,7 @@ class Revert(BaseModel, frozen=True):
     path: str
     old_path: str
     lines: tuple[int, int] | None = None
-    """As a slice."""
+    """The slice bounds of the lines to replace. None replaces the whole file."""
     old_lines: tuple[int, int] = (0, 0)
 
 
@@ -38,7 +38,7 @@ class Undo(BaseModel, frozen=True):
     """A private copy of the candidate, with some of its changes since `Job.revision` undone."""
 
     candidate: str | None
-    """A commit, or else the working tree."""
+    """The candidate's commit, or None for the working tree."""
     reverts: tuple[Revert, ...]
 
 
@@ -53,10 +53,10 @@ class SandboxSpec(BaseModel, frozen=True):
     """Whether a test's ranks must be confined, and where they may write."""
 
     script: bool = False
-    """Whether it is known to run a script or a command."""
+    """Whether the test is known to run a script or a command."""
     command: bool = False
     writes: tuple[str, ...] = ()
-    """The setting: absolute paths, of which those that end with a slash are folders."""
+    """The `writes` setting as absolute paths. Those that end with a slash are folders."""
 
 
 class Job(BaseModel):
@@ -68,19 +68,19 @@ class Job(BaseModel):
     files: dict[str, str]
     """The paths of the test files, by their ids."""
     libraries: list[str] = []
-    """Modules to import before pytest starts. The launcher has those that it may fork with."""
+    """Modules to import before pytest starts. The launcher preloads the fork-safe ones."""
     list_paths: list[str] | None = None
-    """Paths to collect in their place, with pytest's selection, to list the benchmarks there."""
+    """If set, collect these paths in place of `files`, to list the selected benchmarks there."""
     watches_files: bool = False
     """Whether ranks note which of the project's files they open."""
     checks_out: bool = False
     """Whether this side or the other runs a revision."""
     reference: str | None = None
-    """Set unless this side is the user's own code in their own Python: the name of the folder that
-    takes its `writes`. The host makes that a path."""
+    """The name of the folder that takes this side's `writes`, which the host turns into a path.
+    None if the side is the working tree in the user's own Python."""
     sandbox: SandboxSpec = SandboxSpec()
     options: dict[str, JsonValue] = {}
-    """Option values that the controller worked out, and ranks must not work out anew."""
+    """Option values that the controller has computed, and ranks must not compute again."""
     has_cache: bool
     coverage_file: str | None = None
     project: str
@@ -94,9 +94,9 @@ class Job(BaseModel):
     shared_folder: str | None = None
     """A folder that every host sees."""
     no_terminal: str | None = None
-    """Why no debugger can be opened."""
+    """Why no debugger can be opened, or None if one can."""
     timed: bool = False
-    """Whether steps may be timed, so that ranks must cost what ordinary processes do."""
+    """Whether steps may be timed, so that ranks must perform like ordinary, unforked processes."""
     world: WorldSpec = WorldSpec()
 
 
@@ -104,17 +104,19 @@ class Runtime(BaseModel):
     """The interpreter that ranks are forked from."""
 
     python: str | None
-    """None is the one that the host itself runs in."""
+    """The interpreter's path. None means the one that the host itself runs in."""
     device: DeviceKind
     path: list[str]
     replace_path: bool
-    """Otherwise `path` goes before the interpreter's own."""
+    """Whether `path` replaces the interpreter's `sys.path`, or else goes before it."""
     environment: dict[str, str] = Field(repr=False)
     modules: list[str]
-    """To import before forking."""
+    """The modules to import before forking."""
 
 
 class Preload(Message):
+    """Import these modules in the launcher. Needs no answer."""
+
     modules: list[str]
 
 
@@ -123,14 +125,14 @@ class Spawn(Message):
 
     group: int
     run_id: str
-    """Names the group among those of all runs."""
+    """An id for the group that is unique across pytest runs."""
     rank: int
     world_size: int
     device: DeviceKind
     environment: dict[str, str]
     job: Job
     store: tuple[str, int] | None = None
-    """Where a group of several hosts meets. Rank 0 is given port 0, and picks one."""
+    """The rendezvous address of a group on several hosts. Rank 0 gets port 0, and picks one."""
 
 
 class Spawned(Message):
@@ -146,7 +148,7 @@ class Poll(Message):
 
 
 class Kill(Message):
-    """End ranks, with all that they have started: by SIGTERM, and after a while by SIGKILL."""
+    """End ranks and their descendants: by SIGTERM, and after a grace period by SIGKILL."""
 
     group: int
     ranks: list[int] | None = None
@@ -154,7 +156,7 @@ class Kill(Message):
 
 
 class Pause(Message):
-    """Stop a group's ranks and all that they have started, or let them go on."""
+    """Suspend or resume a group's ranks and their descendants."""
 
     group: int
     paused: bool
@@ -168,8 +170,8 @@ class ProcessStatus(BaseModel):
 
 
 class Status(Message):
-    """The answer to Poll, Pause and Kill. Output is handed over once."""
+    """The reply to `Poll`, `Pause` and `Kill`. It holds only the output since the last one."""
 
     ranks: dict[int, ProcessStatus]
     losses: list[str] = []
-    """What a group that has ended was to leave on the disk, and could not."""
+    """Errors about files that an ended group wrote, and that could not be kept."""

@@ -1,7 +1,4 @@
-"""The messages that pass while a test is inside `recbench(step)`.
-
-The steps that every launch begins with.
-"""
+"""The messages sent while a test is inside `recbench(step)`, and the step counts for counting."""
 
 import math
 
@@ -18,30 +15,31 @@ from pytest_recbench.records.traces import RankCalls
 BLOCK_STEPS = 4
 """Figures are means over at least this many steps, so that work done every few steps counts."""
 STRAGGLER_STEPS = 12
+"""The steps over which ranks' arrivals at collectives are timed, if time allows."""
 _CYCLES_BEFORE_COUNTING = 2
-"""And one step: DDP rebuilds its buckets after its second reduction."""
+"""Warm-up cycles. One step is added, as DDP rebuilds its buckets after its second reduction."""
 _PYTHON_PASSES = 3
 _COUNTED_STEPS = 8
-"""Enough that a counter which varies seldom looks constant."""
+"""Enough steps that a varying counter is unlikely to look constant."""
 _FURTHER_STEPS = 256
 FEWEST_LOOP_STEPS = 20
-"""What a launch needs to find the end of a step, to warm up, and to count two passes."""
+"""The steps that a launch needs to find a step's end, warm up, and count two passes."""
 _LOOP_STEPS = 40
-"""A user's own loop logs and evaluates every so many steps. This shows a period of 20 twice."""
+"""Steps counted in a user's loop, which logs and evaluates periodically: two periods of 20."""
 
 
 class SetUp(BaseModel):
-    """What a rank took before the first step."""
+    """The time and memory that a rank used before the first step."""
 
     seconds: float = 0.0
-    """Since the test began, without the waits for the controller."""
+    """The time since the test began, without the waits for the controller."""
     queued: float = 0.0
-    """The part of those that the device still needed once the host was done."""
+    """The part of `seconds` that the device still needed once the host was done."""
     reused: bool = False
     """Whether the process has run other tests."""
     leftover_memory: int = 0
     import_memory: dict[str, int] = {}
-    """What it took to import the test's file, its conftests, and their project modules."""
+    """The memory taken by importing the test's file, its conftests, and their project modules."""
 
 
 class Ready(Message):
@@ -51,18 +49,19 @@ class Ready(Message):
     platform: Platform
     cycle: int
     counting_cycle: int
-    """Also covers the ring of built-in batches, which cost the same but count differently."""
+    """`cycle`, extended to the ring of built-in batches, which time alike but count differently."""
     overlapped: bool
-    """Work outlasts the call of the step: on CUDA, or in a pipeline."""
+    """Whether work continues after the step returns, as on CUDA or in a pipeline."""
     tracer: str | None
+    """The debugger or coverage tracer that slows this rank's Python, if any."""
     idle_memory: int = 0
     setup: SetUp = SetUp()
     threads: int | None = None
     plan: Plan
     stride: int | None = None
-    """Steps per clock reading, if the step has a say in that."""
+    """Steps per clock reading, if the step requires a particular number."""
     parts: list[str] = []
-    """What the step runs side by side."""
+    """The names of the parts that the step overlaps, each of which can be run alone."""
     transfer: Transfer | None = None
     step_ends_with: str | None = None
     """In a loop that the user's code owns, what is taken as the end of a step."""
@@ -76,7 +75,7 @@ class Run(Message):
     stride: int = 1
     """Steps per clock reading."""
     reset_peak: bool = False
-    """Count peaks anew from the end of this turn."""
+    """Reset the peak readings at the end of this turn."""
     release_memory: bool = False
     """First give the heap's free pages back to the system."""
     part: str | None = None
@@ -104,14 +103,16 @@ class Ran(Message):
 
 
 class Count(Message):
-    """Count over several passes of so many steps."""
+    """Run untimed passes over the step, and take the counters."""
 
     steps: int
+    """The steps in each of the `passes`."""
     passes: int
-    """Under the dispatch mode."""
+    """The passes under the dispatch mode, which sees operators."""
     python_steps: int
+    """The steps in each of the `python_passes`."""
     python_passes: int
-    """After those, without it."""
+    """The passes that follow without the dispatch mode, for the Python counters."""
     kernels: bool = False
     """Whether to count kernel launches too, which attaches CUPTI."""
 
@@ -121,6 +122,8 @@ class Count(Message):
 
 
 class TimeArrivals(Message):
+    """Time when each rank reaches each collective, without the overhead of counting."""
+
     steps: int
 
 
@@ -129,25 +132,27 @@ class Arrivals(Message):
 
 
 class ReadBackground(Message):
-    """Asks for what goes on beside the step."""
+    """Ask for the CPU time and memory of the rank's child processes and other threads."""
 
     code_memory: bool = False
-    """Also ask how much of libraries' code the rank has read in, which is slow to find."""
+    """Also ask how much library code the rank has paged in, which is slow to find."""
 
 
 class Background(Message):
     has_background: bool
     """Whether the rank has child processes, or Python threads besides the step's."""
     child_cpu_time: float
-    """The total so far."""
+    """The children's total CPU time so far."""
     child_memory: int
     code_memory: int = 0
-    """Libraries' code that a CPU rank has read in since it was idle."""
+    """The library code that a CPU rank has paged in since it was idle."""
     thread_times: dict[int, float] = {}
-    """The CPU time of the Python threads beside the step's, by their id in the system."""
+    """The CPU time of each Python thread other than the step's, by native thread id."""
 
 
 class FindSlowLine(Message):
+    """Run steps, and find the line of user code on which they stall."""
+
     steps: int
 
 
@@ -159,7 +164,7 @@ class SlowLine(Message):
     start: float = 0.0
     """Seconds since all ranks began together."""
     collecting: float = 0.0
-    """The seconds of it that were spent in Python's garbage collector."""
+    """The part of `seconds` that was spent in Python's garbage collector."""
 
 
 class Counted(Message):
@@ -175,6 +180,8 @@ class Counted(Message):
 
 
 class Record(Message):
+    """Run steps, and record their collectives for replay."""
+
     steps: int
 
 
@@ -184,23 +191,28 @@ class Recorded(Message):
 
 
 class TakeProfile(Message):
+    """Run steps under the profiler, and reply with a summary."""
+
     steps: int
 
 
 class Profiled(Message):
     summary: RankSummary | None
-    """None if another profiler was at work."""
+    """None if another profiler was running."""
     state: dict[str, str] = {}
 
 
 class TakeTrace(Message):
+    """Run steps under the profiler, and reply with the whole trace."""
+
     steps: int
 
 
 class TraceTaken(Message):
     packed: str
-    """The profiler's file, in gzip and then base64."""
+    """The trace file, in gzip and then base64. Empty if another profiler was running."""
     resident: int
+    """The rank's resident memory before the trace, in bytes."""
 
 
 class NeedsSandbox(Message):
@@ -218,7 +230,7 @@ class Relay(Message):
 
 
 class Relayed(Message):
-    """Their encoded replies, by rank."""
+    """The encoded replies to a `Relay`, by rank."""
 
     replies: list[str] = Field(repr=False)
 
@@ -234,15 +246,17 @@ class Finish(Message):
 
 
 def round_up(steps: float, multiple: int) -> int:
+    """Round `steps` up to a positive multiple of `multiple`."""
     return max(1, math.ceil(steps / multiple)) * multiple
 
 
 def steps_before_counting(cycle: int, period: int) -> int:
+    """Return how many warm-up steps precede the first count, in whole periods."""
     return round_up(_CYCLES_BEFORE_COUNTING * cycle + 1, period)
 
 
 def counting(period: int, *, own_loop: bool, steps_left: float = math.inf) -> Count:
-    """Plan the usual count, or as much of it as a short loop has steps for."""
+    """Return the usual `Count` command, shortened if a loop has only `steps_left` steps."""
     python_steps = round_up(BLOCK_STEPS, period)
     python_passes = _PYTHON_PASSES if period <= 2 * BLOCK_STEPS else 2
     wanted = round_up(_LOOP_STEPS if own_loop else _COUNTED_STEPS, period)
@@ -255,7 +269,7 @@ def counting(period: int, *, own_loop: bool, steps_left: float = math.inf) -> Co
 
 
 def counting_further(period: int, affordable: float) -> Count:
-    """Plan to go on counting, for a counter that varies, over about `affordable` steps at most."""
+    """Return a longer `Count` for a counter that varies, of about `affordable` steps at most."""
     steps, python_steps = min(_FURTHER_STEPS, affordable), round_up(BLOCK_STEPS, period)
     return Count(
         steps=period,

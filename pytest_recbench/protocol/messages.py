@@ -1,4 +1,4 @@
-"""What a message is, and the messages that take a rank through the phases of a test."""
+"""The `Message` base class, and the messages that take a rank through the phases of a test."""
 
 from typing import Any, Literal
 
@@ -11,7 +11,7 @@ MESSAGE_TYPES: dict[bytes, type["Message"]] = {}
 
 
 class Message(BaseModel):
-    """Sent under its class name."""
+    """The base of all messages. Each is sent under its class name, which must be unique."""
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -22,30 +22,33 @@ class Message(BaseModel):
 
 
 class Listening(Message):
-    """Rank 0's first message, in a group of several hosts."""
+    """Rank 0's first message in a group on several hosts: the rendezvous ports that it picked."""
 
     store_port: int
     master_port: int
 
 
 class Joined(Message):
-    """A new rank has its device and its group. Sent back, it lets the rank run the user's code."""
+    """A new rank has its device and process group. Sent back, it lets the rank run user code."""
 
 
 class Importing(Message):
-    """Needs no answer. The file's id is empty while pytest starts and loads conftests."""
+    """A rank is about to import this test file. Needs no answer.
+
+    `file` is empty while pytest starts and loads conftests.
+    """
 
     file: str
 
 
 class Credentials(Message):
-    """Needs no answer. A rank has come upon these, and its output must be cleared of them."""
+    """Secrets that a rank has found, to be redacted from its output. Needs no answer."""
 
     values: list[str] = Field(repr=False)
 
 
 class Needs(BaseModel):
-    """Where a test asks to run. None leaves it to the run."""
+    """The device, world size and timeout that a test asks for. None means the run's default."""
 
     device: DeviceKind | None
     world_size: int | None
@@ -59,9 +62,9 @@ class Collected(Message):
     errors: dict[str, str]
     """Tracebacks, by the id of the file or class that failed to collect."""
     broken: list[str] = []
-    """Those of them that were not merely skipped."""
+    """The ids in `errors` that really failed, as opposed to being skipped."""
     benchmarks: dict[str, Needs] = {}
-    """In a survey, the selected tests that use the `recbench` fixture."""
+    """With `Job.list_paths`, the selected tests that use the `recbench` fixture."""
 
 
 class StartFailed(Message):
@@ -69,7 +72,7 @@ class StartFailed(Message):
 
 
 class Setup(Message):
-    """Begin this test. The next one's id says which fixtures may stay set up."""
+    """Set up this test. `next_id` is the following test, which decides what fixtures are kept."""
 
     id: str
     next_id: str | None
@@ -80,7 +83,7 @@ class Proceed(Message):
 
     skip_call: bool = False
     times_next: bool = False
-    """Whether the next test is to be timed here, so that leftovers must be cleared away."""
+    """Whether these ranks will time the next test, so that residual state must be cleared."""
     last: bool = False
     """The ranks will be stopped after this test, so they need not tidy up for another."""
 
@@ -97,10 +100,10 @@ class Exited(Message):
 
 
 class Settle(Message):
-    """Wait for the collectives that the test left under way, then send this back."""
+    """Wait for the collectives that the test left pending, then send this back."""
 
     needs_fresh_process: bool = False
-    """In the answer: whether the rank holds much memory that is not the next test's own."""
+    """In the reply: whether the rank holds too much leftover memory to time the next test."""
 
 
 class RankWarning(BaseModel, frozen=True):
@@ -121,7 +124,7 @@ class PhaseDone(Message):
     """One line: the exception, or the reason for a skip."""
     text: str = Field(default="", repr=False)
     loop_steps: int | None = None
-    """If it failed because the user's loop ended, the steps that this gave."""
+    """If it failed because the user's loop ended, how many steps the loop gave."""
     xfail: tuple[str, bool] | None = None
     """The reason and strictness of an xfail mark that passed."""
     sections: list[tuple[str, str]] = Field(default=[], repr=False)
@@ -131,14 +134,17 @@ class PhaseDone(Message):
     recorded: dict[str, Reading] = {}
     """What the test has given to `recbench.record`."""
     reusable: bool = True
+    """Whether the rank is clean enough to run another test."""
     collectives_issued: dict[str, int] = {}
-    """By process group."""
+    """How many collectives the rank has issued, by process group."""
 
 
 # A debugger on a rank
 
 
 class Prompt(Message):
+    """The output of a rank's debugger, which waits for `Typed`."""
+
     text: str = Field(repr=False)
 
 
@@ -146,7 +152,10 @@ class Typed(Message):
     """What the user has typed at a rank's debugger."""
 
     line: str | None
-    """None: another rank has the terminal, so run on."""
+    """None if another rank has the terminal, in which case this one continues."""
+
+
+# The files that a rank has used
 
 
 class ListImports(Message):
@@ -157,10 +166,12 @@ class ListImports(Message):
 
 
 class Imports(Message):
+    """The reply to `ListImports`."""
+
     files: dict[str, str]
     """Digests of the project's imported files, by their path within it."""
     misplaced: list[str]
-    """The project's code that came from elsewhere than this side's tree."""
+    """Project code that was imported from outside this side's tree."""
     opened: list[str] = []
     """The project's other files that were read."""
     installed: list[str] = []

@@ -1,10 +1,11 @@
 """Output of bounded size, however much a rank prints."""
 
 KEPT = 32 * 2**10
+"""How many characters are kept at each end."""
 
 
 class BoundedText:
-    """Keeps the beginning and the end."""
+    """A text buffer that keeps the beginning and the end, and drops the middle."""
 
     def __init__(self) -> None:
         self._head = self._tail = ""
@@ -18,6 +19,7 @@ class BoundedText:
         self._tail = tail[-KEPT:]
 
     def take(self) -> str:
+        """Return the text, and empty the buffer."""
         gap = "\n... output left out ...\n" if self._cut else ""
         text = self._head + gap + self._tail
         self._head, self._tail, self._cut = "", "", False
@@ -25,7 +27,7 @@ class BoundedText:
 
 
 def bounded(text: str) -> str:
-    """Also replaces lone surrogates, which JSON cannot carry."""
+    """Cut the middle out of a long text, and escape lone surrogates, which JSON cannot carry."""
     buffer = BoundedText()
     buffer.add(text.encode(errors="backslashreplace").decode())
     return buffer.take()

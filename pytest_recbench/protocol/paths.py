@@ -9,10 +9,15 @@ from types import ModuleType
 
 from pytest_recbench.protocol.launching import Job, Redirect, Spawn
 
+MISSING = "missing"
+PACKAGE_FOLDER = Path(__file__).resolve().parent.parent
+_INSTALLED_CODE = (f"{PACKAGE_FOLDER}/", f"{Path(os.__file__).parent}/")
 Move = Callable[[str], str]
 
 
 def moved(job: Job, move: Move) -> Job:
+    """Return a copy of the job with `move` applied to its arguments, test paths and folders."""
+
     def move_argument(argument: str) -> str:
         option, equals, value = (
             argument.partition("=") if argument[:1] == "-" else ("", "", argument)
@@ -31,7 +36,10 @@ def moved(job: Job, move: Move) -> Job:
 
 
 def translation(project: list[str], started_in: str, here: Path) -> Move:
-    """For a host whose folder `here` stands for the one that pytest was `started_in`."""
+    """Return a function that maps the controller's project paths to a remote host's.
+
+    The host's folder `here` corresponds to the one that pytest was `started_in`.
+    """
 
     def translate(text: str) -> str:
         if not any(Path(text).is_relative_to(folder) for folder in project):
@@ -41,18 +49,13 @@ def translation(project: list[str], started_in: str, here: Path) -> Move:
     return translate
 
 
-MISSING = "missing"
-PACKAGE_FOLDER = Path(__file__).resolve().parent.parent
-_INSTALLED_CODE = (f"{PACKAGE_FOLDER}/", f"{Path(os.__file__).parent}/")
-
-
 def is_library(path: str) -> bool:
-    """Tell from its name alone that a file is a package's, Python's or this plugin's."""
+    """Return whether a file belongs to a package, Python or this plugin, by its path alone."""
     return "/site-packages/" in path or path.startswith(_INSTALLED_CODE)
 
 
 def in_project(path: Path, project: Path) -> bool:
-    """A virtual environment inside the project is not the project, and neither is this plugin."""
+    """Return whether a path is the project's. This plugin and virtual environments are not."""
     if not path.is_relative_to(project) or path.is_relative_to(PACKAGE_FOLDER):
         return False
     prefixes = {Path(sys.prefix).resolve(), Path(sys.base_prefix).resolve()}
@@ -61,20 +64,20 @@ def in_project(path: Path, project: Path) -> bool:
 
 
 def is_data(path: PurePath) -> bool:
-    """Tell an untracked input, which both sides get, from a file that the change adds."""
+    """Return whether an untracked file is data, which both sides get, and not new code."""
     is_code = path.suffix in (".py", ".ini", ".toml", ".cfg")
     return not (is_code or path.name.startswith("bench_"))
 
 
 def module_files(modules: Iterable[object]) -> list[str]:
-    """Return the files of those that are modules and have one."""
+    """Return the modules' file paths, skipping non-modules and modules without a file."""
     # `vars`, because lazy modules answer any attribute by importing something.
     names = [vars(one).get("__file__") for one in list(modules) if isinstance(one, ModuleType)]
     return [name for name in names if isinstance(name, str)]
 
 
 def redirected(text: str, redirect: Redirect) -> str:
-    """`text` moved to the other tree, if it is an absolute path into the project."""
+    """Return `text` moved to the redirect's target, if it is an absolute path into the project."""
     if not text.startswith("/"):
         return text
     path, source = Path(text).resolve(), Path(redirect.source)
@@ -84,15 +87,20 @@ def redirected(text: str, redirect: Redirect) -> str:
 
 
 def digest(path: Path) -> str:
+    """Return a file's SHA-256, or `MISSING` if there is no such file."""
     return hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() else MISSING
 
 
 def coverage_file(job: Job, group_folder: Path) -> Path | None:
-    """Where ranks store coverage data. The launcher moves it, as a sandbox may not let them."""
+    """Return where ranks write coverage data, or None if coverage is off.
+
+    A sandbox may keep ranks from the real file, so the launcher moves the data there afterwards.
+    """
     return group_folder / Path(job.coverage_file).name if job.coverage_file else None
 
 
 def shared_folder(spawn: Spawn, group_folder: Path) -> Path:
+    """Return the folder that all ranks of a group can see, which backs `shared_tmp_path`."""
     if spawn.store and spawn.job.shared_folder:
         return Path(spawn.job.shared_folder) / spawn.run_id
     return group_folder / "shared"

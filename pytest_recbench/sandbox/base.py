@@ -1,9 +1,7 @@
-"""What a launcher and its ranks ask of a sandbox.
+"""The sandbox interface, and bytecode caching for the libraries that sandboxed ranks import.
 
-Keeping the bytecode of the libraries that confined ranks have imported.
-
-Installers such as uv compile nothing, and a sandbox discards what Python caches. So every launch
-would compile them again.
+Installers such as uv compile nothing, and a sandbox discards Python's bytecode cache. So the
+launcher compiles those libraries, or else every launch would do it again.
 """
 
 import compileall
@@ -20,10 +18,11 @@ from pytest_recbench.protocol.paths import module_files
 
 
 class Sandbox:
-    """The launcher makes one for each group, and its ranks inherit it. This one protects nothing.
+    """Confines the writes of one group's ranks. This base class confines nothing.
 
-    A revision's ranks are confined from their start. Other ranks are confined while a script runs,
-    so that the test around it keeps its own writes.
+    The launcher makes one for each group, and the ranks inherit it. A revision's ranks are confined
+    from their start. Other ranks are confined while a script runs, so that the test around it keeps
+    its own writes.
     """
 
     def __init__(self, job: Job, refusal: str | None = None) -> None:
@@ -31,37 +30,38 @@ class Sandbox:
         self._refusal = refusal
 
     def join(self) -> None:
-        """Called by a new rank, before it has a second thread."""
+        """Join the sandbox from a new rank that still has one thread, or raise the `refusal`."""
         if self._refusal:
             raise RecbenchError(self._refusal)
 
     @contextlib.contextmanager
     def running_script(self) -> Iterator[None]:
+        """Confine this rank while a script runs."""
         yield
 
     def before_exit(self) -> None:
-        """Called by a rank before its exit handlers, among which may be a script's."""
+        """Confine this rank again before its exit handlers run, as some may be a script's."""
 
     def advice(self, error: BaseException) -> str | None:
-        """Say what to do about a test's error, if the sandbox may have caused it."""
+        """Return what to do about a test's error, if the sandbox may have caused it."""
         return None
 
     def let_go(self) -> None:
-        """Called by a new rank of another group, which has inherited this too."""
+        """Release the sandbox in a new rank of another group, which inherited it from the fork."""
 
     def close(self) -> None:
-        """Called by the launcher, once the ranks have ended."""
+        """Clean up in the launcher, once the ranks have ended."""
 
 
 def list_libraries(folder: Path) -> None:
-    """On a rank that is ending, leave the list of their files in the group's folder."""
+    """Write the paths of the library modules that this rank has imported to a file in `folder`."""
     files = module_files(sys.modules.values())
     sources = (name for name in files if "/site-packages/" in name and name.endswith(".py"))
     (folder / f"imported{os.getpid()}").write_bytes(os.fsencode("\0".join(sources)))
 
 
 def compile_libraries(folder: Path) -> None:
-    """In the launcher, cache what Python would have."""
+    """In the launcher, compile the uncached modules that `list_libraries` has listed."""
     lists = [] if sys.dont_write_bytecode else folder.glob("imported*")
     for name in {name for path in lists for name in os.fsdecode(path.read_bytes()).split("\0")}:
         is_writable = name and os.access(Path(name).parent, os.W_OK)

@@ -1,6 +1,6 @@
-"""The sandbox for machines that forbid namespaces.
+"""The Landlock sandbox, for machines that forbid namespaces, and advice on denied writes.
 
-Explaining a write that the kernel has refused: which path it was, and what to do.
+The advice names the path and the fix, for both this sandbox and the overlay one.
 """
 
 import contextlib
@@ -25,31 +25,40 @@ from pytest_recbench.sandbox.rules import (
 )
 
 _TORCH_SAVE = ("torch.serialization", "save")
-_MAY_WRITE = (
+_WRITES_ADVICE = (
     "Write to a temporary folder instead. Or, if it may really be overwritten, say so with "
     "`writes: [{path}]`"
 )
-_IN_A_VIEW = {
-    errno.EROFS: f"no overlay could be mounted there. {_MAY_WRITE}",
-    errno.EOVERFLOW: f"only root can redirect another owner's or group's file. {_MAY_WRITE}",
+_OVERLAY_ADVICE = {
+    errno.EROFS: f"no overlay could be mounted there. {_WRITES_ADVICE}",
+    errno.EOVERFLOW: f"only root can redirect another owner's or group's file. {_WRITES_ADVICE}",
     errno.EXDEV: "an overlay cannot do that rename. Use `shutil.move`, which then copies",
     errno.EBUSY: "it is a mount point, as each folder in `writes` is. Empty it, and let it stay",
 }
 
 
 def only_landlock(why: str) -> str:
+    """Return the clause that says why overlays are unavailable."""
     return f"this machine cannot redirect writes ({why})"
 
 
 def in_a_view(error: BaseException) -> str | None:
+    """Return advice for an error that the overlay sandbox caused, or None for any other."""
     for cause in with_contexts(error):
-        if isinstance(cause, OSError) and cause.errno in _IN_A_VIEW and (path := _path_of(cause)):
-            return _stopped(path, _IN_A_VIEW[cause.errno])
+        if (
+            isinstance(cause, OSError)
+            and cause.errno in _OVERLAY_ADVICE
+            and (path := _path_of(cause))
+        ):
+            return _denied_write_message(path, _OVERLAY_ADVICE[cause.errno])
     return None
 
 
 def under_landlock(error: BaseException, database: Path | None, why: str) -> str:
-    """A child process or native code names no path to us, so any failure gets some advice."""
+    """Return advice for an error that was raised under Landlock.
+
+    Child processes and native code report no path, so an error without one gets general advice.
+    """
     for cause in with_contexts(error):
         path = None
         if isinstance(cause, OSError) and cause.errno in (errno.EACCES, errno.EXDEV):
@@ -59,7 +68,7 @@ def under_landlock(error: BaseException, database: Path | None, why: str) -> str
         elif isinstance(cause, RuntimeError):
             path = _saved_by_torch(cause)
         if path:
-            return _stopped(path, f"{only_landlock(why)}. {_MAY_WRITE}")
+            return _denied_write_message(path, f"{only_landlock(why)}. {_WRITES_ADVICE}")
     return (
         f"Writes outside `writes` fail here, as {only_landlock(why)}. If this error or the "
         "captured output names a path that was denied, add it to `writes`, if it may really be "
@@ -67,7 +76,7 @@ def under_landlock(error: BaseException, database: Path | None, why: str) -> str
     )
 
 
-def _stopped(path: Path, reason: str) -> str:
+def _denied_write_message(path: Path, reason: str) -> str:
     shown = f"{path.absolute()}{'/' * path.is_dir()}"
     return f"The write to {shown} was stopped, as {reason.replace('{path}', shown)}."
 
@@ -78,7 +87,7 @@ def _path_of(error: OSError) -> Path | None:
 
 
 def _saved_by_torch(error: BaseException) -> Path | None:
-    """`torch.save` opens its file in C++, and leaves the path out of its error."""
+    """Return the path of a failed `torch.save`, from its frame: the C++ error leaves it out."""
     for frame, _ in traceback.walk_tb(error.__traceback__):
         is_save = (frame.f_globals.get("__name__"), frame.f_code.co_name) == _TORCH_SAVE
         if is_save and isinstance(name := frame.f_locals.get("f"), str | os.PathLike):
@@ -87,7 +96,7 @@ def _saved_by_torch(error: BaseException) -> Path | None:
 
 
 class LandlockSandbox(Sandbox):
-    """Writes fail unless they are allowed. Once a script has begun, that holds for its test too."""
+    """Denies writes outside the allowed paths. Once a script starts, its test stays confined."""
 
     def __init__(self, job: Job, rules: PathRules, why: str) -> None:
         super().__init__(job)
@@ -97,16 +106,16 @@ class LandlockSandbox(Sandbox):
         self._confined = job.redirect is not None
         self._database: Path | None = None
         project = Path(job.project).resolve()
-        self._kept = {project, *(map(Path, job.redirect.linked) if job.redirect else ())}
-        self._kept &= set(rules.private)
+        self._protected = {project, *(map(Path, job.redirect.linked) if job.redirect else ())}
+        self._protected &= set(rules.private)
         for path in rules.copied_out:
             if not path.exists():
                 raise RecbenchError(
                     f"`writes` names {path}, which does not exist. If it is a folder, end it with "
                     f"a /. If it is a file, create it first: {only_landlock(why)}"
                 )
-        theirs = [*rules.hidden, *(path for path, own in rules.real.items() if own != path)]
-        for path in theirs if job.redirect else ():
+        per_side = [*rules.hidden, *(path for path, own in rules.real.items() if own != path)]
+        for path in per_side if job.redirect else ():
             assert job.redirect is not None
             if project not in path.parents:
                 raise RecbenchError(
@@ -133,12 +142,12 @@ class LandlockSandbox(Sandbox):
         self._confined = True
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = inductor_cache()
         os.environ["TMPDIR"] = tempfile.tempdir = str(self._temporary)
-        for kept in self._kept:
-            allowed = [one for path in allowed for one in _without(kept, path)]
+        for protected in self._protected:
+            allowed = [one for path in allowed for one in _paths_except(protected, path)]
         linux.restrict_writes([*allowed, self._temporary])
 
     def _note_database(self, event: str, arguments: tuple[Any, ...]) -> None:
-        """SQLite's errors name no file."""
+        """Remember the last SQLite database that was opened, since SQLite's errors name no file."""
         if event == "sqlite3.connect":
             self._database = Path(os.fsdecode(arguments[0]))
 
@@ -149,11 +158,11 @@ class LandlockSandbox(Sandbox):
         remove_tree(self._temporary)
 
 
-def _without(kept: Path, folder: Path) -> Iterator[Path]:
-    """Yield what `folder` has besides `kept`, since Landlock's rules can only allow."""
-    if folder not in kept.parents:
-        yield from [folder] if folder != kept else []
+def _paths_except(protected: Path, folder: Path) -> Iterator[Path]:
+    """Yield paths that cover `folder` except for `protected`, as Landlock has no deny rules."""
+    if folder not in protected.parents:
+        yield from [folder] if folder != protected else []
         return
     with contextlib.suppress(OSError):
         for child in folder.iterdir():
-            yield from () if child.is_symlink() else _without(kept, child)
+            yield from () if child.is_symlink() else _paths_except(protected, child)

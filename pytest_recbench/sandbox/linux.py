@@ -70,7 +70,7 @@ def landlock_version() -> int:
 
 
 def restrict_writes(allowed: Iterable[Path]) -> None:
-    """Deny this thread, and all that it starts, every write outside `allowed`. It is for good."""
+    """Permanently deny this thread, and all that it starts, every write outside `allowed`."""
     version = landlock_version()
     on_files = _WRITE_FILE | (_TRUNCATE if version >= 3 else 0)
     on_folders = on_files | _REMOVE_OR_MAKE | (_REFER if version >= 2 else 0)

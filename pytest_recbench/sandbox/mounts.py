@@ -15,18 +15,18 @@ from pytest_recbench.sandbox.rules import ROOT, PathRules
 
 _OVERLAY_OPTIONS = ("redirect_dir=on", "userxattr")
 """The first lets folders be renamed, and needs root. The second is for a user namespace."""
-_MOST_FOLDERS_SEARCHED = 500
+_MAX_FOLDERS_SEARCHED = 500
 
 
 class Mounts:
     """Builds the view within `folder`. The calling process must have a mount namespace of its own.
 
-    What is to be private is first made read-only, and then covered with overlays. So where no
-    overlay can be mounted, a write fails, and still does no harm.
+    Private folders are first made read-only, and then covered with overlays. So where no overlay
+    can be mounted, a write fails and does no harm.
     """
 
     def __init__(self, folder: Path) -> None:
-        """Raises OSError if overlays do not work here."""
+        """Prepare the staging folders. Raise OSError if overlays do not work here."""
         linux.mount("", ROOT, flags=linux.MS_REC | linux.MS_SLAVE)
         self._read_only = {
             Path(one.mountpoint): "ro" in one.opts.split(",") or one.fstype == "autofs"
@@ -50,6 +50,7 @@ class Mounts:
         linux.make_read_only(self._root)
 
     def _choose_options(self) -> None:
+        """Mount a trial overlay to find the options that work, or raise OSError."""
         (empty := self._layers / "empty").mkdir()
         for self._options in _OVERLAY_OPTIONS:
             _copy_folder(empty, (layer := self._new_layer()) / "upper")
@@ -61,9 +62,10 @@ class Mounts:
         return None
 
     def build(self, rules: PathRules) -> int:
-        """Return a descriptor of the view's root, to which no path leads.
+        """Mount the view, and return a file descriptor of its root.
 
-        Whatever cleared the temporary folder would otherwise walk into the view's real folders.
+        No path leads to that root. Otherwise, clearing the temporary folder would descend into the
+        view and delete real files.
         """
         self._rules = rules
         self._bind(ROOT, ROOT)
@@ -106,7 +108,7 @@ class Mounts:
             rest = mounts
         elif self._try_overlay(path):
             rest = mounts
-            # The overlay has hidden them, and must not hide one that cannot have its own.
+            # The overlay hides these mounts. Bind them again, as some can get no overlay.
             for one in mounts:
                 with contextlib.suppress(FileNotFoundError, PermissionError):
                     self._bind(one, one)
@@ -121,8 +123,8 @@ class Mounts:
         layer = self._new_layer()
         try:
             _copy_folder(path, layer / "upper")
-            for folder in self._cannot_be_copied_up(path) if self._options == "userxattr" else ():
-                # It has come before, or has been removed since it was found.
+            for folder in self._folders_to_precreate(path) if self._options == "userxattr" else ():
+                # The folder was already created, or has been removed since it was found.
                 with contextlib.suppress(FileExistsError, FileNotFoundError):
                     _copy_folder(folder, layer / "upper" / folder.relative_to(path))
             self._overlay(path, self._inside(path), layer)
@@ -131,11 +133,11 @@ class Mounts:
         self._is_overlay[path] = True
         return True
 
-    def _cannot_be_copied_up(self, top: Path) -> Iterator[Path]:
-        """The folders on the way to where the user may write, parents first.
+    def _folders_to_precreate(self, top: Path) -> Iterator[Path]:
+        """Yield the folders that lead to where the user may write, parents first.
 
-        In a user namespace the kernel cannot copy up those of another user or group, such as
-        /var/tmp or /scratch/users, so the upper layer gets them beforehand.
+        In a user namespace the kernel cannot copy up a folder of another user or group, such as
+        /var/tmp or /scratch/users, so these are created in the upper layer beforehand.
         """
         known = [path for path in self._rules.private if top in path.parents]
         starts = {top, *known, *(path.parent for path in known)}
@@ -173,9 +175,13 @@ def _subfolders(folder: Path) -> Iterator[Path]:
 
 
 def _writable_below(top: Path) -> Iterator[Path]:
-    """Search breadth first, through the folders whose owner or group the namespace lacks."""
+    """Yield the writable folders below `top`.
+
+    The search is breadth first, and enters only folders whose owner or group is unmapped in the
+    user namespace.
+    """
     unmapped = int(Path("/proc/sys/kernel/overflowuid").read_text())
-    device, waiting, left = top.stat().st_dev, deque([top]), _MOST_FOLDERS_SEARCHED
+    device, waiting, left = top.stat().st_dev, deque([top]), _MAX_FOLDERS_SEARCHED
     while waiting and left:
         for folder in itertools.islice(_subfolders(waiting.popleft()), left):
             left -= 1

@@ -1,4 +1,4 @@
-"""Which paths a group's ranks really write to, and which they only seem to."""
+"""The rules for which of a sandboxed group's writes persist, and which are discarded."""
 
 import contextlib
 import os
@@ -11,7 +11,7 @@ from pytest_recbench.protocol.launching import Job
 
 ROOT = Path("/")
 KERNEL = (Path("/dev"), Path("/proc"), Path("/sys"))
-"""Devices and shared memory are among these."""
+"""The kernel's file systems, which stay writable for devices and shared memory."""
 _CACHES = {
     "HF_HOME": "{cache}/huggingface",
     "TORCH_HOME": "{cache}/torch",
@@ -25,20 +25,20 @@ _CACHES = {
 
 @dataclass
 class PathRules:
-    """Of the rules for a path and its parents, the innermost applies. All paths are resolved."""
+    """What happens to writes, by resolved path. The rule of the innermost folder applies."""
 
     private: list[Path] = field(default_factory=list)
     """Folders in which writes are discarded."""
     real: dict[Path, Path] = field(default_factory=dict)
-    """Folders in which writes persist, each with the folder that takes them."""
+    """Folders in which writes persist, each mapped to the folder that receives them."""
     copied_out: list[Path] = field(default_factory=list)
-    """Files that persist. A file cannot be a mount point if it is new, or is replaced."""
+    """Files that are copied out at the end, since a new or replaced file cannot be mounted."""
     hidden: list[Path] = field(default_factory=list)
-    """Files that persist for the other side of a pair."""
+    """Files that the candidate writes, and that the reference must not see."""
 
 
 class NewFolders:
-    """Makes the folders that must exist to be writable, and later removes those left empty."""
+    """Creates the folders that must exist to be writable, and later removes those left empty."""
 
     def __init__(self) -> None:
         self._made: list[Path] = []
@@ -57,7 +57,11 @@ class NewFolders:
 
 
 def make_rules(job: Job, always_real: list[Path], folders: NewFolders) -> PathRules:
-    """A script may write nowhere, and a revision's other tests anywhere but in the working tree."""
+    """Build the path rules for a job.
+
+    A script's writes are private everywhere, and those of a revision's other tests in the working
+    tree. The exceptions are `always_real`, compile and download caches, and the `writes` setting.
+    """
     project = Path(job.project).resolve()
     rules = PathRules(private=[project, *map(Path, job.redirect.linked if job.redirect else ())])
     real = list(always_real)
@@ -66,7 +70,7 @@ def make_rules(job: Job, always_real: list[Path], folders: NewFolders) -> PathRu
         rules.private = [path.resolve() for path in filter(os.path.isdir, rules.private)]
         real += KERNEL
     for cache in _caches():
-        # One that holds the project, as HF_HOME=. does, would leave nothing protected.
+        # A cache that contains the project, as with HF_HOME=., would leave nothing protected.
         if not project.is_relative_to(cache) and (job.sandbox.script or project in cache.parents):
             with contextlib.suppress(OSError):
                 real.append(folders.make(cache))
@@ -75,7 +79,7 @@ def make_rules(job: Job, always_real: list[Path], folders: NewFolders) -> PathRu
         path = Path(name).resolve()
         is_folder = name.endswith("/") or path.is_dir()
         if job.reference:
-            _add_references_own(rules, job, path, is_folder=is_folder)
+            _add_reference_write(rules, job, path, is_folder=is_folder)
         elif is_folder:
             rules.real[path] = folders.make(path)
             rules.private = [one for one in rules.private if not one.is_relative_to(path)]
@@ -85,7 +89,8 @@ def make_rules(job: Job, always_real: list[Path], folders: NewFolders) -> PathRu
     return rules
 
 
-def _add_references_own(rules: PathRules, job: Job, path: Path, *, is_folder: bool) -> None:
+def _add_reference_write(rules: PathRules, job: Job, path: Path, *, is_folder: bool) -> None:
+    """Add the rule for a path in `writes`, so that a reference writes to its own copy of it."""
     project = Path(job.project).resolve()
     tree = Path(job.redirect.target) if job.redirect else None
     if project.is_relative_to(path):
@@ -104,7 +109,10 @@ def _add_references_own(rules: PathRules, job: Job, path: Path, *, is_folder: bo
 
 
 def inductor_cache() -> str:
-    """torch's default is in the temporary folder, and would be discarded with it."""
+    """Return Inductor's cache folder.
+
+    It must be kept writable: the default is in the temporary folder, whose writes are discarded.
+    """
     default = Path(tempfile.gettempdir(), f"torchinductor_{os.getuid()}")
     return os.environ.get("TORCHINDUCTOR_CACHE_DIR") or str(default)
 
@@ -124,7 +132,7 @@ def _caches() -> list[Path]:
 
 
 def remove_tree(folder: Path) -> None:
-    """Remove it as far as possible, also where folders within it lack permissions."""
+    """Remove a folder as far as possible, even if its subfolders lack permissions."""
     for parent, names, _ in os.walk(folder):
         for one in (Path(parent, name) for name in names):
             with contextlib.suppress(OSError):

@@ -1,4 +1,4 @@
-"""The protection that a group's ranks get on one host: a private view, Landlock, or none."""
+"""Choosing a group's sandbox on one host (overlays, Landlock or none), and the overlay sandbox."""
 
 import contextlib
 import os
@@ -22,11 +22,11 @@ from pytest_recbench.sandbox.rules import (
 )
 from pytest_recbench.sandbox.view import UnavailableError, View
 
-_ANYWHERE = "Set `writes: [/]` to let it write anywhere, or see `recbench doctor`"
+_WRITE_ANYWHERE_ADVICE = "Set `writes: [/]` to let it write anywhere, or see `recbench doctor`"
 
 
 class OverlaySandbox(Sandbox):
-    """Writes succeed, are seen by the group's ranks on this host, and are discarded with them."""
+    """Redirects writes to overlays, which the group's ranks on this host share and then discard."""
 
     def __init__(self, job: Job, view: View) -> None:
         super().__init__(job)
@@ -58,7 +58,7 @@ class OverlaySandbox(Sandbox):
             self._failure = error
             raise
         finally:
-            # The script's own might write to its files.
+            # Streams and signal handlers that the script installed could write to its files.
             sys.stdout, sys.stderr = streams
             for number, handler in handlers.items():
                 if handler is not None and signal.getsignal(number) != handler:
@@ -84,7 +84,7 @@ class OverlaySandbox(Sandbox):
 
 
 def make_sandbox(job: Job, folder: Path, always_real: list[Path], new: NewFolders) -> Sandbox:
-    """Return the best that this machine has. If that will not do, its `join` raises."""
+    """Return the best sandbox that this machine supports. If it is not enough, `join` raises."""
     may_write_anywhere = str(ROOT) in job.sandbox.writes
     if not job.redirect and (not job.sandbox.script or (may_write_anywhere and not job.reference)):
         return Sandbox(job)
@@ -104,11 +104,13 @@ def make_sandbox(job: Job, folder: Path, always_real: list[Path], new: NewFolder
     refusal = (
         f"{what} could overwrite your files, as this machine has neither Landlock nor overlays"
     )
-    return Sandbox(job, None if may_write_anywhere else f"{refusal} ({why}). {_ANYWHERE}")
+    return Sandbox(
+        job, None if may_write_anywhere else f"{refusal} ({why}). {_WRITE_ANYWHERE_ADVICE}"
+    )
 
 
 def describe_protection() -> str:
-    """Try what `make_sandbox` would, and say what becomes of a script's writes."""
+    """Probe for overlays and Landlock, and describe what would happen to a script's writes."""
     with tempfile.TemporaryDirectory(prefix="recbench-") as name:
         try:
             view = View(Path(name).resolve() / "view", PathRules())

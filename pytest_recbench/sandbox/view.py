@@ -15,8 +15,8 @@ from pytest_recbench.sandbox.rules import PathRules, remove_tree
 
 _MOUNT_TIMEOUT = 60.0
 _ON_DISK, _IN_MEMORY, _UNAVAILABLE, _FAILED = b"d", b"m", b"u", b"f"
-_were_there: set[Path] = set()
-"""The files to copy out that a script can have seen, and so can have deleted."""
+_known_to_exist: set[Path] = set()
+"""The files to copy out that have existed. If the view lacks one, a script has deleted it."""
 
 
 class UnavailableError(RecbenchError):
@@ -24,38 +24,39 @@ class UnavailableError(RecbenchError):
 
 
 class View:
-    """Built by a short-lived child of the calling process, and held by its file descriptors.
+    """A root folder in which writes to private paths go to overlays.
 
-    A process that has joined the namespaces still sees the real files, until it calls `enter`.
+    A short-lived child process mounts it, and this object's file descriptors keep it alive. A
+    process that has joined the namespaces still sees the real files, until it calls `enter`.
     """
 
     def __init__(self, folder: Path, rules: PathRules) -> None:
         self._folder, self._rules = folder, rules
         self._fds: list[int] = []
-        """Of the view's root, the real root, and the namespaces."""
+        """The descriptors of the view's root, the real root, and the namespaces, in that order."""
         folder.mkdir()
         self._made_at = folder.stat().st_ctime_ns
         # SQLite keeps committed data in a second file.
-        self._kept = [path for one in rules.copied_out for path in (one, Path(f"{one}-wal"))]
-        _were_there.update(filter(Path.exists, self._kept))
-        ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self._to_copy_out = [path for one in rules.copied_out for path in (one, Path(f"{one}-wal"))]
+        _known_to_exist.update(filter(Path.exists, self._to_copy_out))
+        parent_end, child_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
         if not (child := os.fork()):
             try:
-                self._build(theirs)
+                self._build(child_end)
             finally:
                 os._exit(0)
-        theirs.close()
+        child_end.close()
         try:
-            with ours:
-                ours.settimeout(_MOUNT_TIMEOUT)
-                reply, self._fds, _, _ = socket.recv_fds(ours, 4096, 4)
+            with parent_end:
+                parent_end.settimeout(_MOUNT_TIMEOUT)
+                reply, self._fds, _, _ = socket.recv_fds(parent_end, 4096, 4)
             os.waitpid(child, 0)
         except TimeoutError:
             os.kill(child, signal.SIGKILL)
             reply = _FAILED + b"a mounted file system does not answer. See which one `df` hangs on"
         outcome, reason = reply[:1], os.fsdecode(reply[1:])
         self.in_memory = outcome == _IN_MEMORY
-        """Whether what is written takes memory, as the temporary folder cannot hold it."""
+        """Whether writes go to memory, because the temporary folder cannot hold an overlay."""
         if not self._fds:
             remove_tree(folder)
             if outcome == _FAILED:
@@ -65,6 +66,7 @@ class View:
             os.set_inheritable(fd, False)
 
     def _build(self, parent: socket.socket) -> None:
+        """In the child, mount the view, and send the parent its descriptors or the error."""
         outcome, doing = _UNAVAILABLE, "namespaces"
         try:
             namespaces = _unshare()
@@ -98,10 +100,10 @@ class View:
     def close(self) -> None:
         """Copy out what is to persist, and discard the rest. The ranks must have ended."""
         try:
-            for path in self._kept:
+            for path in self._to_copy_out:
                 self._copy_out(path)
         finally:
-            # First, since the unmounting would flush all of it to the disk.
+            # Remove the layers first, or unmounting would flush them to the disk.
             remove_tree(self._folder / "layers")
             self.let_go()
             remove_tree(self._folder)
@@ -110,9 +112,10 @@ class View:
         return Path(f"/proc/self/fd/{self._fds[0]}{path}")
 
     def _copy_out(self, path: Path) -> None:
+        """Apply the creation, change or deletion of a path in the view to the real path."""
         written = self._inside(path)
         if not written.exists():
-            if path in _were_there:
+            if path in _known_to_exist:
                 path.unlink(missing_ok=True)
         elif written.is_dir():
             shutil.copytree(written, path, symlinks=True, dirs_exist_ok=True)
@@ -123,10 +126,10 @@ class View:
             temporary = path.with_name(f".{path.name}.{os.getpid()}.tmp")
             shutil.copy2(written, temporary)
             temporary.replace(path)
-            _were_there.add(path)
+            _known_to_exist.add(path)
 
     def check_still_there(self, folders: Iterable[Path]) -> None:
-        """Raise if one has been removed since it was mounted, as it can then take no writes."""
+        """Raise if a writable folder was removed after mounting, as writes cannot reach it."""
         for path in filter(self._rules.real.__contains__, folders):
             source = self._rules.real[path]
             if not (source.exists() and source.samefile(self._inside(path))):
@@ -148,7 +151,10 @@ def _change_root(fd: int, cwd: Path) -> None:
 
 
 def _unshare() -> list[str]:
-    """Return the names of the new namespaces, in the order in which to join them."""
+    """Enter a new mount namespace, and a user namespace if that is needed for permission.
+
+    Return the names of the new namespaces, in the order in which to join them.
+    """
     with contextlib.suppress(PermissionError):
         linux.unshare(linux.CLONE_NEWNS)
         return ["mnt"]

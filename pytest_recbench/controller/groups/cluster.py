@@ -1,8 +1,7 @@
-"""The hosts that have joined this run: who is admitted, and how long the others are awaited.
+"""A host pool whose hosts join over TCP.
 
-The controller's port. Only connections that have proved the secret get past this module.
-
-The controller's handle on another host's worker.
+`Listener` authenticates connections, `Cluster` admits hosts and waits for the missing ones, and
+`RemoteHost` is the controller's handle on one host's agent.
 """
 
 import contextlib
@@ -54,19 +53,19 @@ from pytest_recbench.units import plural
 
 _HANDSHAKES_AT_ONCE = 128
 Welcome = Callable[[Channel, Message, str], None]
-"""Takes over a connection, with its first message and the address of ours that it reached."""
+"""Takes over an authenticated connection, given its first message and the local address."""
 _Reply = TypeVar("_Reply", bound=Message)
 
 
 class Listener:
-    """Accepts connections in threads of its own, from when it is made until it is closed."""
+    """Accepts connections in background threads, and passes on those that prove the secret."""
 
     def __init__(self, address: Address, secret: bytes, welcome: Welcome) -> None:
         self.wrong_secret: str | None = None
-        """About the last worker that had one."""
+        """A message about the last worker that was refused for a wrong secret."""
         self._secret = secret
         self._welcome = welcome
-        self._room = threading.BoundedSemaphore(_HANDSHAKES_AT_ONCE)
+        self._handshake_slots = threading.BoundedSemaphore(_HANDSHAKES_AT_ONCE)
         self._closed = False
         try:
             self._socket = listen(address.host, address.port)
@@ -90,12 +89,14 @@ class Listener:
             except OSError:
                 time.sleep(0.1)  # closed, or out of descriptors
                 continue
-            if self._room.acquire(blocking=False):
-                threading.Thread(target=self._greet, args=(sock, peer[0]), daemon=True).start()
+            if self._handshake_slots.acquire(blocking=False):
+                threading.Thread(
+                    target=self._authenticate, args=(sock, peer[0]), daemon=True
+                ).start()
             else:
                 sock.close()  # a worker tries again
 
-    def _greet(self, sock: socket.socket, peer: str) -> None:
+    def _authenticate(self, sock: socket.socket, peer: str) -> None:
         try:
             channel = open_channel(sock)
             challenge_worker(channel, self._secret)
@@ -107,18 +108,18 @@ class Listener:
         except (ChannelError, OSError):
             sock.close()
         finally:
-            self._room.release()
+            self._handshake_slots.release()
 
 
 class RemoteHost:
-    """A `Host` behind a connection to its agent. A lost one is replaced when it joins again."""
+    """A `Host` that is reached through its agent. A host that rejoins gets a new instance."""
 
     def __init__(self, channel: Channel, join: Join, controller_address: str) -> None:
         self.join = join
         self.name = f"host {join.name} ({join.address})"
         self.address = join.address
         self.controller_address = controller_address
-        """The controller's, as this host reaches it."""
+        """The address at which this host reaches the controller."""
         self._channel = channel
         channel.peer = self.name
         self._ticket = ""
@@ -129,10 +130,13 @@ class RemoteHost:
         return not self._channel.hung_up()
 
     def attach(self, ticket: str, channel: Channel) -> bool:
-        """From the listener's threads. Returns whether this host was waiting for it."""
-        if ours := bool(ticket) and ticket == self._ticket:
+        """Take a new rank's connection if the ticket is this host's, and return whether it is.
+
+        The listener's threads call this.
+        """
+        if matches := bool(ticket) and ticket == self._ticket:
             self._attached.put(channel)
-        return ours
+        return matches
 
     def prepare(self, runtime: Runtime) -> None:
         with contextlib.suppress(ChannelError):  # `spawn` reports the loss
@@ -168,7 +172,7 @@ class RemoteHost:
         except ChannelError as error:
             raise self._lost(str(error)) from None
         except BaseException:
-            # Interrupted: the late reply would pass for the next one. The worker joins again.
+            # Interrupted: the late reply would be mistaken for the next one. The worker rejoins.
             self._channel.close()
             raise
         if isinstance(reply, Failed):
@@ -187,8 +191,10 @@ class RemoteHost:
 
 @dataclass(frozen=True)
 class ClusterOptions:
+    """The command-line options for a run on several hosts."""
+
     address: Address | None
-    """None if the launcher is to choose."""
+    """Where the controller listens. None lets the Monarch pool choose."""
     join_timeout: float
     shared_folder: str | None
     launcher: str = "torchrun"
@@ -196,6 +202,7 @@ class ClusterOptions:
 
 
 def worker_command(address: Address, devices: Devices) -> str:
+    """Return the command that the user must run on each host."""
     target = Address("THIS_HOST", address.port) if address.is_everywhere else address
     per_host = devices.count // devices.hosts
     return f"torchrun --standalone --nproc-per-node {per_host} -m pytest_recbench worker {target}"
@@ -214,7 +221,7 @@ class Cluster(HostPool):
         admitted: Admitted,
         advice: str | None = None,
     ) -> None:
-        """`advice` ends the message about missing hosts, if the user is not to start them."""
+        """`advice` replaces the worker command in the error about missing hosts."""
         assert options.address is not None
         self._address = options.address
         self._advice = advice or f"On each host, run: {worker_command(options.address, devices)}"
@@ -246,28 +253,31 @@ class Cluster(HostPool):
                 host.dismiss()
 
     def start_over(self) -> None:
-        """Dismiss the hosts that are left, and give a new set the whole time to join."""
+        """Dismiss the remaining hosts, and restart the join timeout for a new set."""
         with self._lock:
             while self._hosts:
                 self._hosts.pop().dismiss()
             self._incomplete_since = time.monotonic()
 
     def hosts(self, count: int, waiting: Callable[[str], None]) -> list[RemoteHost]:
-        """Waits for all hosts even if fewer would do, so that a test always gets the same ones."""
+        """Wait for all hosts, and return the first `count`.
+
+        Waiting for all, even if fewer would do, means that a test always gets the same ones.
+        """
         while True:
             with self._lock:
                 self._drop_lost()
                 present = sorted(self._hosts, key=lambda h: (h.join.order, h.join.name, h.address))
                 if len(present) == self._devices.hosts:
-                    return _reachable(present[:count])
-                # Counted once for all tests: each would otherwise wait the whole time again.
+                    return _with_reachable_addresses(present[:count])
+                # All tests share one timeout, or else each would wait for it in full.
                 waited = time.monotonic() - (self._incomplete_since or 0.0)
                 if self._refusal or waited > self._options.join_timeout:
-                    raise LauncherError(self._shortage(present))
+                    raise LauncherError(self._describe_missing_hosts(present))
             waiting(f"waiting for hosts, {len(present)} of {self._devices.hosts} have joined")
             time.sleep(0.1)
 
-    def _shortage(self, present: list[RemoteHost]) -> str:
+    def _describe_missing_hosts(self, present: list[RemoteHost]) -> str:
         count = f"only {len(present)} of {plural(self._devices.hosts, 'host')} joined"
         waited = f" within {self._options.join_timeout:g} s (--recbench-join-timeout)"
         wrong_secret = self._listener.wrong_secret if self._listener else None
@@ -302,7 +312,7 @@ class Cluster(HostPool):
         self._drop_lost()
         if len(self._hosts) == self._devices.hosts:
             answer: Message = Refused(reason="all the hosts that it needs have joined", retry=True)
-        elif objection := self._objection(host.join):
+        elif objection := self._reason_to_refuse(host.join):
             self._refusal = f"{host.name} is refused: {objection}"
             answer = Refused(reason=objection)
         else:
@@ -316,7 +326,8 @@ class Cluster(HostPool):
         if len(self._hosts) == self._devices.hosts:
             self._incomplete_since = self._refusal = None
 
-    def _objection(self, join: Join) -> str | None:
+    def _reason_to_refuse(self, join: Join) -> str | None:
+        """Return why the host cannot join this run, or None if it can."""
         references = [("pytest", own_software(), False)]
         references += [(host.name, host.join.software, True) for host in self._hosts[:1]]
         for name, software, same_builds in references:
@@ -330,10 +341,13 @@ class Cluster(HostPool):
         return None
 
 
-def _reachable(hosts: list[RemoteHost]) -> list[RemoteHost]:
-    """A worker beside pytest may have joined over loopback, where the others cannot find it."""
-    beside = [host for host in hosts if ipaddress.ip_address(host.join.address).is_loopback]
-    if others := [host for host in hosts if host not in beside]:
-        for host in beside:
+def _with_reachable_addresses(hosts: list[RemoteHost]) -> list[RemoteHost]:
+    """Give hosts that joined over loopback an address that the other hosts can reach.
+
+    Such a host is the controller's machine, so it takes the controller's address.
+    """
+    on_loopback = [host for host in hosts if ipaddress.ip_address(host.join.address).is_loopback]
+    if others := [host for host in hosts if host not in on_loopback]:
+        for host in on_loopback:
             host.address = others[0].controller_address
     return hosts

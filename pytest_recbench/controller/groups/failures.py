@@ -1,4 +1,4 @@
-"""One account of what went wrong in a group: the first cause, then what followed from it."""
+"""Turning a group's failures into one error: the first cause, then its consequences."""
 
 import re
 from collections import defaultdict
@@ -34,9 +34,9 @@ class RanksError(Exception):
         super().__init__(self.text)
         self.outcome = outcome
         self.importing: str | None = None
-        """The id of the test file whose import went wrong."""
+        """The id of the test file whose import failed."""
         self.loop_steps: int | None = None
-        """Set if the user's loop has ended, and may do for a launch that takes only so many."""
+        """If the user's loop ended too early, how many steps a retry can take."""
         self.side: object = None
         """The `Side` whose ranks it came from."""
 
@@ -46,12 +46,13 @@ class RanksError(Exception):
         return self.text.strip().partition("\n")[0]
 
     def while_importing(self, file: str | None) -> "RanksError":
+        """Note which test file was being imported, and return this error."""
         self.importing = file
         return self
 
 
 def without_asserted_values(text: str) -> str:
-    """Cut a failure's text down to what may be stored: pytest explains an assert by its values."""
+    """Remove the values that pytest shows for a failed assert, so that the text can be stored."""
     return _ASSERTED.sub(lambda match: f"{match[1]}AssertionError", text)
 
 
@@ -64,7 +65,7 @@ class RunEndedError(RanksError):
 
 
 def is_fault(message: Message) -> bool:
-    """Whether the peers of a rank that sent this may be left waiting for it."""
+    """Return whether the message reports a failure that may leave other ranks waiting."""
     return isinstance(message, StartFailed | Exited) or (
         isinstance(message, PhaseDone) and message.outcome not in ("passed", "skipped")
     )
@@ -78,29 +79,35 @@ def explain(
     *,
     died_first: bool = True,
 ) -> RanksError:
-    """`replies` and `dead` are in order of arrival; `stacks` holds the ranks still busy."""
-    folded: dict[tuple[Outcome, str, str], list[int]] = defaultdict(list)
+    """Build the error for a group whose ranks failed, died, hung or disagreed.
+
+    `replies` and the exit codes in `dead` are in order of arrival. `stacks` holds the ranks that
+    are still busy. Equal errors are shown once, and a lost connection to a peer is listed as a
+    consequence if there is any other cause.
+    """
+    ranks_by_error: dict[tuple[Outcome, str, str], list[int]] = defaultdict(list)
     for rank, reply in replies.items():
         if isinstance(reply, Exited):
             return RunEndedError(rank, reply)
         if isinstance(reply, StartFailed):
-            folded["failed", "could not start", reply.text].append(rank)
+            ranks_by_error["failed", "could not start", reply.text].append(rank)
         elif isinstance(reply, PhaseDone) and is_fault(reply):
-            # Tracebacks show the addresses of arguments, which tell ranks apart needlessly.
+            # Drop object addresses, so that equal tracebacks of different ranks are grouped.
             text = re.sub(r" at 0x[0-9a-f]+", "", reply.text)
-            folded[reply.outcome, reply.summary, text].append(rank)
+            ranks_by_error[reply.outcome, reply.summary, text].append(rank)
     dead = {r: code for r, code in dead.items() if not isinstance(replies.get(r), StartFailed)}
-    causes = {key: ranks for key, ranks in folded.items() if not _LOST_PEER.search(key[1])}
-    echoes = {key: ranks for key, ranks in folded.items() if key not in causes}
+    causes = {key: ranks for key, ranks in ranks_by_error.items() if not _LOST_PEER.search(key[1])}
+    consequences = {key: ranks for key, ranks in ranks_by_error.items() if key not in causes}
     if not causes and not dead:
-        causes, echoes = echoes, {}
+        causes, consequences = consequences, {}
 
     outcomes = [outcome for outcome, _, _ in causes]
     if outcomes and not dead and "failed" not in outcomes:
         return RanksError(outcomes[0], next(iter(causes))[1])
 
     deaths = [
-        f"{name_ranks(ranks)} {describe_exit(code)}" for code, ranks in _by_value(dead).items()
+        f"{name_ranks(ranks)} {describe_exit(code)}"
+        for code, ranks in _ranks_by_value(dead).items()
     ]
     errors = [
         f"{name_ranks(ranks)}: {summary}\n\n{text}".strip()
@@ -108,11 +115,12 @@ def explain(
     ]
     blocks = deaths + errors if died_first else errors + deaths
     if not blocks:
-        return _without_fault(replies, stacks, timeout)
+        return _explain_without_fault(replies, stacks, timeout)
     if stacks:
         blocks.append(f"{name_ranks(stacks)} had not finished, and had to be stopped.")
     blocks += [
-        f"As a result, {name_ranks(ranks)}: {summary}" for (_, summary, _), ranks in echoes.items()
+        f"As a result, {name_ranks(ranks)}: {summary}"
+        for (_, summary, _), ranks in consequences.items()
     ]
     error = RanksError("failed", "\n\n".join(blocks))
     lengths = [reply.loop_steps for reply in replies.values() if isinstance(reply, PhaseDone)]
@@ -120,9 +128,10 @@ def explain(
     return error
 
 
-def _without_fault(
+def _explain_without_fault(
     replies: Mapping[int, Message], stacks: Mapping[int, str], timeout: float
 ) -> RanksError:
+    """Build the error for a skip, a hang, or ranks that did not all call `recbench`."""
     if not stacks:
         for reply in replies.values():
             if isinstance(reply, PhaseDone) and reply.outcome == "skipped":
@@ -137,7 +146,7 @@ def _without_fault(
         )
     places = {rank: _where_it_waits(reply) for rank, reply in replies.items()}
     places |= {rank: main_thread(stack) for rank, stack in stacks.items()}
-    groups = sorted(_by_value(places).items(), key=lambda place: len(place[1]))
+    groups = sorted(_ranks_by_value(places).items(), key=lambda place: len(place[1]))
     if len(groups) == 1:
         finding = "every rank is at the same place"
     elif len(groups[0][1]) < len(groups[-1][1]):
@@ -162,7 +171,10 @@ def _where_it_waits(reply: Message) -> str:
 
 
 def main_thread(dump: str) -> str:
-    """faulthandler lists the main thread last, innermost frame first."""
+    """Return the main thread's stack from a faulthandler dump, without the harness's frames.
+
+    faulthandler lists that thread last, innermost frame first. The result is outermost first.
+    """
     frames = dump.strip().split("\n\n")[-1].splitlines()[1:]
     own = [frame for frame in frames if not _HARNESS_FRAME.search(frame)]
     return (
@@ -170,7 +182,7 @@ def main_thread(dump: str) -> str:
     )
 
 
-def _by_value(values: Mapping[int, _Value]) -> dict[_Value, list[int]]:
+def _ranks_by_value(values: Mapping[int, _Value]) -> dict[_Value, list[int]]:
     groups: dict[_Value, list[int]] = defaultdict(list)
     for rank, value in values.items():
         groups[value].append(rank)

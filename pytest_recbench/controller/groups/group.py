@@ -1,6 +1,6 @@
-"""A group of ranks in lockstep. Every wait on it is bounded, and notices a rank's death.
+"""Sending commands to a group of ranks in lockstep, and gathering their replies.
 
-One bounded wait for every rank's next message.
+Every wait has a timeout, and notices a rank's death.
 """
 
 import contextlib
@@ -36,17 +36,19 @@ FAULT_GRACE = 1.5
 """How long the peers of a failed rank get to report too, before they are stopped."""
 _DEBUGGER_GRACE = 60.0
 _POLL_INTERVAL = 0.5
-_MESSAGE_TIME = 30.0
+_MESSAGE_TIMEOUT = 30.0
 STOP_GRACE = EXIT_GRACE + 5.0
-_numbers = itertools.count()
+_group_numbers = itertools.count()
 
 
 class Observer(Protocol):
+    """Receives a group's output, phase reports and debugger prompts while the controller waits."""
+
     def output(self, rank: int, stream: str, text: str) -> None: ...
     def phase_done(self, rank: int, phase: PhaseDone) -> None: ...
     def tick(self) -> None: ...
     def prompt(self, rank: int, text: str) -> str | None:
-        """What the user types to this rank's debugger; None if it may not have the terminal."""
+        """Show a rank's debugger prompt, and return the line typed. None denies it the terminal."""
 
 
 class PendingReplies:
@@ -64,33 +66,38 @@ class PendingReplies:
         self.died_first = True
         """Whether no rank had reported an error when the first death was seen."""
         self.debugged: int | None = None
+        """The rank whose debugger last got a line from the user."""
         self._channels = channels
         self._observer = observer
         self._import_timeout = import_timeout
         self._importing: dict[int, str] = {}
         self._timeouts = dict.fromkeys(range(len(channels)), timeout)
-        self._heard = dict.fromkeys(self._timeouts, time.monotonic())
+        self._last_heard = dict.fromkeys(self._timeouts, time.monotonic())
         self._fault_seen = math.inf
 
     @property
     def busy(self) -> list[int]:
-        return [rank for rank in self._heard if rank not in self.replies and rank not in self.dead]
+        return [
+            rank for rank in self._last_heard if rank not in self.replies and rank not in self.dead
+        ]
 
     @property
     def timeout(self) -> float:
-        """Of the rank that is the most overdue."""
-        return self._timeouts[self._suspect()]
+        """The timeout of the rank that is most likely at fault."""
+        return self._timeouts[self._rank_at_fault()]
 
     @property
     def importing(self) -> str | None:
-        return self._importing.get(self._suspect())
+        """The test file that the rank most likely at fault was importing, if any."""
+        return self._importing.get(self._rank_at_fault())
 
-    def _suspect(self) -> int:
+    def _rank_at_fault(self) -> int:
+        """Return the first rank that died, or else that failed, or else the most overdue one."""
         failed = [rank for rank, reply in self.replies.items() if is_fault(reply)]
         return [*self.dead, *failed, *sorted(self.busy, key=self._deadline), 0][0]
 
     def _deadline(self, rank: int) -> float:
-        return self._heard[rank] + self._timeouts[rank]
+        return self._last_heard[rank] + self._timeouts[rank]
 
     def _time_left(self) -> float:
         if not (busy := self.busy):
@@ -99,6 +106,10 @@ class PendingReplies:
         return min(self._fault_seen + grace, *map(self._deadline, busy)) - time.monotonic()
 
     def wait(self, exited: Callable[[], Iterable[int]]) -> None:
+        """Read replies until every rank has answered or died, or time is up.
+
+        `exited` returns the ranks whose processes have ended.
+        """
         with selectors.PollSelector() as waiting:
             for rank, channel in enumerate(self._channels):
                 waiting.register(channel, selectors.EVENT_READ, rank)
@@ -114,9 +125,9 @@ class PendingReplies:
                 self._observer.tick()
 
     def _read(self, rank: int) -> bool:
-        """Returns whether the rank's reply is still to come."""
+        """Handle one message from the rank, and return whether its reply is still to come."""
         try:
-            message = self._channels[rank].receive(_MESSAGE_TIME)
+            message = self._channels[rank].receive(_MESSAGE_TIMEOUT)
         except BadMessageError as error:
             text = f"its answer could not be read: {error}"
             message = PhaseDone(outcome="failed", summary=text.partition("\n")[0], text=text)
@@ -127,7 +138,7 @@ class PendingReplies:
             redaction.learn(message.values)
             return True
         if isinstance(message, Importing):
-            self._importing[rank], self._heard[rank] = message.file, time.monotonic()
+            self._importing[rank], self._last_heard[rank] = message.file, time.monotonic()
             if self._import_timeout:
                 self._timeouts[rank] = self._import_timeout(message.file)
             return True
@@ -159,7 +170,7 @@ class PendingReplies:
             self._channels[rank].send(Typed(line=line))
         if line is not None:
             self.debugged, now = rank, time.monotonic()
-            self._heard = dict.fromkeys(self._heard, now)
+            self._last_heard = dict.fromkeys(self._last_heard, now)
             self._fault_seen = max(self._fault_seen, now)
 
 
@@ -178,8 +189,9 @@ class RankGroup:
         self.debugged = False
         """Whether a debugger was open during the last `gather`."""
         self.losses: list[str] = []
+        """Errors about files that the ranks wrote, and that could not be kept."""
         self._observer = observer
-        self._number = next(_numbers)
+        self._number = next(_group_numbers)
         self._channels: list[Channel] = []
         self._exits: dict[int, int] = {}
         try:
@@ -224,7 +236,7 @@ class RankGroup:
     def gather(
         self, timeout: float, import_timeout: Callable[[str], float] | None = None
     ) -> list[Message]:
-        """One message of one type from each rank, or else RanksError.
+        """Return one reply from each rank, all of the same type, or raise `RanksError`.
 
         The group survives the error only if every rank ended the same phase.
         """
@@ -249,12 +261,15 @@ class RankGroup:
         return [replies[rank] for rank in range(len(self._channels))]
 
     def _abort(self, pending: PendingReplies) -> NoReturn:
+        """Collect the stacks of busy ranks, end the group, and raise the error that explains it."""
         busy, dead = pending.busy, pending.dead
         self._wait_until(lambda: self._exits.keys() >= set(dead), 1.0)
         status = self._poll(stacks=busy)
         exits = {rank: self._exits.get(rank) for rank in [*dead, *self._exits]}
         stacks = {rank: status.ranks[rank].stack for rank in busy if rank not in exits}
-        self._absorb(self.placement.ask_all(lambda host: host.kill(self._number, [*busy, *dead])))
+        self._record_status(
+            self.placement.ask_all(lambda host: host.kill(self._number, [*busy, *dead]))
+        )
         # The ranks that can still listen get a moment to run their fixtures' finalizers.
         self.dismiss()
         self.await_exit(FAULT_GRACE)
@@ -270,21 +285,26 @@ class RankGroup:
                     self._observer.output(rank, "stack", main_thread(process.stack))
 
     def exited(self) -> dict[int, int]:
-        """The exit codes so far. Also hands the ranks' output to the observer."""
+        """Return the exit codes so far, by rank, and pass new output to the observer."""
         if self.alive:
             self._poll()
         return self._exits
 
     def pause(self, paused: bool) -> None:
         if self.alive:
-            self._absorb(self.placement.ask_all(lambda host: host.pause(self._number, paused)))
+            self._record_status(
+                self.placement.ask_all(lambda host: host.pause(self._number, paused))
+            )
 
     def dismiss(self) -> None:
         """Ask the ranks to exit. `await_exit` or `kill` must follow."""
         self.broadcast(Stop())
 
     def await_exit(self, grace: float = STOP_GRACE) -> dict[int, int | None]:
-        """Kills the ranks that take too long. Returns those that did not exit cleanly."""
+        """Wait for the ranks to exit, and kill those that take longer than `grace` seconds.
+
+        Return the exit codes of the ranks that did not exit cleanly, with None for those killed.
+        """
         try:
             with contextlib.suppress(LauncherError):
                 self._wait_until(lambda: len(self._exits) == len(self._channels), grace)
@@ -298,7 +318,7 @@ class RankGroup:
             return
         self.alive = False
         with contextlib.suppress(LauncherError):
-            self._absorb(self.placement.ask_all(lambda host: host.kill(self._number)))
+            self._record_status(self.placement.ask_all(lambda host: host.kill(self._number)))
         for channel in self._channels:
             channel.close()
 
@@ -309,9 +329,12 @@ class RankGroup:
             self._poll()
 
     def _poll(self, stacks: Sequence[int] = ()) -> Status:
-        return self._absorb(self.placement.ask_all(lambda host: host.poll(self._number, stacks)))
+        return self._record_status(
+            self.placement.ask_all(lambda host: host.poll(self._number, stacks))
+        )
 
-    def _absorb(self, status: Status) -> Status:
+    def _record_status(self, status: Status) -> Status:
+        """Record a status's exit codes and losses, and pass its output to the observer."""
         self.losses += status.losses
         for rank, process in status.ranks.items():
             if process.exit_code is not None:

@@ -1,8 +1,7 @@
-"""Which devices a run uses.
+"""The devices and hosts that a run uses, and how a group's ranks are placed on them.
 
-The hosts of one group, addressed as one.
-
-Where a run's hosts come from. A new way to get hosts is one more `HostPool`, behind the hook.
+To add a way of getting hosts, subclass `HostPool` and return it from the hook
+`pytest_recbench_make_hosts`.
 """
 
 from abc import ABC, abstractmethod
@@ -29,8 +28,9 @@ class Devices:
     count: int
     """The default world size."""
     limited: bool = True
-    """False for CPU ranks that nobody counted: a test may have as many as it asks for."""
+    """False for CPU ranks whose number was not given: a test may have as many as it asks for."""
     instead_of_gpus: bool = False
+    """Whether CPU ranks stand in for GPUs that were asked for and are missing."""
     hosts: int = 1
 
     @property
@@ -39,12 +39,12 @@ class Devices:
 
     @property
     def runs_on(self) -> DeviceKind:
-        """What the ranks' processes really use."""
+        """The kind of device that the ranks really use. It differs from `kind` in a simulation."""
         return self.kind
 
     @property
     def simulated(self) -> str | None:
-        """The name of the hardware, if the run only predicts."""
+        """The name of the simulated hardware, or None in a real run."""
         return None
 
     @property
@@ -52,7 +52,7 @@ class Devices:
         return f"{plural(self.count, self.type.noun)} ({self.type.backend})"
 
     def remarks(self) -> list[str]:
-        """What a reader of any result from these devices should know."""
+        """Return the caveats that apply to every result from these devices."""
         return []
 
     def __str__(self) -> str:
@@ -64,13 +64,17 @@ class Devices:
         return text
 
     def shortage(self, device: DeviceKind, world_size: int) -> str | None:
+        """Return why this run cannot provide `world_size` ranks, or None if it can."""
         if self.hosts_for(device, world_size):
             return None
         evenly = ", split evenly between hosts" if world_size <= self.count else ""
         return f"needs {world_size} ranks{evenly}, and this run has {self}"
 
     def hosts_for(self, device: DeviceKind, world_size: int) -> int | None:
-        """The fewest that hold the ranks in equal parts, which TorchRec's topology assumes."""
+        """Return the fewest hosts that hold the ranks in equal parts, or None if none do.
+
+        TorchRec's topology assumes equal parts.
+        """
         per_host = self.count // self.hosts
         for hosts in range(1, self.hosts + 1):
             if world_size % hosts == 0 and world_size // hosts <= per_host:
@@ -81,7 +85,11 @@ class Devices:
 def choose_devices(
     *, gpus: int | None, cpus: int | None, visible_gpus: Callable[[], int], forbidden_by: str | None
 ) -> Devices:
-    """`forbidden_by` names what forbids CPU ranks in place of missing GPUs."""
+    """Choose the run's devices from the requested counts and the visible GPUs.
+
+    If GPUs are requested and none is visible, CPU ranks stand in, unless `forbidden_by` names an
+    option that forbids it.
+    """
     if cpus is not None:
         return Devices(CPU.name, cpus)
     visible = visible_gpus()
@@ -109,7 +117,7 @@ class Host(Protocol):
 
     name: str
     address: str
-    """At which the other hosts reach it."""
+    """The address at which the other hosts reach it."""
 
     def prepare(self, runtime: Runtime) -> None: ...
     def spawn(self, runtime: Runtime, spawn: Spawn) -> Channel: ...
@@ -133,9 +141,10 @@ class Placement:
         return self.hosts[rank * len(self.hosts) // self.world_size]
 
     def ask_all(self, question: Callable[[Host], Status]) -> Status:
+        """Call `question` on every host, and merge their answers."""
         if len(self.hosts) == 1:
             return question(self.hosts[0])
-        # At once: a silent host takes its whole timeout, and must not keep the others waiting.
+        # In parallel, so that an unresponsive host's timeout does not delay the others.
         with ThreadPoolExecutor(len(self.hosts)) as threads:
             answers = [threads.submit(question, host) for host in self.hosts]
         found = [answer.result() for answer in answers]
@@ -160,18 +169,21 @@ class HostPool(ABC):
 
     @abstractmethod
     def prepare(self, runtimes: Sequence[Runtime]) -> None:
-        """Begin what takes time, without waiting for it. This may be called more than once."""
+        """Start slow preparations, without waiting for them. This may be called more than once."""
 
     @abstractmethod
     def hosts(self, count: int, waiting: Callable[[str], None]) -> Sequence[Host]:
-        """The same hosts in the same order every time. Tell `waiting` of any wait, and bound it."""
+        """Return `count` hosts, the same ones in the same order every time.
+
+        Any wait must have a timeout, and be reported by calling `waiting` with a status line.
+        """
 
     @abstractmethod
     def close(self) -> None:
         """End every process that the pool has started."""
 
     def instructions(self) -> list[str]:
-        """What the user has to do for the hosts to appear, printed below pytest's header."""
+        """Return lines for pytest's header that tell the user how to bring up the hosts."""
         return []
 
 

@@ -1,6 +1,7 @@
-"""Hosts that a Monarch job starts, and that then join like any others.
+"""A host pool whose hosts are started by a Monarch job.
 
-The controller's handle on the process that holds its Monarch job.
+A separate process, the job supervisor, holds the job. Its workers join a `Cluster` in the same way
+as those that the user starts.
 """
 
 import contextlib
@@ -28,33 +29,36 @@ from pytest_recbench.protocol.launching import Runtime
 
 _RELEASE_TIMEOUT = 60
 _SHOWN_LINES = 12
-_RETURN_TIMEOUT = 10.0
-"""A worker is back sooner if its host lives. Monarch takes a minute to notice that one does not."""
+_REJOIN_TIMEOUT = 10.0
+"""Seconds for a lost worker to rejoin. Monarch itself takes a minute to notice a dead host."""
 
 
 class JobSupervisorHandle:
-    """Starts the job when it is made, without waiting for it."""
+    """Starts the job supervisor process, without waiting for its job, and later stops it."""
 
-    def __init__(self, order: JobRequest) -> None:
+    def __init__(self, request: JobRequest) -> None:
         self._output = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
         # A session of its own keeps Ctrl-C from ending it before it has released the job.
         self._process = subprocess.Popen(
             [sys.executable, "-m", JOB_SUPERVISOR_MODULE],
-            cwd=order.folder,
+            cwd=request.folder,
             stdin=subprocess.PIPE,
             stdout=self._output,
             stderr=self._output,
             text=True,
             start_new_session=True,
         )
-        self._send(order.model_dump_json())
+        self._send(request.model_dump_json())
 
     @property
     def has_ended(self) -> bool:
         return self._process.poll() is not None
 
     def stop(self, *, release: bool) -> str:
-        """With `release`, even a job that was to be kept ends. Returns the keeper's last words."""
+        """End the job supervisor, and return the last lines of its output.
+
+        With `release`, end the job even if it was to be kept.
+        """
         self._send(RELEASE if release else "")
         try:
             self._process.communicate(timeout=_RELEASE_TIMEOUT)
@@ -62,12 +66,12 @@ class JobSupervisorHandle:
             self._process.kill()
         with self._output:
             self._output.seek(0)
-            said = "\n".join(self._output.read().splitlines()[-_SHOWN_LINES:])
+            output = "\n".join(self._output.read().splitlines()[-_SHOWN_LINES:])
         # Monarch only logs it when `scancel` fails.
-        if self._process.returncode != 0 or "Failed to cancel" in said:
+        if self._process.returncode != 0 or "Failed to cancel" in output:
             warning = "recbench: the Monarch job may not have been released; check, and end it."
-            print(warning, said, sep="\n", file=sys.stderr)
-        return said
+            print(warning, output, sep="\n", file=sys.stderr)
+        return output
 
     def _send(self, line: str) -> None:
         assert self._process.stdin is not None
@@ -76,9 +80,9 @@ class JobSupervisorHandle:
 
 
 class MonarchPool(HostPool):
-    """A `Cluster` with a secret and an address of its own making, and a keeper for its job.
+    """Gets hosts from a Monarch job, through a `Cluster` whose secret and address it generates.
 
-    The job is asked for after collection, since only by then has every conftest been loaded.
+    The job is requested from the hook after collection, when every conftest has been loaded.
     """
 
     remote = True
@@ -92,10 +96,10 @@ class MonarchPool(HostPool):
         self._find_job = job
         self._cluster: Cluster | None = None
         self._job_supervisor: JobSupervisorHandle | None = None
-        self._order: JobRequest | None = None
+        self._request: JobRequest | None = None
         self._failure: str | None = None
-        self._has_served = False
-        """Whether all the hosts of the present job have joined at some time."""
+        self._all_have_joined = False
+        """Whether all hosts of the current job have joined, even if some were lost since."""
         self.shared_folder = options.shared_folder
 
     def prepare(self, runtimes: Sequence[Runtime]) -> None:
@@ -138,8 +142,8 @@ class MonarchPool(HostPool):
         def supervise(status: str) -> None:
             assert self._job_supervisor is not None
             ended = self._job_supervisor.has_ended
-            if self._has_served and (ended or time.monotonic() - began > _RETURN_TIMEOUT):
-                self._start_again(cluster)
+            if self._all_have_joined and (ended or time.monotonic() - began > _REJOIN_TIMEOUT):
+                self._restart_job(cluster)
             elif ended:
                 raise LauncherError("Monarch could not start the hosts:")
             waiting(status)
@@ -150,7 +154,7 @@ class MonarchPool(HostPool):
             # No later test would fare better, so the job need not wait in a queue any longer.
             self._failure = f"{error}\n{self._stop_job_supervisor(release=False)}".strip()
             raise LauncherError(self._failure) from None
-        self._has_served = True
+        self._all_have_joined = True
         return hosts
 
     def close(self) -> None:
@@ -160,9 +164,9 @@ class MonarchPool(HostPool):
 
     def _start(self, job: Any) -> Cluster:
         secret = secrets.token_hex(32)
-        address = self._options.address or _own_address(self._devices, local=self._is_local)
+        address = self._options.address or _controller_address(self._devices, local=self._is_local)
         target = replace(address, host=socket.gethostname()) if address.is_everywhere else address
-        self._order = JobRequest(
+        self._request = JobRequest(
             job=None if job is None else job.dumps().hex(),
             path=sys.path,
             keep=self._options.keep_job,
@@ -172,29 +176,32 @@ class MonarchPool(HostPool):
             environments=_environments(self._devices, local=self._is_local),
         )
         advice = (
-            f"The hosts must reach pytest at {self._order.controller}, or else give "
+            f"The hosts must reach pytest at {self._request.controller}, or else give "
             "--recbench-listen. If the job was still queued, raise the timeout."
         )
         options = replace(self._options, address=address)
         cluster = Cluster(options, secret.encode(), self._devices, self._admitted, advice)
         cluster.prepare([])
-        self._cluster, self._job_supervisor = cluster, JobSupervisorHandle(self._order)
+        self._cluster, self._job_supervisor = cluster, JobSupervisorHandle(self._request)
         return cluster
 
-    def _start_again(self, cluster: Cluster) -> None:
-        """Monarch cannot replace one host of a job, so the whole job is."""
-        assert self._order is not None
+    def _restart_job(self, cluster: Cluster) -> None:
+        """Replace the whole job, because Monarch cannot replace a single host."""
+        assert self._request is not None
         cluster.start_over()
         self._stop_job_supervisor(release=True)
-        self._job_supervisor, self._has_served = JobSupervisorHandle(self._order), False
+        self._job_supervisor, self._all_have_joined = JobSupervisorHandle(self._request), False
 
     def _stop_job_supervisor(self, *, release: bool) -> str:
         job_supervisor, self._job_supervisor = self._job_supervisor, None
         return job_supervisor.stop(release=release) if job_supervisor else ""
 
 
-def _own_address(devices: Devices, *, local: bool) -> Address:
-    """A job's hosts find Monarch's client by this machine's name, and so can find us by it."""
+def _controller_address(devices: Devices, *, local: bool) -> Address:
+    """Choose an address at which the hosts can reach the controller.
+
+    It is this machine's name, by which the job's hosts already reach Monarch's client.
+    """
     name = "127.0.0.1" if local else socket.gethostname()
     try:
         found = [str(entry[4][0]) for entry in socket.getaddrinfo(name, 0)]
@@ -212,13 +219,18 @@ def _own_address(devices: Devices, *, local: bool) -> Address:
 
 
 def _environments(devices: Devices, *, local: bool) -> list[dict[str, str]]:
-    """Local hosts get this run's variables, even in a kept job, and each has GPUs of its own."""
+    """Return the extra environment variables of each host.
+
+    Local hosts get this run's variables, even in a kept job, and an equal share of the GPUs.
+    """
     if not local:
         return [{}] * devices.hosts
     if not devices.type.accelerator:
         return [dict(os.environ)] * devices.hosts
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     gpus = list(map(str, range(devices.count))) if visible is None else visible.split(",")
-    each = devices.count // devices.hosts
-    shares = [",".join(gpus[start : start + each]) for start in range(0, devices.count, each)]
+    per_host = devices.count // devices.hosts
+    shares = [
+        ",".join(gpus[start : start + per_host]) for start in range(0, devices.count, per_host)
+    ]
     return [{**os.environ, "CUDA_VISIBLE_DEVICES": share} for share in shares]

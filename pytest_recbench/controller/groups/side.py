@@ -1,4 +1,4 @@
-"""One version of the code, and the group of ranks that runs it."""
+"""`Side`: one version of the code under test, and the group of ranks that runs it."""
 
 import contextlib
 import math
@@ -52,27 +52,27 @@ _ACTIVITIES: dict[type[Message], Activity] = {
     **dict.fromkeys([TakeProfile, TakeTrace, FindSlowLine, Record], "profiling"),
     Count: "counting",
 }
-"""What the time of a command is booked as. That of any other is measuring."""
+"""The activity that each command's time is charged to. The default is "measuring"."""
 
 
 class Side:
-    """One version of the code under test. That is the candidate, or a reference.
+    """One version of the code under test: the candidate, or a reference.
 
-    It runs tests in one group of ranks at a time, and walks it through a test: `get_ready`,
-    `begin`, `call`, any number of `ask`s, `finish` and `teardown`. The group is kept for the next
-    test unless this one failed, or changed the process's global state.
+    It has one group of ranks at a time, and takes it through a test: `get_ready`, `begin`, `call`,
+    any number of `ask`s, `finish` and `teardown`. The group is kept for the next test unless this
+    one failed, or changed the process's global state.
     """
 
     def __init__(self, starter: GroupStarter, time_breakdown: TimeBreakdown) -> None:
         self.time_breakdown = time_breakdown
         self.remarks: list[str] = []
-        """What went wrong while no test was running."""
+        """Problems that occurred while no test was running."""
         self.longest_wait = 0.0
-        """For any reply so far, in seconds."""
+        """The longest wait for a reply so far, in seconds."""
         self._starter = starter
         self._group: RankGroup | None = None
-        self._leaving: RankGroup | None = None
-        """The group before it, while that has been told to exit and is not yet known to have."""
+        self._exiting_group: RankGroup | None = None
+        """The previous group, from when it is told to exit until it is known to have."""
         self._collections: list[Collected] = []
         self._test: Test | None = None
         self._has_run: list[str] = []
@@ -80,7 +80,9 @@ class Side:
         self._in_test = False
         self._measuring = False
         self._tainted = False
+        """Whether the group must be stopped after this test."""
         self._fit_to_time = True
+        """False once CUPTI or leftover memory would distort the group's timings."""
 
     @property
     def test(self) -> Test:
@@ -97,13 +99,13 @@ class Side:
         return self._group is not None and self._group.alive
 
     def collect(self, test: Test) -> Collected:
-        """Have a healthy group of the test's shape. Returns what its first rank has collected."""
+        """Start a group for the test unless the current one will do. Return rank 0's collection."""
         if not self._can_run(test):
             self.dismiss()
             self._tainted, self._fit_to_time = False, True
             self._has_run = []
             self.time_breakdown.groups += 1
-            with self._watching(), self.time_breakdown.charge_to("starting"):
+            with self._handling_errors(), self.time_breakdown.charge_to("starting"):
                 self._group, self._collections = self._starter.start(
                     test, self._await_previous_group
                 )
@@ -111,8 +113,8 @@ class Side:
         return self._collections[0]
 
     def _await_previous_group(self) -> bool:
-        """Wait for the last group to exit. Returns whether there was one."""
-        was_there = self._leaving is not None
+        """Wait for the previous group to exit, and return whether there was one."""
+        was_there = self._exiting_group is not None
         self._await_exit()
         return was_there
 
@@ -124,19 +126,19 @@ class Side:
         """Tell the group to exit, and do not wait for it."""
         if self._group and self._group.alive:
             self._group.dismiss()
-            self._leaving = self._group
+            self._exiting_group = self._group
         self._group = None
         self._in_test = self._measuring = False
 
     def _await_exit(self) -> dict[int, int | None]:
-        group, self._leaving = self._leaving, None
+        group, self._exiting_group = self._exiting_group, None
         with self.time_breakdown.charge_to("starting"):
             unclean = group.await_exit() if group else {}
         self.remarks += group.losses if group else []
         return unclean
 
     def get_ready(self, test: Test) -> None:
-        """Have a healthy group that has collected the test."""
+        """Start or reuse a group for the test, and check that every rank has collected it."""
         self.collect(test)
         self._check_code()
         try:
@@ -146,12 +148,17 @@ class Side:
             raise
 
     def begin(self) -> None:
+        """Set up the test's fixtures on every rank."""
         self._in_test = True
         self._has_run.append(self.test.id)
         self.ask(Setup(id=self.test.id, next_id=self.test.next_id), PhaseDone)
 
     def call(self) -> list[Ready]:
-        """Run the body up to `recbench(step)`. Empty if it ended without calling that."""
+        """Run the body up to `recbench(step)`, and return each rank's `Ready`.
+
+        The list is empty if the body ended without that call. A test that turns out to need a
+        sandbox is launched again in one.
+        """
         replies = self.ask(Proceed(), Message)
         if isinstance(replies[0], NeedsSandbox):
             self.abandon()
@@ -167,12 +174,13 @@ class Side:
         return ready
 
     def launch(self, test: Test) -> list[Ready]:
+        """Run the test from its set-up to `recbench(step)`, and return what `call` does."""
         self.get_ready(test)
         self.begin()
         return self.call()
 
     def finish(self, measurement: Measurement) -> list[dict[str, Reading]]:
-        """Let `recbench(step)` return, and the body end. Returns what each rank has recorded."""
+        """Let `recbench(step)` return and the body end. Return what each rank has recorded."""
         self._measuring = False
         done = self.ask(Finish(measurement=measurement), PhaseDone)
         self._check_code()
@@ -185,18 +193,19 @@ class Side:
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        """Meanwhile neither the ranks nor their helpers take anything from the other side."""
+        """Suspend the ranks and their children, so that they do not compete with another side."""
         group = self._group
         assert group is not None
-        with self._watching():
+        with self._handling_errors():
             group.pause(True)
         try:
             yield
         finally:
-            with self._watching():
+            with self._handling_errors():
                 group.pause(False)
 
     def teardown(self) -> None:
+        """Tear down the test, and stop the group unless it can be reused."""
         try:
             self._end_test()
         finally:
@@ -210,11 +219,11 @@ class Side:
         if self._measuring:
             self.kill()
             return
-        # Tidying up for another test takes a full collection, which the last one is spared.
+        # Cleaning up for another test costs a full garbage collection, so the last test skips it.
         last = self._tainted or self.test.last
         times_next = self.test.timed and self._fit_to_time and not last
         done = self.ask(Proceed(skip_call=True, last=last, times_next=times_next), PhaseDone)
-        self._tainted = last or not (_in_step(done) and self._settles())
+        self._tainted = last or not (_ranks_are_reusable(done) and self._finish_collectives())
 
     def rest(self) -> None:
         """End the test and the processes, which frees their devices."""
@@ -224,13 +233,18 @@ class Side:
         self.teardown()
 
     def ask(self, command: Message, expected: type[_Reply], extra_time: float = 0) -> list[_Reply]:
+        """Send a command to every rank, and return their replies in rank order.
+
+        `extra_time` is added to the test's timeout. Raise `RanksError` if a rank fails, or if a
+        reply is not of the `expected` type.
+        """
         assert self._group is not None
         # A profiler attaches CUPTI, which cannot safely be detached and slows every later launch.
         counts_kernels = isinstance(command, Count) and command.kernels
         if counts_kernels or isinstance(command, TakeProfile | TakeTrace):
             self._fit_to_time &= not DEVICE_TYPES[self.test.device].accelerator
         with (
-            self._watching(),
+            self._handling_errors(),
             self.time_breakdown.charge_to(_ACTIVITIES.get(type(command), "measuring")),
         ):
             timeout = self.test.timeout + extra_time
@@ -259,18 +273,19 @@ class Side:
         return typed
 
     def stop(self) -> dict[int, int | None]:
-        """Returns the ranks that did not exit cleanly."""
+        """Stop the group, and return the exit codes of the ranks that did not exit cleanly."""
         self._await_exit()
         self.dismiss()
         return self._await_exit()
 
     def kill(self) -> None:
-        for group in filter(None, (self._leaving, self._group)):
+        for group in filter(None, (self._exiting_group, self._group)):
             group.kill()
-        self._leaving = None
+        self._exiting_group = None
         self.stop()
 
     def _can_run(self, test: Test) -> bool:
+        """Return whether the current group can run the test. Kill it if a rank has died."""
         group = self._group
         if not (group and group.alive and group.shape == (test.device, test.world_size)):
             return False
@@ -288,7 +303,8 @@ class Side:
         is_fit = self._fit_to_time or not test.timed
         return not faults and has_file and started_alike and is_unused and is_fit
 
-    def _settles(self) -> bool:
+    def _finish_collectives(self) -> bool:
+        """Have the ranks finish their pending collectives, and return whether they did."""
         assert self._group is not None
         try:
             self._group.broadcast(Settle())
@@ -301,7 +317,10 @@ class Side:
         return True
 
     def _check_code(self) -> None:
-        """Again and again, since a test can import more at any time."""
+        """Fail if a remote rank has imported project files that differ from the controller's.
+
+        This is repeated during a test, which can import more at any time.
+        """
         assert self._group is not None
         placement, job = self._group.placement, self._group.job
         if not placement.remote or job.revision:
@@ -313,12 +332,14 @@ class Side:
             raise self.failure(differences)
 
     def failure(self, text: str) -> RanksError:
+        """Return an error, attributed to this side, for the caller to raise."""
         error = RanksError("failed", text)
         error.side = self
         return error
 
     @contextlib.contextmanager
-    def _watching(self) -> Iterator[None]:
+    def _handling_errors(self) -> Iterator[None]:
+        """Attribute errors to this side, and kill or taint the group as they require."""
         try:
             yield
         except RanksError as error:
@@ -327,8 +348,8 @@ class Side:
             if self._test and self._test.sandbox.command:
                 error.text = error.text.removeprefix("rank 0: ")  # That is the supervisor.
             if error.loop_steps and error.loop_steps >= (self.test.loop_steps or math.inf):
-                error.loop_steps = None  # Fewer steps have been tried.
-            # A rank that gave up may have left its peers a collective, or a broken device.
+                error.loop_steps = None  # A retry would be no shorter than this launch.
+            # A failed rank may have left an unmatched collective, or a broken device.
             self._tainted |= error.outcome not in ("skipped", "unsupported")
             if self._group:
                 with contextlib.suppress(LauncherError):
@@ -342,8 +363,11 @@ class Side:
             raise
 
 
-def _in_step(done: list[PhaseDone]) -> bool:
-    """Ranks that disagree on a group's count have left a message for the next test."""
+def _ranks_are_reusable(done: list[PhaseDone]) -> bool:
+    """Return whether all ranks are reusable, and agree on each process group's collective count.
+
+    If the counts differ, an unmatched message would reach the next test.
+    """
     counts = defaultdict(set)
     for phase in done:
         for group, count in phase.collectives_issued.items():

@@ -1,4 +1,4 @@
-"""Starting a group that has collected a test, whatever other files do when they are imported."""
+"""Starting a group of ranks for a test, even if other test files crash or hang on import."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
@@ -14,12 +14,12 @@ from pytest_recbench.protocol.messages import Collected, Joined
 from pytest_recbench.records.platform import DeviceKind
 from pytest_recbench.units import name_ranks
 
-_SUPERVISOR = "pytest_recbench.rank.loops.commands.worlds:SupervisorWorld"
+_SUPERVISOR_WORLD = "pytest_recbench.rank.loops.commands.worlds:SupervisorWorld"
 
 
 @dataclass(frozen=True)
 class Test:
-    """A test as ranks must be started for it."""
+    """A test, and what it requires of the ranks that run it."""
 
     __test__ = False
 
@@ -32,7 +32,7 @@ class Test:
     world: WorldSpec = field(default_factory=WorldSpec)
     sandbox: SandboxSpec = field(default_factory=SandboxSpec)
     timed: bool = False
-    """Whether its ranks must be fit to time it."""
+    """Whether it will be timed, and so needs ranks in which nothing distorts timings."""
     counts_kernels: bool = False
     attaches_cupti: bool = False
     """Whether the launch that counts also runs a GPU's profiler, and so cannot be timed."""
@@ -44,13 +44,13 @@ class Test:
     """How many steps a launch can take, once its loop has been seen to end."""
 
     def running_a_program(self, *, is_command: bool) -> "Test":
-        """Return it as it is started for a script, or with one supervisor for a command."""
+        """Return a copy that runs a script in a sandbox, or a command under one supervisor rank."""
         sandbox = self.sandbox.model_copy(update={"script": True, "command": is_command})
         if not is_command:
             return replace(self, sandbox=sandbox)
         if self.world != WorldSpec():
             raise RanksError("unsupported", "a command cannot be simulated, whereas a script can")
-        world = WorldSpec(name=_SUPERVISOR, arguments={"size": self.world_size})
+        world = WorldSpec(name=_SUPERVISOR_WORLD, arguments={"size": self.world_size})
         return replace(self, sandbox=sandbox, world=world, world_size=1, next_id=None)
 
     @property
@@ -60,10 +60,12 @@ class Test:
 
 @dataclass(frozen=True)
 class ImportLimits:
+    """How long ranks may take to import each test file."""
+
     timeouts: Mapping[str, float]
-    """Of each file's most patient test."""
+    """The longest timeout of any test in each file, by the file's id."""
     allowance: float
-    """On top of that, for the time that importing takes when all is well."""
+    """Seconds added to that timeout, for the time that a normal import takes."""
 
 
 class MissingTestError(RanksError):
@@ -90,9 +92,10 @@ class GroupStarter:
     def start(
         self, test: Test, await_previous_group: Callable[[], bool]
     ) -> tuple[RankGroup, list[Collected]]:
-        """The ranks open their devices and meet while the last group exits.
+        """Start a group for the test, and return it with what each rank has collected.
 
-        `await_previous_group` waits for that one, whose clean-up must come before any of the user's code.
+        The new ranks open their devices and rendezvous while the previous group exits.
+        `await_previous_group` waits for that exit, whose clean-up must come before any user code.
         """
         while True:
             unwanted = self._fatal_imports - {test.file}
@@ -121,7 +124,7 @@ class GroupStarter:
         try:
             group = self._join(test, job)
         except RanksError:
-            # The last group may have held what this one needs, such as an exclusive GPU.
+            # The previous group may have held what this one needs, such as an exclusive GPU.
             if not await_previous_group():
                 raise
             group = self._join(test, job)
@@ -148,6 +151,7 @@ def _killed_on_failure(group: RankGroup) -> Iterator[None]:
 
 
 def check_collected(collections: list[Collected], test_id: str) -> None:
+    """Raise `RanksError` unless every rank has collected the test."""
     lacking = [rank for rank, found in enumerate(collections) if test_id not in found.ids]
     if not lacking:
         return
