@@ -26,7 +26,7 @@ gate: .venv/.installed
 bundle: .venv/.installed
 	$(BIN)/python scripts/bundle.py
 
-# The two ends of what docs/how-to/install.md promises, each in an environment of its own. The
+# The two ends of the versions that docs/machines.md promises, each in an environment of its own. The
 # oldest has every dependency at the lower bound that pyproject.toml gives it.
 ENVIRONMENTS ?= .environments
 OLDEST_PYTHON ?= python3.10

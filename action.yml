@@ -172,7 +172,7 @@ runs:
         )
         status=$?
         if [ "$status" != 0 ] && ! grep -qxF 'Recbench-Allow: *' < <(git log --format=%B "$BASE..HEAD"); then
-          echo "::error::The base's dependencies could not be installed. If this change mends that, commit the trailer 'Recbench-Allow: *'."
+          echo "::error::The base's dependencies could not be installed. If this change fixes that, commit the trailer 'Recbench-Allow: *'."
           exit 1
         fi
 

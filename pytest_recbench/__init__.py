@@ -30,7 +30,7 @@ _HOMES = {
     "Measurement": "records.measurement",
     "Recbench": "rank.benchmark",
     "RecbenchError": "errors",
-    "register_model": "settings.registry",
+    "register_model": "settings.choices",
     "run": "api",
 }
 """The module of each public name. It is imported on first use, so this package loads no torch."""

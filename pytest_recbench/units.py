@@ -16,7 +16,7 @@ _COUNTS = ("calls", "reads", "times", "modules", "tables")
 def quantity(value: float, unit: str) -> str:
     """Format a value in a convenient multiple of its unit, such as `1.5 ms` or `3.2 GiB`."""
     if unit in _COUNTS:
-        return f"{value:,.2f}".rstrip("0").rstrip(".")
+        return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.2f}".rstrip("0").rstrip(".")
     if unit not in _SCALES:
         number = f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
         return f"{number} {unit}".strip()

@@ -71,12 +71,12 @@ def test_fit(recbench, train_step, case):
     recbench(train_step)
 
 @pytest.mark.parametrize("case", cases(
-    ("dlrm", 9, 130_000, 88, 352, 9, "table_wise", "row_wise"),
-    ("dlrm_dcn", 6, 95_000, 64, 416, 4, "column_wise", "data_parallel"),
-    ("deepfm", 15, 55_000, 56, 896, 5, "table_wise", "column_wise"),
-    ("deepfm", 7, 140_000, 72, 576, 11, "row_wise", "data_parallel"),
-    ("sparsenn", 5, 420_000, 72, 1152, 13, "table_wise", "row_wise"),
-    ("ebc", 7, 210_000, 80, 1664, 6, "column_wise", "row_wise"),
+    ("dlrm", 12, 85_000, 76, 288, 7, "table_wise", "column_wise"),
+    ("dlrm_dcn", 8, 65_000, 48, 544, 8, "row_wise", "data_parallel"),
+    ("deepfm", 13, 75_000, 64, 1088, 4, "table_wise", "row_wise"),
+    ("deepfm", 10, 110_000, 44, 704, 9, "column_wise", "data_parallel"),
+    ("sparsenn", 6, 350_000, 96, 1344, 11, "table_wise", "column_wise"),
+    ("ebc", 9, 175_000, 88, 1472, 5, "table_wise", "row_wise"),
 ))
 def test_held_out(recbench, train_step, case):
     recbench(train_step)

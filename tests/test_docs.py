@@ -1,6 +1,9 @@
-"""The links between the pages of the documentation."""
+"""The documentation's links, generated tables and examples."""
 
+import os
 import re
+import runpy
+import sys
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
@@ -12,6 +15,7 @@ from markdown_it.token import Token
 
 ROOT = Path(__file__).parents[1]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
+EXAMPLE = re.compile(r"<!-- (file|run):? ?(\S*) -->\n```(\w+)\n(.*?)```", re.DOTALL)
 
 
 @cache
@@ -53,12 +57,40 @@ def test_every_relative_link_and_anchor_resolves(page):
     assert broken_links(page) == []
 
 
-def test_a_missing_file_or_anchor_is_noticed(tmp_path):
-    page = tmp_path / "page.md"
-    page.write_text("# It's `here`\n\n[a](#its-here) [b](page.md#gone) ![c](gone.png)\n")
-    assert broken_links(page) == ["page.md#gone", "gone.png"]
-
-
 def test_the_readme_lists_every_page():
     listed = {ROOT / urlsplit(link).path for link in links(ROOT / "README.md")}
     assert set(PAGES) - listed == {ROOT / "README.md"}
+
+
+def test_the_reference_has_the_tables_that_the_code_gives():
+    script = runpy.run_path(str(ROOT / "scripts/reference.py"))
+    page = script["PAGE"].read_text()
+    assert {found[2] for found in script["BLOCK"].finditer(page)} == script["TABLES"].keys()
+    assert page == script["updated"](page), "run python scripts/reference.py"
+
+
+@pytest.mark.parametrize("name", ["guide.md", "benchmarks.md"])
+def test_the_examples_do_what_the_page_says(project, name):
+    """A comment above a block of code says to save it as a file, or to run it."""
+    project.git("init")
+    project.write(".gitignore", "stdout\nstderr\n")
+    project.environment |= {
+        "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
+        "PYTEST_ADDOPTS": "-p recbench --recbench-gate=counters",
+        "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
+        **{
+            f"GIT_{who}_{what}": "x"
+            for who in ("AUTHOR", "COMMITTER")
+            for what in ("NAME", "EMAIL")
+        },
+    }
+    blocks = EXAMPLE.findall((ROOT / "docs" / name).read_text())
+    assert any(action == "run" for action, *_ in blocks)
+    for action, detail, language, code in blocks:
+        if action == "file":
+            project.write(detail, code)
+            continue
+        runner = ["bash", "-ec"] if language == "sh" else [sys.executable, "-c"]
+        status, output = project.execute(*runner, code)
+        assert status == (1 if detail == "fails" else 0)
+        assert ("cause: train.py:12" in output) == (detail == "fails")

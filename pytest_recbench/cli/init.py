@@ -113,7 +113,7 @@ def try_out(path: Path) -> Platform | None:
         report = read_file(file) if file.exists() else None
     if not (isinstance(report, Report) and report.benchmarks):
         print(done.stdout)
-        print(f"It did not reach its steps. Mend {path.name}, try `pytest {path.name}`, and then")
+        print(f"It did not reach its steps. Fix {path.name}, try `pytest {path.name}`, and then")
         print("run `recbench init` for the workflow.")
         return None
     result = report.benchmarks[0]

@@ -159,9 +159,8 @@ class Summary:
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         run_results, status = self.run_results, session.exitstatus
         if self._is_worker:
-            self._config.workeroutput["recbench"] = run_results.collection_summary.model_dump(
-                mode="json"
-            )  # type: ignore[attr-defined]
+            summary = run_results.collection_summary.model_dump(mode="json")
+            self._config.workeroutput["recbench"] = summary  # type: ignore[attr-defined]
             return
         if status == pytest.ExitCode.USAGE_ERROR or self._config.option.collectonly:
             return
@@ -276,7 +275,7 @@ class Summary:
             written_to |= {"traces": options.record, "profiles": options.profile}
             written_to |= {"history": options.history}
         # Under xdist it is the workers that have ranks.
-        if results and self._time_breakdown.groups:
+        if results and self._time_breakdown.groups and self._config.get_verbosity() > 0:
             yield str(self._time_breakdown)
         yield from (f"{what}: {to}" for what, to in written_to.items() if to and to.exists())
 

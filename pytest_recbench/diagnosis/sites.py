@@ -76,7 +76,7 @@ def counted_causes(old: Entry, metrics: Mapping[str, MetricResult]) -> list[Symp
             cause = causes.setdefault(site.line or site.library, new)
             amount = round(site.total) if site.total > _ROUNDED_FROM else site.total
             figure = _FIGURES.get(name, "{}").format(f"+{quantity(amount, metric.unit)}")
-            if not any(figure.split()[-1] == known.split()[-1] for known in cause.figures):
+            if not any(figure.split()[1:] == known.split()[1:] for known in cause.figures):
                 cause.figures.append(figure.removesuffix("s") if site.total == 1 else figure)
     return list(causes.values())[:_SHOWN]
 

@@ -7,14 +7,11 @@ user's own `batches` cannot leak into `train_step`.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pytest
 
 from pytest_recbench._compat import pytest_internals
-
-if TYPE_CHECKING:
-    pass
 
 ON_RANK = pytest.StashKey[bool]()
 """Present in the config of a rank's pytest."""

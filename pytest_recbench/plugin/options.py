@@ -1,45 +1,30 @@
 """Command-line and ini options. Every pytest run imports this, so it imports almost nothing."""
 
 import argparse
-import contextlib
-import math
 import os
 
 import pytest
 
 from pytest_recbench._compat import pytest_internals
 from pytest_recbench.errors import RecbenchError
+from pytest_recbench.option_types import count, seconds, text
 
 DEFAULT_LISTEN = "127.0.0.1:29600"
 DEFAULT_JOIN_TIMEOUT = 300
 
 
-def _text(value: str) -> str:
-    if not value.strip():
-        raise argparse.ArgumentTypeError("is empty; is a CI variable unset?")
-    return value
-
-
-def _count(value: str) -> int:
-    if not _text(value).strip().isdecimal() or int(value) < 1:
-        raise argparse.ArgumentTypeError(f"needs a whole number of at least 1, not {value!r}")
-    return int(value)
-
-
-def _seconds(value: str) -> float:
-    with contextlib.suppress(ValueError):
-        if 0 < float(_text(value)) < math.inf:
-            return float(value)
-    raise argparse.ArgumentTypeError(f"needs a positive number of seconds, not {value!r}")
-
-
 def add_options(parser: pytest.Parser) -> None:
     add = parser.getgroup("recbench", "distributed benchmarks (recbench)").addoption
-    add("--recbench-gpus", type=_count, metavar="N", help="Use N GPUs, one rank on each.")
-    add("--recbench-cpus", type=_count, metavar="N", help="Use N CPU ranks.")
+    add(
+        "--recbench-gpus",
+        type=count,
+        metavar="N",
+        help="Use N GPUs, one rank on each. --gpus N is the same.",
+    )
+    add("--recbench-cpus", type=count, metavar="N", help="Use N CPU ranks.")
     add(
         "--recbench-hosts",
-        type=_count,
+        type=count,
         metavar="N",
         help="Spread the devices over N hosts, each of which joins with `recbench worker`.",
     )
@@ -55,19 +40,19 @@ def add_options(parser: pytest.Parser) -> None:
     )
     add(
         "--recbench-listen",
-        type=_text,
+        type=text,
         metavar="HOST:PORT",
         help=f"Where those hosts join. Default: {DEFAULT_LISTEN}.",
     )
     add(
         "--recbench-join-timeout",
-        type=_seconds,
+        type=seconds,
         metavar="SECONDS",
         help=f"How long to wait for a host to join or come back. Default: {DEFAULT_JOIN_TIMEOUT}.",
     )
     add(
         "--recbench-shared-dir",
-        type=_text,
+        type=text,
         metavar="DIR",
         help="A folder that all hosts mount, for shared_tmp_path.",
     )
@@ -75,7 +60,7 @@ def add_options(parser: pytest.Parser) -> None:
     add("--recbench-prune", action="store_true", help="Remove baselines whose test is gone.")
     add(
         "--recbench-baselines",
-        type=_text,
+        type=text,
         metavar="DIR",
         help="The baseline folder. Default: baselines/ in the root directory.",
     )
@@ -87,7 +72,7 @@ def add_options(parser: pytest.Parser) -> None:
     add(
         "--recbench-allow",
         action="append",
-        type=_text,
+        type=text,
         metavar="'PATTERN [METRIC +N%]'",
         help="Let an intended change of these tests through. Repeatable.",
     )
@@ -103,13 +88,13 @@ def add_options(parser: pytest.Parser) -> None:
     )
     add(
         "--recbench-tolerance",
-        type=_text,
+        type=text,
         metavar="PERCENT",
         help="The slowdown to allow in tests that set none. Default: 5%%.",
     )
     add(
         "--recbench-budget",
-        type=_seconds,
+        type=seconds,
         metavar="SECONDS",
         help="The time that timing a benchmark may take, in tests that set none. Default: 20.",
     )
@@ -120,20 +105,20 @@ def add_options(parser: pytest.Parser) -> None:
     )
     add(
         "--recbench-against",
-        type=_text,
+        type=text,
         metavar="REF",
         help="Compare with this git revision, or a branch's merge base, instead of with baselines.",
     )
     add(
         "--recbench-against-python",
-        type=_text,
+        type=text,
         metavar="PATH",
         help="Compare with the environment of this interpreter, side by side.",
     )
     add(
         "--recbench-pairing",
         choices=["live", "sequential"],
-        help="Keep both sides alive, or alternate their launches. Default: live.",
+        help="Keep both versions in memory, or run one at a time. Default: live.",
     )
     add(
         "--recbench-no-rounds",
@@ -148,43 +133,43 @@ def add_options(parser: pytest.Parser) -> None:
     add(
         "--recbench-set",
         action="append",
-        type=_text,
+        type=text,
         metavar="KEY=VALUE",
-        help="Override a setting in every test. Repeatable.",
+        help="Override a setting in every test; [a, b] sweeps it. Repeatable.",
     )
-    add("--recbench-json", type=_text, metavar="PATH", help="Write the results as JSON.")
+    add("--recbench-json", type=text, metavar="PATH", help="Write the results as JSON.")
     add(
         "--recbench-record",
-        type=_text,
+        type=text,
         metavar="DIR",
         help="Save each benchmark's communication, for the `trace` setting to replay.",
     )
     for form, what in (("html", "one page"), ("markdown", "a comment"), ("csv", "CSV")):
-        add(f"--recbench-{form}", type=_text, metavar="PATH", help=f"Write the results as {what}.")
-    add("--recbench-history", type=_text, metavar="DIR", help="Add the results to this folder.")
+        add(f"--recbench-{form}", type=text, metavar="PATH", help=f"Write the results as {what}.")
+    add("--recbench-history", type=text, metavar="DIR", help="Add the results to this folder.")
     add(
         "--recbench-profile",
-        type=_text,
+        type=text,
         metavar="DIR",
         help="Save each benchmark's profiler traces, stacks and memory timelines.",
     )
     add(
         "--recbench-simulate",
-        type=_text,
+        type=text,
         metavar="HARDWARE",
         help="Predict, instead of running, on --gpus N of: v100, a100, h100, or a YAML file.",
     )
     # For `recbench bisect`: run this commit in place of the working tree, and only this test.
-    add("--recbench-revision", type=_text, help=argparse.SUPPRESS)
-    add("--recbench-only", type=_text, help=argparse.SUPPRESS)
+    add("--recbench-revision", type=text, help=argparse.SUPPRESS)
+    add("--recbench-only", type=text, help=argparse.SUPPRESS)
     parser.addini("recbench_settings", "Default settings, one KEY=VALUE a line.", type="linelist")
 
 
 def add_gpus_shorthand(parser: pytest.Parser) -> None:
-    """Unless a conftest or another plugin has taken `--gpus`."""
+    """Add `--gpus`, unless a conftest or another plugin has taken that name."""
     if not pytest_internals.has_option(parser, "--gpus"):
         parser.getgroup("recbench").addoption(
-            "--gpus", dest="recbench_gpus", type=_count, metavar="N", help="--recbench-gpus N"
+            "--gpus", dest="recbench_gpus", type=count, metavar="N", help="--recbench-gpus N"
         )
 
 
@@ -193,6 +178,7 @@ def any_given(config: pytest.Config) -> bool:
 
 
 def refuse_conflicts(config: pytest.Config, under_xdist: bool) -> None:
+    """Raise an error for options that contradict each other, or the way that pytest was run."""
     option = config.option
     paired = option.recbench_against or option.recbench_against_python
     if "TORCHELASTIC_RUN_ID" in os.environ:

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path, PurePath
@@ -49,9 +50,14 @@ def translation(project: list[str], started_in: str, here: Path) -> Move:
     return translate
 
 
+def within_packages(path: str) -> str:
+    """Return the part of a path below `site-packages`, or Debian's `dist-packages`. Else ""."""
+    return "".join(re.split("/(?:site|dist)-packages/", path)[1:][-1:])
+
+
 def is_library(path: str) -> bool:
     """Return whether a file belongs to a package, Python or this plugin, by its path alone."""
-    return "/site-packages/" in path or path.startswith(_INSTALLED_CODE)
+    return bool(within_packages(path)) or path.startswith(_INSTALLED_CODE)
 
 
 def in_project(path: Path, project: Path) -> bool:
@@ -60,7 +66,7 @@ def in_project(path: Path, project: Path) -> bool:
         return False
     prefixes = {Path(sys.prefix).resolve(), Path(sys.base_prefix).resolve()}
     installed = any(path.is_relative_to(p) and p.is_relative_to(project) for p in prefixes)
-    return not installed and "site-packages" not in path.relative_to(project).parts
+    return not installed and not within_packages(f"/{path.relative_to(project)}/.")
 
 
 def is_data(path: PurePath) -> bool:

@@ -30,9 +30,9 @@ from pytest_recbench.protocol.paths import (
     is_library,
     module_files,
     redirected,
+    within_packages,
 )
 
-_INSTALLED = "/site-packages/"
 _MOST_FILES = 2000
 _NEW_PROCESS = frozenset({"os.fork", "os.posix_spawn", "os.system", "subprocess.Popen"})
 
@@ -59,10 +59,9 @@ def _imported_packages() -> dict[Path, dict[Path, Path]]:
     """Map each imported site-packages package to its files, as {relative path: path on disk}."""
     packages: dict[Path, dict[Path, Path]] = defaultdict(dict)
     for name in module_files(sys.modules.values()):
-        if _INSTALLED in name and name.endswith(".py"):
-            home, _, within = name.rpartition(_INSTALLED)
-            file = Path(within)
-            packages[_package_of(Path(home + _INSTALLED), file.parent) or file][file] = Path(name)
+        if name.endswith(".py") and (within := within_packages(name)):
+            home, file = Path(name.removesuffix(within)), Path(within)
+            packages[_package_of(home, file.parent) or file][file] = Path(name)
     return packages
 
 
@@ -239,9 +238,7 @@ class OpenedFiles:
         others = self._other_tests({*imports.files, *opened}, test_file)
         imports.files = {name: one for name, one in imports.files.items() if name not in others}
         imports.opened = [name for name in opened if name not in others]
-        homes = (
-            name.partition("/site-packages/")[2] for name in module_files(sys.modules.values())
-        )
+        homes = map(within_packages, module_files(sys.modules.values()))
         imports.installed = sorted(
             {home.partition("/")[0].removesuffix(".py") for home in homes if home}
         )

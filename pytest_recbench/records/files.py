@@ -208,7 +208,10 @@ def _layout(value: Any, indent: str = "") -> str:
         return "{\n" + ",\n".join(lines) + f"\n{indent}}}"
     if isinstance(value, list) and _holds_object(value):
         # Of the items of lists, only a report's results are too long for one line each.
-        lines = [_layout(item, inner) if "metrics" in item else _inline(item) for item in value]
+        lines = [
+            _layout(item, inner) if isinstance(item, dict) and "metrics" in item else _inline(item)
+            for item in value
+        ]
         return "[\n" + ",\n".join(inner + line for line in lines) + f"\n{indent}]"
     return _inline(value)
 

@@ -104,7 +104,9 @@ class Measurement:
         overlap: OverlapDetail | None,
     ) -> "Measurement":
         measured: dict[str, Any] = {
-            one.name: values[one.name] for one in fields(cls) if one.name in values
+            one.name: values[one.name]
+            for one in fields(cls)
+            if one.name in values and one.name in METRICS
         }
         return cls(
             counters={n: value for n, value in values.items() if n in METRICS and METRICS[n].exact},

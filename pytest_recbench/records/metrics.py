@@ -1,4 +1,4 @@
-"""What can be measured. Each metric describes itself in full, so nothing else lists them.
+"""The definitions of all metrics: their meaning, their tolerance and their column.
 
 A new one needs its entry here, and an instrument that takes its readings.
 """
@@ -35,6 +35,8 @@ class Metric:
 
     name: str
     unit: str
+    meaning: str = ""
+    """Its line in the reference, which `scripts/reference.py` writes."""
     exact: bool = False
     """Repeats on any machine, so it needs no statistics and its baseline is shared."""
     timed: bool = False
@@ -66,7 +68,7 @@ class Metric:
     on_request: bool = False
     """It is gated as soon as a test's `tolerance` or `limits` names it."""
     gated_when_predicted: bool = False
-    """The same for a simulation, which gets only some metrics right."""
+    """It is gated by default in a simulation, which predicts only some metrics well."""
     follows_libraries: bool = False
     """It counts how torch, TorchRec and FBGEMM divide the work, so is not gated across versions."""
     follows_python: bool = False
@@ -87,20 +89,21 @@ class Metric:
 
     @property
     def sign(self) -> int:
-        """Turns the logarithm of a value into that of a cost, and back."""
+        """Return -1 if higher is better, and else 1: the factor from log(value) to log(cost)."""
         return -1 if self.higher_is_better else 1
 
     def worsening(self, change: float) -> float:
-        """A change of the value as one of the cost: half the throughput is 1.0, or 100% worse."""
+        """Convert a change of the value to one of the cost. Half the throughput is 1.0 worse."""
         if self.higher_is_better:
             return 1 / (1 + change) - 1 if change > -1 else float("inf")
         return change
 
 
-def _rate(name: str, unit: str, work: Work, column: Column) -> Metric:
+def _rate(name: str, unit: str, meaning: str, work: Work, column: Column) -> Metric:
     return Metric(
         name,
         unit,
+        meaning,
         timed=True,
         per_step=False,
         rate_of=work,
@@ -113,7 +116,7 @@ def _rate(name: str, unit: str, work: Work, column: Column) -> Metric:
 PEAK = "peak_tensor_bytes"
 KERNEL_LAUNCHES = "kernel_launches"
 ALLOCATOR_RETRIES = "allocator_retries"
-"""No metric, but a meter's reading, from which the controller sees that a GPU is nearly full."""
+"""A meter's reading that is not reported. It shows the controller that a GPU is nearly full."""
 _NOW_AND_THEN = 0.25
 """Per step. Calls that are added to fewer steps, as for a log, are left to the clock."""
 
@@ -121,12 +124,14 @@ _DEFINITIONS = (
     Metric(
         "step_time",
         "s",
+        "The time of a step, set by the slowest rank, without rare slow steps.",
         timed=True,
         column=Column("step", (*_TIMED, "simulations"), essential=True),
     ),
     Metric(
         "mean_step_time",
         "s",
+        "The same with the code's own stalls, such as checkpoints, spread over all steps.",
         timed=True,
         tolerance_from="step_time",
         column=Column("mean"),
@@ -134,19 +139,69 @@ _DEFINITIONS = (
     _rate(
         "throughput",
         "samples/s",
+        "`samples` × world size / `step_time`.",
         "samples",
-        Column("samples", (*_TIMED, "simulations"), essential=True),
+        Column("throughput", (*_TIMED, "simulations"), essential=True),
     ),
-    _rate("algorithm_bandwidth", "B/s", "bytes", Column("algbw", ("collectives",))),
-    _rate("bus_bandwidth", "B/s", "bus_bytes", Column("busbw", ("collectives",), essential=True)),
-    Metric("cpu_time", "s", timed=True, gated=False, column=Column("cpu")),
-    Metric("device_time", "s", timed=True, gated=False, column=Column("device")),
-    Metric("data_wait", "s", timed=True, gated=False, least_change=1e-4, column=Column("data")),
-    Metric("child_cpu_time", "s", timed=True, gated=False, least_change=1e-4),
-    Metric("gc_time", "s", timed=True, gated=False, least_change=1e-4),
+    _rate(
+        "algorithm_bandwidth",
+        "B/s",
+        "A collective's size divided by its time, as in nccl-tests.",
+        "bytes",
+        Column("algbw", ("collectives",)),
+    ),
+    _rate(
+        "bus_bandwidth",
+        "B/s",
+        "That times the collective's bus factor, as in nccl-tests.",
+        "bus_bytes",
+        Column("busbw", ("collectives",), essential=True),
+    ),
+    Metric(
+        "cpu_time",
+        "s",
+        "CPU time of all the rank's threads.",
+        timed=True,
+        gated=False,
+        column=Column("CPU time"),
+    ),
+    Metric(
+        "device_time",
+        "s",
+        "On CUDA, the time until every stream has finished, idle gaps included.",
+        timed=True,
+        gated=False,
+        column=Column("GPU time"),
+    ),
+    Metric(
+        "data_wait",
+        "s",
+        "Time that the step spends fetching from a `DataLoader` or a queue.",
+        timed=True,
+        gated=False,
+        least_change=1e-4,
+        column=Column("data wait"),
+    ),
+    Metric(
+        "child_cpu_time",
+        "s",
+        "CPU time of the rank's child processes, such as loader workers.",
+        timed=True,
+        gated=False,
+        least_change=1e-4,
+    ),
+    Metric(
+        "gc_time",
+        "s",
+        "Time in full runs of the garbage collector.",
+        timed=True,
+        gated=False,
+        least_change=1e-4,
+    ),
     Metric(
         "setup_time",
         "s",
+        "From the test's start to the end of its first step, fixtures included.",
         spread=0.1,
         least_change=1.0,
         per_step=False,
@@ -156,6 +211,8 @@ _DEFINITIONS = (
     Metric(
         "peak_memory",
         "B",
+        "On CUDA the allocator's peak, with CUDA graphs' pools. On CPU the resident set, with "
+        "child processes; what libraries take at import is not compared.",
         memory=True,
         gated_when_predicted=True,
         column=Column("memory", (*_TIMED, "simulations"), essential=True),
@@ -163,15 +220,17 @@ _DEFINITIONS = (
     Metric(
         "ops",
         "calls",
+        "Operators dispatched. Views count only if you give it a tolerance.",
         exact=True,
         tolerance=0.05,
         work=True,
         follows_libraries=True,
-        column=Column("ops", ("counters",), essential=True),
+        column=Column("operators", ("counters",), essential=True),
     ),
     Metric(
         "flops",
         "FLOP",
+        "Arithmetic of matrix products, convolutions and attention.",
         exact=True,
         work=True,
         column=Column("flops", ("counters",)),
@@ -179,6 +238,7 @@ _DEFINITIONS = (
     Metric(
         "allocated_bytes",
         "B",
+        "Bytes of the new tensors that operators return.",
         exact=True,
         work=True,
         column=Column("allocated", ("counters",)),
@@ -186,6 +246,7 @@ _DEFINITIONS = (
     Metric(
         "collective_calls",
         "calls",
+        "Collectives issued.",
         exact=True,
         least_change=_NOW_AND_THEN,
         gated_when_predicted=True,
@@ -194,15 +255,25 @@ _DEFINITIONS = (
     Metric(
         "collective_bytes",
         "B",
+        "Bytes that the rank hands to them.",
         exact=True,
         least_change=8,
         gated_when_predicted=True,
         column=Column("sent", ("counters", "simulations"), essential=True),
     ),
-    Metric("host_reads", "reads", exact=True, least_change=_NOW_AND_THEN),
+    Metric(
+        "host_reads",
+        "reads",
+        "What makes a GPU's host wait: `item`, `tolist`, `nonzero`, `unique`, a blocking copy, "
+        "`synchronize` and the like. On CPU ranks, `.cpu()` too.",
+        exact=True,
+        least_change=_NOW_AND_THEN,
+    ),
     Metric(
         KERNEL_LAUNCHES,
         "calls",
+        "On CUDA, launches of kernels and graphs. Counted only if a setting names it, since that "
+        "takes a run of its own.",
         exact=True,
         tolerance=0.05,
         work=True,
@@ -214,6 +285,7 @@ _DEFINITIONS = (
     Metric(
         "python_calls",
         "calls",
+        "Function calls on the step's thread. On CUDA the backward pass has another.",
         exact=True,
         tolerance=0.05,
         least_change=200,
@@ -221,11 +293,12 @@ _DEFINITIONS = (
         work=True,
         follows_libraries=True,
         follows_python=True,
-        column=Column("python", ("counters",)),
+        column=Column("Python calls", ("counters",)),
     ),
     Metric(
         "retained_bytes",
         "B",
+        "Memory that a step allocates and does not free, cyclic garbage included.",
         exact=True,
         tolerance=0.25,
         least_change=4096,
@@ -236,6 +309,7 @@ _DEFINITIONS = (
     Metric(
         "child_retained_bytes",
         "B",
+        "The same for the rank's child processes.",
         exact=True,
         tolerance=0.25,
         least_change=16 * 1024,
@@ -245,28 +319,46 @@ _DEFINITIONS = (
     Metric(
         PEAK,
         "B",
+        "The most that live tensors take at once on the rank's device.",
         exact=True,
         tolerance=0.05,
         least_change=5 * 2**20,
         jitters=True,
         memory=True,
         is_peak=True,
-        column=Column("tensors", ("counters",)),
+        column=Column("tensor peak", ("counters",)),
     ),
-    Metric("gc_collections", "times", exact=True),
-    Metric("pipelined_modules", "modules", exact=True, per_step=False, higher_is_better=True),
-    Metric("recompiles", "times", exact=True, per_step=False),
+    Metric(
+        "gc_collections", "times", "Full garbage collections that the step asks for.", exact=True
+    ),
+    Metric(
+        "pipelined_modules",
+        "modules",
+        "Sharded modules whose inputs a TorchRec pipeline distributes ahead. Fewer is worse.",
+        exact=True,
+        per_step=False,
+        higher_is_better=True,
+    ),
+    Metric(
+        "recompiles",
+        "times",
+        "Recompilations under `torch.compile`, in all.",
+        exact=True,
+        per_step=False,
+    ),
     Metric(
         "model_size",
         "B",
+        "Bytes of `infer_step`'s weights and buffers.",
         exact=True,
         memory=True,
         per_step=False,
-        column=Column("size", ("inference", "counters")),
+        column=Column("model size", ("inference", "counters")),
     ),
     Metric(
         "plan",
         "tables",
+        "Each table's sharding, kernel and ranks. Any change but a rename fails.",
         exact=True,
         per_step=False,
         gated_when_predicted=True,

@@ -12,7 +12,7 @@ from pytest_recbench.report.wording import printable
 from pytest_recbench.units import percent, plural, quantity
 
 _BESIDE = {"memory": "peak_memory", "sent": "collective_bytes"}
-_HEADINGS = {"throughput": "samples", "bus_bandwidth": "busbw"}
+_HEADINGS = {"throughput": "throughput", "bus_bandwidth": "busbw"}
 
 
 @dataclass(frozen=True)

@@ -62,7 +62,7 @@ def row_of(result: BenchmarkResult, *, show_ranks: bool = False) -> dict[str, Ce
                 row |= _about_the_step(result, table)
             elif name == "peak_memory" and result.simulation:
                 needs = result.simulation.memory_range
-                row["at most"] = Cell(quantity(needs[1], "B") if needs else "", Cell.USEFUL)
+                row["max memory"] = Cell(quantity(needs[1], "B") if needs else "", Cell.USEFUL)
     if "mean" in row and row["mean"].text == row["step"].text:
         row["mean"] = Cell("", Cell.OPTIONAL)
     for activity in ("planning", "compile", "export"):
@@ -89,7 +89,7 @@ def cells(result: BenchmarkResult) -> dict[str, str]:
 def _about_the_step(result: BenchmarkResult, table: Table) -> dict[str, Cell]:
     if simulation := result.simulation:
         return {
-            "exposed": _seconds(simulation.exposed_communication, Cell.USEFUL),
+            "exposed comm.": _seconds(simulation.exposed_communication, Cell.USEFUL),
             "imbalance": Cell(f"{simulation.imbalance:.0%}", Cell.OPTIONAL),
         }
     timing = result.timing
@@ -183,7 +183,9 @@ def _table(
     if any(row["95% interval"].text for row in rows):
         # A change needs its interval more than it needs these, which the step time tells too.
         priorities |= {
-            heading: Cell.USEFUL for heading in ("p90", "p99", "samples") if heading in priorities
+            heading: Cell.USEFUL
+            for heading in ("p90", "p99", "throughput")
+            if heading in priorities
         }
     folded = [_case_alone(name) for name in names]
 

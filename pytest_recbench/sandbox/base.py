@@ -14,7 +14,7 @@ from pathlib import Path
 
 from pytest_recbench.errors import RecbenchError
 from pytest_recbench.protocol.launching import Job
-from pytest_recbench.protocol.paths import module_files
+from pytest_recbench.protocol.paths import module_files, within_packages
 
 
 class Sandbox:
@@ -56,7 +56,7 @@ class Sandbox:
 def list_libraries(folder: Path) -> None:
     """Write the paths of the library modules that this rank has imported to a file in `folder`."""
     files = module_files(sys.modules.values())
-    sources = (name for name in files if "/site-packages/" in name and name.endswith(".py"))
+    sources = (name for name in files if within_packages(name) and name.endswith(".py"))
     (folder / f"imported{os.getpid()}").write_bytes(os.fsencode("\0".join(sources)))
 
 

@@ -1,13 +1,8 @@
-"""Turns a repair into the steps that make it in this environment.
+"""The commands and edits that fix an installation of torch, FBGEMM and TorchRec.
 
-The two kinds of step in a fix. Each prints as what it does.
-
-A repair of a uv project. It goes into pyproject.toml, or the next `uv run` would undo it.
-
-Puts a diagnosis into words, for the doctor and for a test whose imports fail.
+In a uv project the fix goes into pyproject.toml, or the next `uv run` would undo it.
 """
 
-import contextlib
 import os
 import re
 import shlex
@@ -65,7 +60,7 @@ Step = Command | Edit
 
 
 def find_root() -> Path | None:
-    """The folder of the project whose lock file uv keeps this environment to, if there is one."""
+    """Return the root of the uv project that manages this environment, if there is one."""
     if os.environ.get("UV_NO_SYNC", "").lower() in ("1", "true", "yes", "on"):
         return None
     prefix = Path(sys.prefix)
@@ -84,7 +79,7 @@ def _uv_steps(root: Path, repair: Repair) -> list[Step]:
         document = _parse(text)
     except (OSError, ValueError) as error:
         raise RecbenchError(f"cannot read {path}: {error}") from None
-    settings = _uv_table(document)
+    settings = document.get("tool", {}).get("uv", {})
     overridden = any(map(_excludes_cuda, settings.get(_KEY, [])))
     for_cpu = repair.fbgemm.name == FBGEMM_CPU
     if overridden and not for_cpu:
@@ -103,7 +98,7 @@ def _uv_steps(root: Path, repair: Repair) -> list[Step]:
     found: list[Step] = []
     if for_cpu and not overridden:
         description = f'add "{_WITHOUT_CUDA}" to {_KEY} under [tool.uv], for all who use it'
-        found.append(Edit(path, _with_override(path, text), description))
+        found.append(Edit(path, _with_override(text), description))
     # The lock comes first, so that nothing is uninstalled for a stack that cannot be had. The root
     # of a workspace need not be a project, and then it can only have groups.
     wheels = [repair.torch, repair.fbgemm, repair.torchrec]
@@ -121,7 +116,7 @@ def _excludes_cuda(override: object) -> bool:
 
 
 def _require_sources(path: Path, settings: dict[str, Any], wheels: list[Wheel]) -> None:
-    """It is left to the user, as `uv add --index` would prefer that index for every package."""
+    """Ask the user to add a missing index, as `uv add --index` would use it for every package."""
     missing = [wheel for wheel in wheels if wheel.index and not _has_source(settings, wheel)]
     if not missing:
         return
@@ -133,7 +128,7 @@ def _require_sources(path: Path, settings: dict[str, Any], wheels: list[Wheel]) 
 
 
 def _has_source(settings: dict[str, Any], wheel: Wheel) -> bool:
-    """Only the end of the address is compared, since the index may be a mirror."""
+    """Return whether uv takes the wheel from its index, or from a mirror of that."""
     source = settings.get("sources", {}).get(wheel.name, [])
     names = [one.get("index") for one in (source if isinstance(source, list) else [source])]
     urls = [
@@ -142,40 +137,23 @@ def _has_source(settings: dict[str, Any], wheel: Wheel) -> bool:
     return any(url.rstrip("/").endswith(f"/{wheel.index}") for url in urls)
 
 
-def _with_override(path: Path, text: str) -> str:
-    """Inserts it as text, which keeps the comments, and checks that nothing else has changed."""
-    expected = _parse(text)
-    _uv_table(expected).setdefault(_KEY, []).insert(0, _WITHOUT_CUDA)
-    line = f'{_KEY} = ["{_WITHOUT_CUDA}"]\n'
-    attempts = [
-        re.sub(rf"(?m)^\s*{_KEY}\s*=\s*\[", rf'\g<0>"{_WITHOUT_CUDA}", ', text, count=1),
-        re.sub(r"(?m)^\[tool\.uv\].*\n", rf"\g<0>{line}", text, count=1),
-        f"{text}\n[tool.uv]\n{line}",
-    ]
-    for attempt in attempts:
-        with contextlib.suppress(ValueError):
-            if _parse(attempt) == expected:
-                return attempt
-    raise RecbenchError(
-        f'Add "{_WITHOUT_CUDA}" to tool.uv.{_KEY} in {path}, and run `recbench doctor` again.'
+def _with_override(text: str) -> str:
+    """Return a pyproject.toml with FBGEMM's CUDA build overridden. Comments and layout are kept."""
+    document = _parse(text)
+    document.setdefault("tool", {}).setdefault("uv", {}).setdefault(_KEY, []).insert(
+        0, _WITHOUT_CUDA
     )
+    return str(document.as_string())
 
 
-def _uv_table(document: dict[str, Any]) -> dict[str, Any]:
-    table: dict[str, Any] = document.setdefault("tool", {}).setdefault("uv", {})
-    return table
+def _parse(text: str) -> Any:
+    import tomlkit  # Only the doctor needs it, and every rank imports this module.
 
-
-def _parse(text: str) -> dict[str, Any]:
-    if sys.version_info >= (3, 11):
-        import tomllib
-    else:
-        import tomli as tomllib
-    return tomllib.loads(text)
+    return tomlkit.parse(text)
 
 
 def steps_of(repair: Repair) -> list[Step]:
-    """Raises `RecbenchError` with instructions where the user has to act first."""
+    """Return the steps of a repair. Raise an error with instructions if the user must act first."""
     if root := find_root():
         return _uv_steps(root, repair)
     torch, fbgemm, torchrec = repair.torch, repair.fbgemm, repair.torchrec
@@ -217,7 +195,7 @@ def describe(diagnosis: Diagnosis, build: str | None = None) -> str:
         except RecbenchError as instructions:
             lines.append(str(instructions))
         else:
-            lines += [f"To mend it, run `{command}`, which runs:", *(f"  {step}" for step in steps)]
+            lines += [f"To fix it, run `{command}`, which runs:", *(f"  {step}" for step in steps)]
     return "\n".join(lines)
 
 
@@ -227,7 +205,7 @@ def explain_import_failure(error: object) -> str:
 
 
 def explain_problems() -> str | None:
-    """What the versions and the driver show to be wrong, if anything."""
+    """Describe what the versions and the driver show to be wrong, if anything."""
     diagnosis = _diagnose_here(ProbeResult.UNTRIED)
     return describe(diagnosis) if diagnosis.problems else None
 

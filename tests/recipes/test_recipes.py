@@ -84,6 +84,6 @@ def test_a_gitlab_job_may_take_more_than_the_default_hour(job):
 
 
 def test_the_slurm_script_gives_its_workers_the_nodes_cpus():
-    script = re.search(r"(?s)#SBATCH.*?```", (ROOT / "docs/how-to/hosts.md").read_text())[0]
+    script = re.search(r"(?s)#SBATCH.*?```", (ROOT / "docs/machines.md").read_text())[0]
     assert "--exclusive" in script
     assert 'srun --cpus-per-task="$SLURM_CPUS_ON_NODE"' in script

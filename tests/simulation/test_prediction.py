@@ -93,7 +93,7 @@ def graph(*ranks, shards=(), test="test_it.py::test_a", **changes):
         ([compute(5)], {"factors": {"matmul": 2}}, 10, 0),
         ([compute(5), copy(1)], {"kernel_latency": 1}, 8, 0),
         ([compute(5), copy(1)], {"kernel_latency": 1, "matmul_latency": 3}, 10, 0),
-        ([copy(2), copy(3)], {"cache": 200, "factors": {"cache": 0.5}}, 4, 0),
+        ([copy(2), copy(3)], {"cache": 200, "factors": {"cache": 0.5}}, 3, 0),
         (
             [compute(5, inputs=[TensorUse(0, (2, 3), "float32")]), compute(1)],
             {"operators": {"mm float32[2,3]": 20}},

@@ -3,6 +3,7 @@
 import sys
 
 import pytest
+import tomlkit
 
 from pytest_recbench.errors import RecbenchError
 from pytest_recbench.stack import repairs
@@ -33,25 +34,30 @@ def commands(repair):
     return [str(step) for step in repairs.steps_of(repair) if isinstance(step, Command)]
 
 
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
 @pytest.mark.parametrize(
-    ("before", "after"),
+    "before",
     [
-        ("", f"\n[tool.uv]\n{LINE}"),
-        ("[tool.uv.sources]\n", f"[tool.uv.sources]\n\n[tool.uv]\n{LINE}"),
-        ("[tool.uv] # Why.\npackage = false\n", f"[tool.uv] # Why.\n{LINE}package = false\n"),
-        (
-            '[tool.uv]\noverride-dependencies = ["numpy"]\n',
-            f'[tool.uv]\noverride-dependencies = [{OVERRIDE}, "numpy"]\n',
-        ),
-        (f"[tool.uv]\n{LINE}", f"[tool.uv]\n{LINE}"),
+        "",
+        "[tool.uv.sources]\n",
+        "[tool.uv] # Why.\npackage = false\n",
+        '[tool.uv]\noverride-dependencies = ["numpy"]\n',
+        "[tool]\nuv = { package = false }\n",
+        "[tool.ruff]\nfix = true\n[build-system]\nrequires = []\n[tool.uv]\npackage = false\n",
+        "[tool.ruff]\nfix = true\n[build-system]\nrequires = []\n[tool.mypy]\nstrict = true\n",
     ],
 )
-def test_the_cuda_build_is_overridden_once_and_the_rest_is_kept(pyproject, before, after):
-    pyproject.write_text(PROJECT + before)
-    for step in repairs.steps_of(TO_CPU):
+def test_the_cuda_build_is_overridden_once_and_the_rest_is_kept(pyproject, before, newline):
+    pyproject.write_text(PROJECT + before, newline=newline)
+    for step in (step for _ in range(2) for step in repairs.steps_of(TO_CPU)):
         if isinstance(step, Edit):
             step.run()
-    assert pyproject.read_text() == PROJECT + after
+    expected = tomlkit.parse(PROJECT + before).unwrap()
+    settings = expected.setdefault("tool", {}).setdefault("uv", {})
+    settings.setdefault("override-dependencies", []).insert(0, OVERRIDE.strip('"'))
+    after = pyproject.read_text()
+    assert tomlkit.parse(after).unwrap() == expected
+    assert after.count("#") == (PROJECT + before).count("#")
 
 
 def test_the_stack_is_locked_before_anything_is_uninstalled(tmp_path):
@@ -65,12 +71,6 @@ def test_the_stack_is_locked_before_anything_is_uninstalled(tmp_path):
 def test_a_workspace_without_a_project_gets_the_stack_in_a_group(pyproject):
     pyproject.write_text("[tool.uv.workspace]\nmembers = []\n")
     assert " --dev " in commands(TO_CPU)[0]
-
-
-def test_a_layout_that_cannot_be_edited_safely_is_left_to_the_user(pyproject):
-    pyproject.write_text(f"{PROJECT}[tool]\nuv = {{ package = false }}\n")
-    with pytest.raises(RecbenchError, match=r"Add .* to tool\.uv\.override-dependencies"):
-        repairs.steps_of(TO_CPU)
 
 
 def test_a_gpu_machine_is_told_of_the_override(pyproject):

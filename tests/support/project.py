@@ -64,7 +64,7 @@ class Run:
         return {name: result["verdict"] for name, result in self.results.items()}
 
     def groups(self):
-        """How many groups of ranks it started."""
+        """Return how many groups of ranks it started. The run needs `-v`."""
         return int(re.search(r"time in (\d+) group", self.text)[1])
 
     def value(self, test, metric):

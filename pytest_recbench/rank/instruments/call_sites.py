@@ -13,7 +13,7 @@ from types import FrameType
 import torch
 
 from pytest_recbench._compat.interpreter import frame_of
-from pytest_recbench.protocol.paths import PACKAGE_FOLDER, in_project
+from pytest_recbench.protocol.paths import PACKAGE_FOLDER, in_project, within_packages
 from pytest_recbench.rank.instruments.base import Step
 from pytest_recbench.records.counts import CONFIG_SUFFIXES, Line, Site
 from pytest_recbench.redaction import redact
@@ -22,7 +22,6 @@ Place = tuple[str, int]
 """A file as Python names it, and a line number. It is cheaper to make than a `Line`."""
 _LONGEST_CODE = 80
 _TORCH = Path(torch.__file__).resolve().parent
-_INSTALLED = "site-packages"
 
 
 class Places:
@@ -79,7 +78,7 @@ class Places:
         if self.is_users(name):
             file = os.path.relpath(path, self._project)
         else:
-            file = name.rpartition(f"{_INSTALLED}/")[2]
+            file = within_packages(name) or name
         # A config file stands in for its test's code, and may hold a script's arguments.
         text = "" if path.suffix in CONFIG_SUFFIXES else linecache.getline(name, number)
         code = redact(text.strip())[:_LONGEST_CODE]
@@ -89,7 +88,7 @@ class Places:
 def _is_library(name: str) -> bool:
     path = Path(name).resolve()
     is_torch_or_recbench = path.is_relative_to(_TORCH) or path.is_relative_to(PACKAGE_FOLDER)
-    return _INSTALLED in path.parts and not is_torch_or_recbench
+    return bool(within_packages(str(path))) and not is_torch_or_recbench
 
 
 def run_steps(step: Step, steps: int) -> None:

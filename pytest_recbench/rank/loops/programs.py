@@ -144,7 +144,8 @@ def run_command(
     words = command_words(line)
     for word in words:  # An absolute path would give the reference the working tree's file.
         if (moved := imports.on_this_side(path := os.path.expanduser(word))) != path:  # noqa: PTH111
-            line = line.replace(word, moved)
+            whole_word = rf"(?<![\w./-]){re.escape(word)}(?![\w./-])"
+            line = re.sub(whole_word, moved.replace("\\", r"\\"), line)
     with _program_context(words, state, is_command=True):
         return supervise(line, step_on, description, state)
 

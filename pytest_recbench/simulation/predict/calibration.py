@@ -12,7 +12,7 @@ from pytest_recbench.records.platform import DEVICE_TYPES
 from pytest_recbench.simulation.graph import Graph, Node
 from pytest_recbench.simulation.hardware import FACTORS, Hardware
 from pytest_recbench.simulation.predict import memory
-from pytest_recbench.simulation.predict.schedule import Schedule
+from pytest_recbench.simulation.predict.schedule import Schedule, by_level
 
 _ROUNDS = 4
 _REGULARIZATION = 0.05
@@ -65,10 +65,10 @@ def _by_factor(
     """Return the critical path's unscaled seconds by factor, assuming a cache of this size."""
     totals: dict[str, float] = defaultdict(float)
     for node, part, seconds in path:
-        name = part
-        if part in ("cache", "memory"):
-            name = "cache" if node.bytes <= cache else "memory"
-        totals[name] += seconds / hardware.factors.get(part, 1)
+        plain = seconds / hardware.factors.get(part, 1)
+        parts = by_level(plain, node.bytes, cache) if part in ("cache", "memory") else {part: plain}
+        for name, share in parts.items():
+            totals[name] += share
     return totals
 
 

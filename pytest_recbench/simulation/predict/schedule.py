@@ -32,6 +32,13 @@ _LL128 = _Protocol(0.92, start=7.4e-6, near_hop=1.3e-6, far_hop=1.3e-6)
 _SIMPLE = _Protocol(1.0, start=1.8e-6, near_hop=2.8e-6, far_hop=11.3e-6)
 
 
+def by_level(seconds: float, size: int, cache: int) -> Cost:
+    """Divide the time of moving `size` bytes between those that fit in the cache, and the rest."""
+    cached = min(1.0, cache / size) if size else 0.0
+    parts = {"cache": seconds * cached, "memory": seconds * (1 - cached)}
+    return {name: part for name, part in parts.items() if part}
+
+
 class Costs:
     """How long each kind of node takes on the given hardware."""
 
@@ -49,15 +56,15 @@ class Costs:
         if hardware.operators and node.signature in hardware.operators:
             return {"measured": hardware.operators[node.signature]}
         if node.kind == "lookup":
-            limits = {node.name: node.estimate}
+            limits = [{node.name: node.estimate}]
         else:
             rate = hardware.flops.get(node.math, hardware.flops["fp32"])
-            source = "cache" if node.bytes <= hardware.cache else "memory"
-            limits = {"matmul": node.flops / rate, source: node.bytes / hardware.memory_bandwidth}
-        limit, seconds = max(self._scaled(limits).items(), key=lambda item: item[1])
+            moving = by_level(node.bytes / hardware.memory_bandwidth, node.bytes, hardware.cache)
+            limits = [{"matmul": node.flops / rate}, moving]
+        slowest = max(map(self._scaled, limits), key=lambda cost: sum(cost.values()))
         own = hardware.matmul_latency if node.flops else None
         latency = hardware.kernel_latency if own is None else own
-        return {limit: seconds, **self._scaled({"kernel": latency})}
+        return {**slowest, **self._scaled({"kernel": latency})}
 
     def exchanging(self, node: Node, rank: int, members: Sequence[int]) -> Cost:
         """Return a collective's cost as seen from `rank`, in a group of `members`."""

@@ -103,7 +103,7 @@ def _gaps(calls: Sequence[Call]) -> dict[tuple[int | None, bool], tuple[float, f
     """Return the seconds to sleep before and after each (position, is_wait) of the schedule."""
     return {
         (call.entry, True) if call.op == "wait" else (position, False): (call.gap, call.gap_after)
-        for position, call in enumerate(calls)
+        for position, call in reversed(list(enumerate(calls)))  # Of two waits, the first counts.
     }
 
 

@@ -1,9 +1,5 @@
-"""TorchScript or torch.compile for a model's dense parts.
+"""Compiling a model's dense parts, and exporting a whole model with a dynamic batch."""
 
-torch.export with a dynamic batch, through a file and back.
-"""
-
-import contextlib
 import inspect
 import tempfile
 import time
@@ -24,8 +20,6 @@ from pytest_recbench.errors import UnsupportedError
 from pytest_recbench.rank.state import TestState
 from pytest_recbench.records.platform import DEVICE_TYPES
 from pytest_recbench.workloads.torchrec.data import Batch
-
-_RETRIES = 2
 
 
 def compile_dense_parts(model: nn.Module, state: TestState) -> None:
@@ -144,9 +138,11 @@ def _export(model: nn.Module, inputs: tuple[torch.Tensor, ...], dynamic: object)
     export = partial(torch.export.export, model, inputs, dynamic_shapes=(dynamic,), strict=False)
     # Now and then, torch 2.13 loses track of a scalar while it traces `KeyedJaggedTensor.split`,
     # and then finds a fake tensor among the constants. The same call works when it is repeated.
-    for _ in range(_RETRIES):
-        with contextlib.suppress(RuntimeError):
-            return export()
+    try:
+        return export()
+    except RuntimeError as error:
+        if "found a fake tensor in the exported program" not in str(error):
+            raise
     return export()
 
 
