@@ -41,6 +41,7 @@ def settings():
         if isinstance(field, ast.AnnAssign):
             name, meaning = field.target.id, " ".join(docstring.value.value.split())
             names = dict.fromkeys(choices(schema["properties"].get(name, {}), schema["$defs"]))
+            names = {} if name == "gate" else names  # The metrics have tables of their own.
             default = defaults[name]
             if isinstance(default, dict) and default:
                 default = default[getattr(Settings(), name).short_for]

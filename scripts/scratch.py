@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -52,14 +51,3 @@ def scratch_project(tests, conftest="", blocks=None):
         for file, text in (("test_it.py", tests), ("conftest.py", conftest), ("pytest.ini", "")):
             Path(name, file).write_text(text)
         yield Project(Path(name))
-
-
-@contextlib.contextmanager
-def scratch_checkout():
-    """A copy of the product and its tests to change, and the variables that make Python use it."""
-    root, compiled = Path(__file__).parents[1], shutil.ignore_patterns("__pycache__")
-    with tempfile.TemporaryDirectory() as name:
-        for folder in ("pytest_recbench", "tests"):
-            shutil.copytree(root / folder, Path(name, folder), ignore=compiled)
-        shutil.copy(root / "pyproject.toml", name)
-        yield Path(name), {**os.environ, "PYTHONPATH": name}

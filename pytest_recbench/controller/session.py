@@ -224,7 +224,7 @@ class Controller:
         pairing = self._options.pairing
         against = f", paired with {pairing.compared_with}" if pairing else ""
         only_commands = all(proxy.chooses_its_ranks for proxy in self._proxies.values())
-        devices = "the ranks that each command starts" if only_commands else self._options.devices
+        devices = "each command starts its own ranks" if only_commands else self._options.devices
         lines = [f"{devices}{against}", *self._ranks.pool.instructions()]
         return [f"recbench: {line}" for line in lines]
 

@@ -38,8 +38,6 @@ def render(report: Report) -> str:
         lines += [f"**Note:** {_code(problem)}", ""]
     if account := list(_within_room(account_lines(report))):
         lines.append(_block(account))
-    if timed := list(_within_room(how_timed(results))):
-        lines.append(_block(timed))
     notable = [one for one in results if one.verdict != "unchanged" or needs_attention(one)]
     lines += _table(notable, names)
     lines += _within_room(
@@ -61,6 +59,8 @@ def render(report: Report) -> str:
         lines += ["Not checked in full:", _block(list(_within_room(unchecked)))]
     if figures:
         lines.append(_block(list(_within_room(figures))))
+    if timed := list(_within_room(how_timed(results))):
+        lines.append(_block(timed))
     if rest := [one for one in results if one.verdict == "unchanged" and not needs_attention(one)]:
         lines += [f"<details><summary>{len(rest)} unchanged</summary>", ""]
         lines += [*_table(rest, names), "</details>", ""]

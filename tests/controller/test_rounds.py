@@ -16,7 +16,7 @@ def test_it(recbench, clock, name):
     print("output of", name)
     recbench(lambda: clock.spend(0.02 if os.path.exists(f"slow_{name}") else 0.01))
 """
-OPTIONS = ["--recbench-cpus=1", "-rA"]
+OPTIONS = ["-v", "--recbench-cpus=1", "-rA"]
 
 
 def launches(run):

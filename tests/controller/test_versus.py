@@ -67,7 +67,7 @@ def test_a(recbench, rows, width):
 def ranked(new_project):
     project = new_project()
     project.write("test_it.py", RANKED)
-    return project.run("--recbench-cpus=2")
+    return project.run("-v", "--recbench-cpus=2")
 
 
 def case(ranked_variant):
@@ -105,7 +105,7 @@ def test_variants_that_no_change_affects_are_ranked_only_on_request(project):
     project.write("test_it.py", source := ONCE.format(second_time="pass"))
     project.run("--recbench-update")
     project.commit()
-    untouched = project.run()
+    untouched = project.run("-v")
     assert (untouched.groups(), untouched.report["versus"]) == (1, [])
     assert "nothing has changed; --recbench-set versus=name ranks it" in untouched.text
     assert len(project.run("--recbench-set", "versus=name").report["versus"]) == 1

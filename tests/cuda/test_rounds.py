@@ -19,7 +19,7 @@ def test_sum(recbench):
 def update(new_stand_in_project):
     project = new_stand_in_project(gpus=1)
     project.write("test_it.py", BENCHMARKS)
-    return project.run("--gpus=1", "--recbench-update")
+    return project.run("-v", "--gpus=1", "--recbench-update")
 
 
 def test_an_update_takes_one_more_run_to_repeat_its_counters(update):
@@ -32,10 +32,10 @@ def test_an_earlier_benchmarks_workspace_is_not_the_next_ones_memory(update):
 
 
 def test_a_check_counts_and_samples_in_one_run(update):
-    run = update.project.run("--gpus=1")
+    run = update.project.run("-v", "--gpus=1")
     assert set(run.verdicts().values()) == {"unchanged"}
     assert run.groups() == 1
 
 
 def test_profiles_are_taken_in_a_run_of_their_own(update):
-    assert update.project.run("--gpus=1", "--recbench-html=page.html").groups() == 2
+    assert update.project.run("-v", "--gpus=1", "--recbench-html=page.html").groups() == 2

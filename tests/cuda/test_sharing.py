@@ -42,7 +42,7 @@ while True:
         dist.all_reduce(x)
     pytest_recbench.tick()
 """
-OPTIONS = ["--gpus=1", "--recbench-budget=0.3"]
+OPTIONS = ["-v", "--gpus=1", "--recbench-budget=0.3"]
 
 
 @pytest.fixture(scope="module")

@@ -7,7 +7,9 @@ import sys
 import pytest
 
 from pytest_recbench.errors import RecbenchError
-from pytest_recbench.records.files import write_text
+from pytest_recbench.records.baselines import Entry
+from pytest_recbench.records.files import write_file, write_text
+from pytest_recbench.records.measurement import Measurement
 
 
 def test_a_link_stays_and_its_target_is_written(tmp_path):
@@ -49,3 +51,14 @@ def test_output_that_was_redirected_to_a_file_is_added_to(tmp_path):
     with (tmp_path / "log").open("a") as log:
         subprocess.run([sys.executable, "-c", script], cwd=tmp_path, stdout=log, timeout=300)
     assert (tmp_path / "log").read_text() == "before\nreport\nafter\n"
+
+
+def test_a_workload_may_mix_numbers_and_objects_in_a_list(tmp_path):
+    entry = Entry(workload={"layers": [1, None, {"size": 2}]}, metrics={})
+    write_file(tmp_path / "entry.json", entry)
+    assert Entry.model_validate_json((tmp_path / "entry.json").read_text()) == entry
+
+
+def test_a_recorded_figure_may_share_its_name_with_a_field_of_the_measurement():
+    measurement = Measurement.of({"overlap": 0.5, "counters": 2}, None, {}, None)
+    assert (measurement.overlap, measurement.metrics["overlap"]) == (None, 0.5)
