@@ -47,7 +47,7 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        if torch_runtime.is_imported():
+        if torch_runtime.has_imported_dynamo():
             hidden = torch.compiler.disable(type(self).__torch_dispatch__)
             self.__torch_dispatch__ = MethodType(hidden, self)  # type: ignore[method-assign]
 

@@ -16,7 +16,7 @@ from torch.distributed.distributed_c10d import _world
 from torch.distributed.remote_device import _remote_device
 
 
-def lone_gloo_group(store: Store, rank: int, size: int, timeout: timedelta) -> Any:
+def standalone_gloo_group(store: Store, rank: int, size: int, timeout: timedelta) -> Any:
     """Create a gloo group that needs no default group, and that torch does not register."""
     return torch._C._distributed_c10d.ProcessGroupGloo(store, rank, size, timeout)
 

@@ -49,7 +49,7 @@ DataLoaderIterator = torch.utils.data.dataloader._BaseDataLoaderIter
 """The base of what `iter(loader)` returns. Its `__next__` is where a step waits for a batch."""
 
 
-def is_imported() -> bool:
+def has_imported_dynamo() -> bool:
     """Return whether dynamo has been imported."""
     return DYNAMO_MODULE in sys.modules
 

@@ -6,7 +6,7 @@ import sys
 from pytest_recbench.errors import RecbenchError
 from pytest_recbench.sandbox.sandboxes import describe_protection
 from pytest_recbench.stack import repairs
-from pytest_recbench.stack.driver import Driver, find_driver, gpus_are_hidden, submits_jobs
+from pytest_recbench.stack.driver import Driver, find_driver, gpus_are_hidden, has_job_scheduler
 from pytest_recbench.stack.fitting import Diagnosis, cuda_of_index, diagnose, dotted
 from pytest_recbench.stack.packages import ProbeResult, find_stack, probe
 from pytest_recbench.stack.repairs import describe
@@ -67,6 +67,6 @@ def _examine(driver: Driver, build: str | None) -> Diagnosis:
             result = f"torch runs on {place}, but FBGEMM or TorchRec fails: {error}"
         else:
             result = f"torch fails on {place}: {error}"
-    diagnosis = diagnose(find_stack(), driver, outcome, build=build, in_cluster=submits_jobs())
+    diagnosis = diagnose(find_stack(), driver, outcome, build=build, in_cluster=has_job_scheduler())
     print(f"{describe(diagnosis, build)}\n{result}")
     return diagnosis

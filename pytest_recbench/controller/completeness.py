@@ -19,7 +19,7 @@ from pytest_recbench.controller.groups.hosts import Devices
 from pytest_recbench.controller.groups.side import Side
 from pytest_recbench.controller.groups.starter import Test
 from pytest_recbench.controller.run_options import RunOptions
-from pytest_recbench.gate.allowances import OPTION, allowing_all
+from pytest_recbench.gate.allowances import OPTION, allowance_for_whole_test
 from pytest_recbench.ids import file_of
 from pytest_recbench.protocol.launching import SandboxSpec
 from pytest_recbench.records.baselines import BaselineFile
@@ -135,7 +135,7 @@ def _shape(platform: Platform) -> tuple[DeviceKind, int]:
     return platform.device, platform.world_size
 
 
-def moved_by_an_option(config: pytest.Config) -> str | None:
+def root_moved_by_option(config: pytest.Config) -> str | None:
     """Return a warning if the value of a recbench option has changed pytest's root directory.
 
     pytest picks its root before it knows plugins' options, so it takes their values for test paths.
@@ -167,7 +167,9 @@ def other_root(
         return None
     if lost != files:
         # One update under the wrong root is enough to leave ids of both roots.
-        kept = {file_of(id_) for id_ in stored if not allowing_all(options.allowances, id_)}
+        kept = {
+            file_of(id_) for id_ in stored if not allowance_for_whole_test(options.allowances, id_)
+        }
         return _partly_other_root(above, lost & kept)
     below = [root / parent for file in collected for parent in Path(file).parents]
     for candidate in dict.fromkeys(above + below):

@@ -95,7 +95,7 @@ class Terminal:
             capture.resume_global_capture()
 
 
-def keep_pdb_from(config: pytest.Config, proxied: Container[object]) -> None:
+def disable_pdb_for(config: pytest.Config, proxied: Container[object]) -> None:
     """Stop `--pdb` from opening in the controller for the `proxied` tests.
 
     It has already opened on the rank, and here it would show only recbench's frames.

@@ -19,7 +19,7 @@ from pytest_recbench.controller.rank_manager import RankManager
 from pytest_recbench.controller.results import TestConclusion
 from pytest_recbench.controller.run_options import RunOptions
 from pytest_recbench.errors import RecbenchError
-from pytest_recbench.gate.allowances import allowing_all
+from pytest_recbench.gate.allowances import allowance_for_whole_test
 from pytest_recbench.gate.results import Ending, TrialResult, build_result
 from pytest_recbench.records.results import TestOutcome
 from pytest_recbench.redaction import redact
@@ -97,7 +97,9 @@ class Phases:
             return pytest.xfail.Exception(error.text)
         text = error.text
         options = self._options
-        may_skip = not options.policy.strict or allowing_all(options.allowances, self._item.nodeid)
+        may_skip = not options.policy.strict or allowance_for_whole_test(
+            options.allowances, self._item.nodeid
+        )
         if error.outcome == "unsupported" and not may_skip:
             text += "; --recbench-strict allows no skip for that. Deselect the test if it is meant"
         elif error.outcome != "failed":

@@ -47,7 +47,7 @@ class Benchmark(Protocol):
     """What the scheduling of runs needs from a `Proxy`."""
 
     @property
-    def place_in_line(self) -> tuple[object, ...] | None:
+    def schedule_key(self) -> tuple[object, ...] | None:
         """The sort key of its next run, or None if it needs no more runs."""
 
 
@@ -72,7 +72,7 @@ def stretches(
 
 def waiting(benchmarks: Sequence[_Benchmark]) -> list[_Benchmark]:
     """Return the benchmarks that need another run, in the order in which they get it."""
-    places = [(one.place_in_line, index) for index, one in enumerate(benchmarks)]
+    places = [(one.schedule_key, index) for index, one in enumerate(benchmarks)]
     return [benchmarks[index] for _, index in sorted(pair for pair in places if pair[0])]
 
 
@@ -133,7 +133,7 @@ class Proxy:
         return self.settings.device, self.settings.world_size
 
     @property
-    def place_in_line(self) -> tuple[object, ...] | None:
+    def schedule_key(self) -> tuple[object, ...] | None:
         """The sort key of the next run, or None if none is needed.
 
         It groups runs by kind, and then so that those which one group can serve are adjacent.
@@ -201,9 +201,9 @@ class Proxy:
         self._ignored = f"ignored in {path.name}: {file.ignored}" if file.ignored else ""
 
     def _call(self) -> None:
-        while self.place_in_line:
+        while self.schedule_key:
             first, *others = waiting(self.sharing)
-            alike = others and others[0].place_in_line == first.place_in_line
+            alike = others and others[0].schedule_key == first.schedule_key
             with contextlib.nullcontext() if first is self else other_plugins.paused(self._item):
                 first.take_run(others[0].id if alike else None)
         if self._trial and "call" not in self.phases.errors:
@@ -227,7 +227,7 @@ class Proxy:
                 else:
                     self._take_first_run()
         self._tear_down()
-        if self.place_in_line:
+        if self.schedule_key:
             progress.expect_another()
 
     @contextlib.contextmanager
@@ -246,7 +246,7 @@ class Proxy:
         self._is_called = True
         self._services.progress.set("running")
         if not (ready := side.call()):
-            runner.check_needs_no_measuring(self._item)
+            runner.check_has_no_baseline(self._item)
             return
         sandbox = side.test.sandbox
         self._runs_a_program, self._runs_a_command = sandbox.script, sandbox.command

@@ -156,7 +156,7 @@ class RankManager:
             self._files[file] = self._reference_files[file] = str(item.path)
             by_file[file] = max(timeout, by_file.get(file, 0))
         if self._config.option.recbench_tests == "current":
-            self.current_tests = self.todays_tests
+            self.current_tests = self.current_test_files
         # Allow twice this process's time to import the same files, as ranks import concurrently.
         own_time = time.time() - psutil.Process().create_time()
         self._limits = ImportLimits(by_file, max(_MIN_IMPORT_SECONDS, 2 * own_time))
@@ -176,12 +176,12 @@ class RankManager:
             job.revision, job.reference = revision, _folder_name()
         return self._new_side(None, job, self.captured_outputs[0])
 
-    def further_side(self) -> Side:
+    def extra_side(self) -> Side:
         """Return a new side of the working tree, for launches outside any running test."""
         return self._new_side(None, self._job(), CapturedOutput(self._config, self._progress))
 
     @cached_property
-    def todays_tests(self) -> CurrentTests:
+    def current_test_files(self) -> CurrentTests:
         return current_tests(self._config, self._files.values(), self._options.project)
 
     def let_references_collect(self, file: str) -> None:

@@ -72,8 +72,8 @@ class References:
             return reference
         return replace(
             reference,
-            with_todays_tests=lambda: self._reference(
-                name, commit, pairing.python, self._ranks.todays_tests
+            with_current_tests=lambda: self._reference(
+                name, commit, pairing.python, self._ranks.current_test_files
             ),
         )
 

@@ -7,7 +7,7 @@ from pydantic import BaseModel
 
 from pytest_recbench.controller.completeness import NOT_RUN, Expected
 from pytest_recbench.controller.run_options import RunOptions
-from pytest_recbench.gate.allowances import allowing_all
+from pytest_recbench.gate.allowances import allowance_for_whole_test
 from pytest_recbench.gate.rankings import VariantSet, VariantTimes, build_rankings
 from pytest_recbench.gate.results import RunFacts, build_report
 from pytest_recbench.records.results import BASELINES, BenchmarkResult, Report
@@ -70,7 +70,7 @@ class RunResults:
             for one in self.collection_summary.expected
             if one.is_of(machines)
             and one.id not in settled
-            and (one.is_orphan or allowing_all(self.allowances, one.id))
+            and (one.is_orphan or allowance_for_whole_test(self.allowances, one.id))
         ]
 
     def forget(self, pruned: Sequence[Expected]) -> None:

@@ -26,7 +26,7 @@ from pytest_recbench.errors import RecbenchError, unknown_name
 from pytest_recbench.gate.allowances import (
     Allowance,
     Allows,
-    allowing_all,
+    allowance_for_whole_test,
     exact_pattern,
     parse_allowance,
 )
@@ -121,9 +121,11 @@ class BenchmarkRunner:
     def _commit(self) -> str | None:
         return git.current_commit(self._config.rootpath)
 
-    def check_needs_no_measuring(self, item: pytest.Item) -> None:
+    def check_has_no_baseline(self, item: pytest.Item) -> None:
         """Raise if a test that did not call `recbench(...)` has an enforced baseline."""
-        if not self._options.policy.enforces or allowing_all(self._options.allowances, item.nodeid):
+        if not self._options.policy.enforces or allowance_for_whole_test(
+            self._options.allowances, item.nodeid
+        ):
             return
         if any(item.nodeid in file.benchmarks for file in self.baselines):
             raise RecbenchError(
@@ -142,7 +144,7 @@ class BenchmarkRunner:
                 run.policy,
                 allowances=self._allowances(launch, former_id),
                 limits=settings.limits,
-                left_its_devices=self._has_left_its_devices(launch.side.test, settings),
+                changed_devices=self._has_changed_devices(launch.side.test, settings),
             ),
             budget=settings.budget,
             progress=self._progress.set,
@@ -154,7 +156,7 @@ class BenchmarkRunner:
             in_repository=run.in_repository,
             compared_with=run.pairing.compared_with if run.pairing else BASELINES,
             reference=self._references.of(test_id, former_id, launch.data.platform),
-            why_apart=ONE_AT_A_TIME if run.one_at_a_time else None,
+            why_sequential=ONE_AT_A_TIME if run.one_at_a_time else None,
             disturbance=_XDIST if run.under_xdist else other_plugins.why_untimed(self._config),
             on_this_host=not self._ranks.pool.remote,
             is_ranked=settings.versus is not None,
@@ -164,7 +166,7 @@ class BenchmarkRunner:
         )
         return run.trial(launch, options)
 
-    def _has_left_its_devices(self, test: Test, settings: Settings) -> bool:
+    def _has_changed_devices(self, test: Test, settings: Settings) -> bool:
         """Tell whether the test chose its own devices, though the run has its baseline's."""
         devices = self._options.devices
         if test.sandbox.command and self._options.pairing:

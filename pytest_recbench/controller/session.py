@@ -14,7 +14,7 @@ from pytest_recbench._compat.pytest_internals import filter_debug_log
 from pytest_recbench.controller import completeness, other_plugins, rank_manager, variants
 from pytest_recbench.controller.collection import Collection
 from pytest_recbench.controller.completeness import RunPlan, reference_only_benchmarks
-from pytest_recbench.controller.output import keep_pdb_from
+from pytest_recbench.controller.output import disable_pdb_for
 from pytest_recbench.controller.progress import Progress
 from pytest_recbench.controller.proxy import Proxy, Services, stretches
 from pytest_recbench.controller.references import renamed
@@ -97,7 +97,7 @@ class Controller:
         config.pluginmanager.register(self, "recbench-controller")
         config.pluginmanager.register(self.summary, "recbench-summary")
         config.pluginmanager.register(other_plugins, "recbench-timeout")
-        keep_pdb_from(config, self._proxies)
+        disable_pdb_for(config, self._proxies)
 
     def _update_command(self, ids: list[str]) -> str:
         """Return the command that updates only these benchmarks, naming whole files if it can."""
@@ -206,7 +206,7 @@ class Controller:
         other_root = completeness.other_root(config, self._options, stored, collected)
         if other_root and self._options.prune:
             raise RecbenchError(f"--recbench-prune is refused: {other_root}")
-        notes = list(filter(None, [completeness.moved_by_an_option(config), other_root]))
+        notes = list(filter(None, [completeness.root_moved_by_option(config), other_root]))
         expected = list(self._plan().expected_from(baselines))
         selected = {item: self._proxies[item].settings for item in items}
         sets, unranked = variant_sets(selected, self._benchmarks)

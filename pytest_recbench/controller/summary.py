@@ -1,9 +1,4 @@
-"""The end of a run: its baselines, its reports, its exit status, and the terminal's summary.
-
-What `--recbench-update` and `--recbench-prune` do to the baseline folder, and say of it.
-
-Rewriting a growing file after every test would take time that grows with the square.
-"""
+"""The end of a run: its baselines, its reports, its exit status, and the terminal's summary."""
 
 import contextlib
 import time
@@ -42,7 +37,7 @@ _NOTHING_FAILED = (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED)
 
 
 class Pacing:
-    """Lets a quick write happen after every test, and spaces slow ones out."""
+    """Spaces slow writes out, since rewriting a growing file after every test is quadratic."""
 
     def __init__(self) -> None:
         self._next = 0.0
@@ -61,7 +56,7 @@ class Pacing:
 
 
 class BaselineChanges:
-    """Takes results as their tests end, so that an interrupted update keeps what it finished."""
+    """Updates and prunes baselines. It writes as tests end, so an interrupt loses little."""
 
     def __init__(self, folder: Path) -> None:
         self._store = BaselineStore(folder)
@@ -89,7 +84,8 @@ class BaselineChanges:
     def update_remarks(self, results: int, folder: str) -> Iterator[str]:
         written = sum(one.written for one in self._accepted.values())
         kept = results - written
-        yield f"wrote {plural(written, 'baseline')} to {folder}, and left {kept} as they were"
+        others = f", and left {kept} unchanged" if kept else ""
+        yield f"wrote {plural(written, 'baseline')} to {folder}{others}"
         for test_id, one in self._accepted.items():
             yield from (f"  {test_id}: {loss}" for loss in one.losses)
 
@@ -100,9 +96,9 @@ class BaselineChanges:
 
 
 class Summary:
-    """Enters each test's conclusion in the ledger, and gives the report out in every form.
+    """Collects the tests' results, writes every report, and sets the exit status.
 
-    Under xdist it is the main process's that counts. The exit status follows from the report.
+    Under xdist, only the main process's instance does so.
     """
 
     def __init__(
@@ -144,7 +140,7 @@ class Summary:
         self._write_report_so_far()
 
     def _write_report_so_far(self) -> None:
-        """For when the run is killed. A stream gets the final report alone."""
+        """Write the JSON report, in case the run is killed. A stream gets only the final one."""
         if (path := self._options.json) and not is_stream(path):
             with contextlib.suppress(RecbenchError), self._pacing.writing():
                 write_file(path, self.run_results.report(finished=False))
@@ -188,7 +184,7 @@ class Summary:
                 self.run_results.forget(unwanted)
 
     def _write_reports(self, finished: bool) -> None:
-        """One that cannot be written does not cost the others."""
+        """Write each report. One that cannot be written does not stop the others."""
         options, run_results = self._options, self.run_results
         history: History = {}
         if options.json and not is_stream(options.json):
@@ -281,7 +277,7 @@ class Summary:
 
 
 def _reasons_to_update(results: list[BenchmarkResult]) -> dict[str, list[str]]:
-    """The ids that each reason holds for. An update of any other could accept a regression."""
+    """Group the ids that an update would help by the reason. Possible regressions are left out."""
     reasons = defaultdict(list)
     for result in results:
         gated = {name: metric for name, metric in result.metrics.items() if metric.gated}

@@ -121,7 +121,7 @@ def time_variant_sets(
             if result and result.timing and proxy.launches and not why_left_out(result):
                 test = replace(proxy.test(), next_id=None, timed=True)
                 counted, sample = proxy.launches
-                side = services.ranks.further_side()
+                side = services.ranks.extra_side()
                 variants[test_id] = Variant(side, test, counted, result, sample)
         services.progress.start(f"ranking {variant_set}", length_in_tests(variant_set))
         budget = max(proxies[test_id].settings.budget for test_id in variant_set.ids)
@@ -129,7 +129,7 @@ def time_variant_sets(
             try:
                 alive = list(variants.values())
                 run_results.variant_times[variant_set] = time_variants(
-                    alive, budget, services.progress.set, _why_apart(alive, services)
+                    alive, budget, services.progress.set, _why_sequential(alive, services)
                 )
             except RunEndedError as error:
                 pytest.exit(error.text, error.returncode)
@@ -152,7 +152,7 @@ def _leave_out(test_id: str, error: RanksError, run_results: RunResults) -> None
         )
 
 
-def _why_apart(variants: Sequence[Variant], services: Services) -> str | None:
+def _why_sequential(variants: Sequence[Variant], services: Services) -> str | None:
     """Return why the variants cannot be interleaved, or None if they can."""
     if services.options.one_at_a_time:
         return ONE_AT_A_TIME

@@ -20,7 +20,7 @@ class OutOfBudgetError(Exception):
     """Raised by a gauge when the search's budget allows no further run."""
 
 
-class Gauge(Protocol):
+class HunkCosts(Protocol):
     """A way to measure hunks: by counters, or by the clock."""
 
     regression: Effect
@@ -61,7 +61,9 @@ class Search:
     the regression. It may point to a harmless hunk, so it only proposes the first one to confirm.
     """
 
-    def __init__(self, suspects: Suspects, judge: Gauge, guide: Gauge | None = None) -> None:
+    def __init__(
+        self, suspects: Suspects, judge: HunkCosts, guide: HunkCosts | None = None
+    ) -> None:
         self.causes: list[Cause] = []
         self.open = suspects.all
         """The hunks that are still under suspicion."""
@@ -106,7 +108,7 @@ class Search:
             undone |= self.open
         return "spread"
 
-    def _narrow(self, gauge: Gauge, undone: Hunks) -> Hunks:
+    def _narrow(self, gauge: HunkCosts, undone: Hunks) -> Hunks:
         """Bisect `open` until no part of it can be undone alone, and return the undone hunks."""
         whole = {name: excess(name, one) for name, one in gauge.regression.items()}
         expected = dict(self._unexplained) if gauge is self._judge else dict(whole)
@@ -147,7 +149,7 @@ class Search:
                 return None
         return "unsure"
 
-    def _is_harmless(self, gauge: Gauge, part: Hunks, undone: Hunks) -> bool:
+    def _is_harmless(self, gauge: HunkCosts, part: Hunks, undone: Hunks) -> bool:
         effect = gauge.effect(part, undone, 0)
         return effect is not None and not _shares(gauge, effect)
 
@@ -156,7 +158,7 @@ class Search:
         return self._unexplained[name] > _allowed(name, self._judge.regression[name])
 
 
-def _shares(gauge: Gauge, effect: Effect) -> dict[str, float]:
+def _shares(gauge: HunkCosts, effect: Effect) -> dict[str, float]:
     """Return the effect's share of the regression, for each metric where it is large enough."""
     shares = {}
     for name, metric in gauge.regression.items():

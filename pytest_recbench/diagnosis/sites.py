@@ -57,7 +57,7 @@ class Symptom:
         return f"{text} at {place}" if (place := self.line or self.library) else text
 
 
-def counted_causes(old: Entry, metrics: Mapping[str, MetricResult]) -> list[Symptom]:
+def symptoms_from_counters(old: Entry, metrics: Mapping[str, MetricResult]) -> list[Symptom]:
     """Return the lines at which the counters that regressed have grown."""
     regressed = {
         name for name, m in metrics.items() if m.verdict == "regressed" and _matters(name, m)

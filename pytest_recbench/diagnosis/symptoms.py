@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from pytest_recbench.diagnosis.profiles import Change, changes, is_layer, is_optimizer
-from pytest_recbench.diagnosis.sites import Symptom, changed_shape, counted_causes
+from pytest_recbench.diagnosis.sites import Symptom, changed_shape, symptoms_from_counters
 from pytest_recbench.diagnosis.traces import OTHER
 from pytest_recbench.gate.comparison import Comparison
 from pytest_recbench.gate.identity import version_changes
@@ -58,7 +58,7 @@ def waits_for_data(old: Entry, metrics: Mapping[str, MetricResult]) -> bool:
     return 0 < _LEAST_SHARE * slowdown(metrics.get("step_time")) < growth("data_wait", old, metrics)
 
 
-def stated_causes(
+def symptoms_from_readings(
     baseline: Baseline, new: Entry, metrics: Mapping[str, MetricResult], inputs: DiagnosisInput
 ) -> Iterator[Symptom]:
     """Yield the symptoms in the readings: threads, stalls, child processes, set-up and memory."""
@@ -140,7 +140,7 @@ def diagnose(comparison: Comparison, inputs: DiagnosisInput) -> list[Symptom]:
         others = ", among others" if len(moved) > 1 else ""
         found.append(Symptom(f"the sharding plan changed: {moved[0]}{others}"))
     counters = comparison.baselines.get("counters")
-    counted = counted_causes(counters.entry, metrics) if counters else []
+    counted = symptoms_from_counters(counters.entry, metrics) if counters else []
     if counters and counted and (shape := changed_shape(counters.entry, new)):
         counted[0].figures.append(shape.what)
         counted += [shape] if shape.line not in [one.line for one in counted] else []
@@ -148,7 +148,7 @@ def diagnose(comparison: Comparison, inputs: DiagnosisInput) -> list[Symptom]:
     if not (timings and "step_time" in metrics and metrics["step_time"].baseline is not None):
         return [*found, *counted]
     old = timings.entry
-    found += stated_causes(timings, new, metrics, inputs)
+    found += symptoms_from_readings(timings, new, metrics, inputs)
     context = [f"upgraded: {one}" for one in version_changes(old, new, (*LIBRARIES, "python"))]
     profiled = []
     if old.profile and new.profile:

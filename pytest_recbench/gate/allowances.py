@@ -145,6 +145,6 @@ def exact_pattern(test_id: str) -> str:
     return re.sub(r"\s", "?", function) + bracket + re.sub(r"[^\S ]", "?", parameters)
 
 
-def allowing_all(allowances: Iterable[Allowance], test_id: str) -> Allowance | None:
+def allowance_for_whole_test(allowances: Iterable[Allowance], test_id: str) -> Allowance | None:
     """Return the first allowance that covers the whole test, and not just one metric."""
     return next((one for one in allowances if not one.metric and one.matches(test_id)), None)

@@ -80,11 +80,11 @@ class Comparison:
         if name in old.not_taken and not (name in old.metrics and name in self.current.metrics):
             return "the latest update did not take it"
         is_in_doubt = name not in self._findings or found.verdict in ("regressed", "inconclusive")
-        if is_in_doubt and self.is_left_to_the_clock(name) and self._timing_is_decisive:
+        if is_in_doubt and self.defers_to_timing(name) and self._timing_is_decisive:
             return "the step was timed, so the clock decides"
         return self.other_environment(name) if name in old.metrics else None
 
-    def is_left_to_the_clock(self, name: str) -> bool:
+    def defers_to_timing(self, name: str) -> bool:
         """Tell whether a counter is only a proxy for step time, so that timing can overrule it."""
         rules, step_time = self.rules, METRICS["step_time"]
         is_named = name in rules.tolerance or any(

@@ -63,7 +63,7 @@ class Rules:
     allowances: Sequence[Allows] = ()
     """The allowances that apply to this test."""
     limits: Mapping[str, float] = field(default_factory=dict)
-    left_its_devices: bool = False
+    changed_devices: bool = False
     """Whether the test asks for other devices than its baseline's, though the run has those."""
     earlier: "Rules | None" = None
     """The reference's rules, if they gate metrics that these do not."""

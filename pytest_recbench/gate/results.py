@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 
-from pytest_recbench.gate.allowances import Allowance, allowing_all
+from pytest_recbench.gate.allowances import Allowance, allowance_for_whole_test
 from pytest_recbench.gate.comparison import Comparison
 from pytest_recbench.gate.policy import Policy
 from pytest_recbench.gate.unchecked import check_limits, find_gaps, why_unchecked
@@ -154,7 +154,7 @@ def build_report(
     facts = facts or RunFacts()
     missing = {}
     for test_id, reason in _missing(results, policy, facts):
-        allowance = allowing_all(facts.allowances, test_id)
+        allowance = allowance_for_whole_test(facts.allowances, test_id)
         is_required = policy.strict or (policy.enforces and test_id not in facts.optional)
         missing[test_id] = Missing(
             reason=reason,
@@ -243,7 +243,7 @@ def _unread_sweep_errors(results: Sequence[BenchmarkResult], facts: RunFacts) ->
     variants = defaultdict(list)
     for result in results:
         function = function_of(result.id)
-        if function not in partly_run and not allowing_all(facts.allowances, result.id):
+        if function not in partly_run and not allowance_for_whole_test(facts.allowances, result.id):
             variants[function].append(set(result.unread_sweeps))
     for function, unread in variants.items():
         for name in sorted(set.intersection(*unread) if len(unread) > 1 else ()):

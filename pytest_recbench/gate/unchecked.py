@@ -39,7 +39,7 @@ def _when_taken(name: str, comparison: Comparison) -> Unchecked | None:
     # A baseline of another method is no reference. Nor is one of other devices, unless the test
     # itself has moved off them.
     old_entry = comparison.baseline_entry("counters") or comparison.baseline_entry("timings")
-    should_compare = comparison.obstacle or comparison.rules.left_its_devices
+    should_compare = comparison.obstacle or comparison.rules.changed_devices
     has_reference = (old_entry or should_compare) and metric.detail != [OUTDATED]
     return Unchecked(gap="missing" if has_reference else "new", reason="; ".join(metric.detail))
 

@@ -76,7 +76,7 @@ class GroupFiles:
     def close_others(self, number: int) -> None:
         """In a new rank, release the other groups' sandboxes, which the fork has inherited."""
         for other in self._groups.keys() - {number}:
-            self._groups[other].sandbox.let_go()
+            self._groups[other].sandbox.release()
 
     def release(self, number: int) -> None:
         """Close an ended group's sandbox, save its coverage data, and remove its folders."""

@@ -1,4 +1,4 @@
-"""The hooks that this plugin adds to pytest. ARCHITECTURE.md has a recipe for each."""
+"""The hooks that this plugin adds to pytest."""
 
 from typing import Any
 

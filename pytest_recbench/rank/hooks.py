@@ -30,7 +30,7 @@ from pytest_recbench.protocol.paths import redirected
 from pytest_recbench.rank import host, imports, listing, pytest_options
 from pytest_recbench.rank.host import Sharing
 from pytest_recbench.rank.imports import OpenedFiles
-from pytest_recbench.rank.reporting import PhaseRecorder, Scrubber, take_out_values
+from pytest_recbench.rank.reporting import PhaseRecorder, Scrubber, redact_values
 from pytest_recbench.sandbox.base import Sandbox
 from pytest_recbench.settings.vocabulary import SettingsUsage, complete
 
@@ -185,7 +185,7 @@ class RankPlugin:
                     # NCCL holds the tensors of a collective until it has begun another.
                     timed, following = self._next_is_timed, self._following
                     message = messages.Settle(
-                        needs_fresh_process=timed and self._leftovers.are_too_many_for(following)
+                        needs_fresh_process=timed and self._leftovers.exceed_limit_for(following)
                     )
                 case _:
                     return command
@@ -263,7 +263,7 @@ class RankPlugin:
         if isinstance(collector, pytest.Module):
             self._import_memory.charge(str(collector.path))
         if not report.passed:
-            take_out_values(report)
+            redact_values(report)
             text = Scrubber(None).traceback(bounded(report.longreprtext))
             self._errors[self._controller_node_id(collector)] = text
         if report.failed:

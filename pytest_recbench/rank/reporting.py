@@ -62,7 +62,7 @@ class Scrubber:
         return redaction.redact(re.sub(r"(?m)^E .*", lambda line: self.message(line[0]), text))
 
 
-def take_out_values(report: pytest.TestReport | pytest.CollectReport) -> str:
+def redact_values(report: pytest.TestReport | pytest.CollectReport) -> str:
     """Remove arguments and locals from a report's traceback, and return the --showlocals text."""
     shown = []
     for entry in _entries(report.longrepr):
@@ -142,7 +142,7 @@ class PhaseRecorder:
     def phase_done(self, report: pytest.TestReport) -> PhaseDone | None:
         """Convert a report to a message. For a subtest, return None and send it with its phase."""
         error, self.error = self.error, None
-        variables, scrubber = take_out_values(report), Scrubber(error)
+        variables, scrubber = redact_values(report), Scrubber(error)
         if isinstance(report, getattr(pytest, "SubtestReport", ())):
             data = self._config.hook.pytest_report_to_serializable(
                 config=self._config, report=report

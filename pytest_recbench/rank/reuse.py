@@ -149,7 +149,7 @@ class Leftovers:
         own = sum(cost.memory for cost in self._used_by(item)) if item else 0
         return max(0, self._memory() - self._idle - own)
 
-    def are_too_many_for(self, item: pytest.Item | None) -> bool:
+    def exceed_limit_for(self, item: pytest.Item | None) -> bool:
         """Return whether so much residual memory is held that this test needs a fresh process."""
         most = _MAX_HOST_BYTES if self._world.device.uses_host_memory else _MAX_DEVICE_BYTES
         return self.memory(item) > most

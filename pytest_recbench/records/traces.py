@@ -57,7 +57,7 @@ Op = Literal[
 ]
 Index = Annotated[int, Field(ge=0, lt=2**62)]
 MAX_GAP = 3600
-Gap = Annotated[float, Field(ge=0, le=MAX_GAP)]
+GapSeconds = Annotated[float, Field(ge=0, le=MAX_GAP)]
 _NAMESPACES = ("c10d", FUNCTIONAL_COLLECTIVES)
 # By the start of the operator's name, with underscores removed; the first match wins.
 _KINDS: dict[str, Op] = {
@@ -101,9 +101,9 @@ class Call(Stored):
     """For a wait: the position, in this rank's list, of the call that it waits for."""
     node: int | None = None
     """The id or position of this call in the file that it was imported from."""
-    gap: Gap = 0.0
+    gap: GapSeconds = 0.0
     """The seconds that the rank spent on other work before this entry."""
-    gap_after: Gap = 0.0
+    gap_after: GapSeconds = 0.0
     """For a step's last entry: the seconds of other work between it and the step's end."""
 
 

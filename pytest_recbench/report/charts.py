@@ -1,7 +1,4 @@
-"""What each chart of the page shows.
-
-The geometry of the page's charts. The templates draw it, and so escape all text.
-"""
+"""The data and geometry of the page's charts. The templates draw them, and so escape all text."""
 
 import json
 import math
@@ -90,7 +87,7 @@ class Axes:
 
 @dataclass(frozen=True)
 class IntervalBar:
-    """Positions from 0 to 100, with no change at 50."""
+    """An interval's positions on a bar from 0 to 100, with no change at 50."""
 
     low: float
     centre: float
@@ -119,7 +116,7 @@ def simulated_memory(simulation: Simulation) -> Plot | None:
 
 
 def _memory(every_series: Mapping[int, list[tuple[float, int]]]) -> Plot | None:
-    """Of the devices with the highest peaks."""
+    """Plot memory over time, for the devices with the highest peaks."""
     series = {number: points for number, points in every_series.items() if points}
     peaks = {n: max(points, key=lambda point: point[1]) for n, points in series.items()}
     shown = sorted(sorted(series, key=lambda n: -peaks[n][1])[:_MOST_DEVICES])
@@ -139,7 +136,7 @@ def _memory(every_series: Mapping[int, list[tuple[float, int]]]) -> Plot | None:
 
 
 def bandwidth(results: Sequence[BenchmarkResult]) -> Iterator[tuple[str, Plot]]:
-    """A chart for each test function, with a curve for all that differs in size alone."""
+    """Plot bandwidth by size: a chart for each test function, with a curve for each sweep."""
     tests: dict[str, dict[str, list[tuple[str, int, float]]]] = defaultdict(
         lambda: defaultdict(list)
     )
@@ -166,7 +163,7 @@ def bandwidth(results: Sequence[BenchmarkResult]) -> Iterator[tuple[str, Plot]]:
 
 
 def efficiency(ranking: Ranking, results: Sequence[BenchmarkResult]) -> Plot | None:
-    """Of a ranking by world size."""
+    """Plot the scaling efficiency of a ranking by world size."""
     sizes = {result.id: result.world_size for result in results}
     points = sorted((math.log2(sizes[s.id]), s.efficiency) for s in ranking.ranking if s.efficiency)
     if not points:
@@ -181,10 +178,7 @@ def efficiency(ranking: Ranking, results: Sequence[BenchmarkResult]) -> Plot | N
 def scaling(
     results: Sequence[BenchmarkResult], rankings: Sequence[Ranking]
 ) -> Iterator[tuple[str, Plot]]:
-    """A chart for each test function, with a curve for all that differs in world size alone.
-
-    A ranking by world size has a curve of its own, from better figures.
-    """
+    """Plot each test function's sweeps of world size, unless a ranking has better figures."""
     ranked = {one.id for ranking in rankings for one in ranking.ranking if one.efficiency}
     tests: dict[str, dict[str, list[BenchmarkResult]]] = defaultdict(lambda: defaultdict(list))
     for result in sorted(results, key=lambda result: result.world_size):
@@ -245,7 +239,7 @@ def past(key: SeriesKey, points: Sequence[Point]) -> tuple[Plot, list[str]] | No
 
 
 def placement(result: BenchmarkResult) -> list[tuple[str, TableSharding, list[tuple[int, int]]]]:
-    """Each table, how it is sharded, and the runs of ranks that hold a part of it."""
+    """List each table, how it is sharded, and the ranges of ranks that hold a part of it."""
     if "plan" not in result.metrics:
         return []
     return [

@@ -1,7 +1,4 @@
-"""The message of a test that the gate fails.
-
-The hunks that caused a failure, in words.
-"""
+"""The message of a failed test: its cause, what got worse, and what to type next."""
 
 import math
 import textwrap

@@ -1,7 +1,4 @@
-"""One page that needs nothing else: its styles, script and charts are all inline.
-
-A profile as tables.
-"""
+"""The HTML report, with all styles and charts inline, and a profile's tables as text."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -21,7 +18,7 @@ from pytest_recbench.version import __version__
 
 
 def phase_names(profile: Profile) -> list[str]:
-    """In the order of a step, with the user's own after TorchRec's."""
+    """List a profile's phases in the order of a step, with the user's own after TorchRec's."""
     present = dict.fromkeys(name for rank in profile.ranks for name in rank.phases)
     own = [name for name in present if name not in (*PHASES, OTHER)]
     return [name for name in (*PHASES, *own, OTHER) if name in present]

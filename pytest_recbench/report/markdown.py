@@ -113,7 +113,7 @@ def _within_room(parts: Iterable[str], noun: str = "more benchmark") -> Iterator
 
 
 def _code(text: str) -> str:
-    """In a code span no markup, mention or link is live."""
+    """Return text as a code span, in which no markup, mention or link is live."""
     ticks, line = "`" * (_longest_ticks(text) + 1), printable(text).replace("\n", "\\n")
     return f"{ticks} {line} {ticks}" if "`" in text else f"`{line}`"
 

@@ -1,7 +1,4 @@
-"""The forms in which a report can be written.
-
-A report as CSV: one row for each benchmark and metric, and one for each missing benchmark.
-"""
+"""Writing a report as HTML, Markdown or CSV, without overwriting any other file."""
 
 import csv
 import io
@@ -30,7 +27,8 @@ _BEGINNINGS = re.compile(
 )
 
 
-def render(report: Report) -> str:
+def _as_csv(report: Report) -> str:
+    """Return a row for each benchmark and metric, and one for each missing benchmark."""
     text = io.StringIO()
     writer = csv.DictWriter(text, _COLUMNS, extrasaction="ignore")
     writer.writeheader()
@@ -64,7 +62,7 @@ def _rows(report: Report) -> Iterator[dict[str, object]]:
 
 
 def _inert(cell: object) -> object:
-    """A spreadsheet would run text that starts as a formula does."""
+    """Quote text that a spreadsheet would take for a formula."""
     cell = str(cell) if isinstance(cell, Waiver) else cell
     risky = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
     return f"'{cell}" if risky else cell
@@ -95,4 +93,4 @@ def write(form: str, path: Path, report: Report, history: History) -> None:
     if form == "html":
         write_text(path, html.report_page(report, history))
     else:
-        write_text(path, (markdown if form == "markdown" else csv).render(report))
+        write_text(path, markdown.render(report) if form == "markdown" else _as_csv(report))

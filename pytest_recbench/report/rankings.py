@@ -1,4 +1,4 @@
-"""A ranking of variants in words and cells. Every form of report gives these same ones."""
+"""The tables of ranked variants, which all forms of report share."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -52,7 +52,7 @@ def tables(report: Report) -> Iterator[RankingTable]:
 
 
 def render(report: Report, width: int) -> Iterator[str]:
-    """For the terminal. Where room is short, the columns that the main table has too go first."""
+    """Yield the rankings for the terminal. If it is narrow, the main table's columns go first."""
     for table in tables(report):
         spare = ["sent", "memory"] + ["step"] * (table.ranking.metric != "step_time")
         rows = table.rows
@@ -65,7 +65,7 @@ def render(report: Report, width: int) -> Iterator[str]:
 
 
 def _labels(ids: Sequence[str]) -> tuple[str, dict[str, str]]:
-    """What all cases share, and what is each one's own: 'dlrm', and 'row_wise' or 'table_wise'."""
+    """Split the cases' names into what all share and the rest, as 'dlrm' and 'row_wise'."""
     cases = [test_id.partition("[")[2].removesuffix("]").split("-") for test_id in ids]
     most = min(map(len, cases)) - 1
     before = min(most, _parts_shared(cases))

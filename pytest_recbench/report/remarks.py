@@ -1,9 +1,4 @@
-"""What needs saying about a result or a run, beyond its figures. Every form of report says it.
-
-The allowances that would let a failure through, as the user is to type them.
-
-The account of a run in words. Every form of report gives these same lines.
-"""
+"""Remarks on a result or a run, and advice on allowances, which all forms of report share."""
 
 import math
 import shlex
@@ -35,13 +30,13 @@ def worst_first(results: Sequence[BenchmarkResult]) -> list[BenchmarkResult]:
 
 
 def failed_despite_verdict(result: BenchmarkResult) -> bool:
-    """As under strict, or after an error in the teardown. The verdict alone would mislead."""
+    """Return whether a test failed without a regression, as under strict or in its teardown."""
     failed = result.outcome == "failed" if result.outcome else not result.complete
     return failed and result.verdict != "regressed"
 
 
 def is_allowed(result: BenchmarkResult) -> bool:
-    """Whether it passes only because of an allowance."""
+    """Return whether a test passes only because of an allowance."""
     return bool(result.allowed) and result.outcome == "passed"
 
 
@@ -60,7 +55,7 @@ def tally(results: Sequence[BenchmarkResult]) -> str:
 
 
 def own_figures(result: BenchmarkResult) -> Iterator[str]:
-    """What has no column, because it differs from test to test."""
+    """Yield the figures that have no column: the end of a step, phases, recorded ones, limits."""
 
     def figure(name: str, metric: MetricResult) -> str:
         change = f" ({percent(metric.change)})" if metric.change else ""
@@ -143,7 +138,7 @@ def _guard(recompiles: MetricResult) -> str:
 
 
 def mean_equals_step_time(result: BenchmarkResult) -> bool:
-    """Without stalls the mean is the typical time, and saying both would say one thing twice."""
+    """Return whether `mean_step_time` only repeats `step_time`, as it does without stalls."""
     typical, mean = result.metrics.get("step_time"), result.metrics.get("mean_step_time")
     return bool(typical and mean and (typical.verdict, typical.value) == (mean.verdict, mean.value))
 
@@ -167,7 +162,7 @@ def _is_worth_a_line(definition: Metric, metric: MetricResult, *, simulated: boo
 
 
 def allowances_for(result: BenchmarkResult) -> list[str]:
-    """The narrowest that cover all for which the gate fails this test."""
+    """Return the narrowest allowances that would let this test pass."""
     pattern = exact_pattern(result.id)
     if sum(name in result.unchecked for name in result.failing) > 1:
         return [pattern]
@@ -187,7 +182,7 @@ def allowances_for(result: BenchmarkResult) -> list[str]:
 
 
 def _bound(name: str, metric: MetricResult) -> float:
-    """In percent. It is the far end of the interval, so that the next run stays within it too."""
+    """Return the percentage to allow: the interval's far end, so that the next run fits too."""
     definition = metric_of(name, metric)
     worst = max(map(definition.worsening, metric.interval or ()), default=math.inf)
     worst = max(worst, worsening(name, metric))
@@ -197,7 +192,7 @@ def _bound(name: str, metric: MetricResult) -> float:
 
 
 def how_to_allow(allowances: Sequence[str], *, by_commit: bool) -> list[str]:
-    """Only a run that is paired with a revision reads commit messages."""
+    """Say how to give allowances: in a commit if paired with a revision, or else as options."""
     if by_commit:
         lines = [f"    {TRAILER}: {text}" for text in allowances]
         return ["If this is intended, put this in the message of a commit of the change:", *lines]
@@ -206,7 +201,7 @@ def how_to_allow(allowances: Sequence[str], *, by_commit: bool) -> list[str]:
 
 
 def headline(report: Report) -> str:
-    """The verdicts alone could all be green in a run that failed."""
+    """Count the verdicts, and say if the run failed or left benchmarks unchecked."""
     parts = [tally(report.benchmarks) or "no benchmarks"]
     if report.missing:
         allowed = all(missing.allowed_by for missing in report.missing.values())
@@ -217,7 +212,7 @@ def headline(report: Report) -> str:
 
 
 def run_problems(report: Report) -> Iterator[str]:
-    """So that a page of green verdicts cannot pass for a green run."""
+    """Yield what went wrong with the run, which its verdicts do not show."""
     if not report.finished:
         yield "The run was interrupted, so benchmarks may be missing."
     if failed := report.failed_otherwise:
@@ -228,7 +223,7 @@ def run_problems(report: Report) -> Iterator[str]:
 
 
 def account_lines(report: Report) -> Iterator[str]:
-    """The benchmarks that have no verdict, and how to get past those that fail the run."""
+    """Yield the benchmarks that have no verdict, and how to get past those that fail the run."""
     for test_id, missing in report.missing.items():
         allowed = f"; allowed by {missing.allowed_by}" if missing.allowed_by else ""
         yield f"not checked: {test_id}: {_first_line(missing.reason)}{allowed}"

@@ -1,7 +1,4 @@
-"""Results in the terminal: a table for each kind of benchmark, and remarks beneath them.
-
-Which table a result belongs in, and its cells there. Each metric brings its own column.
-"""
+"""Results as tables, one for each kind of benchmark, and their layout in the terminal."""
 
 import posixpath
 from collections import Counter
@@ -26,7 +23,7 @@ Row = dict[str, str]
 
 @dataclass(frozen=True)
 class Cell:
-    """In a narrow terminal, columns are left out from the lowest priority up."""
+    """A cell's text and priority. A narrow terminal drops columns from the lowest priority up."""
 
     DETAIL: ClassVar[int] = 0
     OPTIONAL: ClassVar[int] = 1
@@ -48,7 +45,7 @@ def table_of(result: BenchmarkResult) -> Table:
 
 
 def row_of(result: BenchmarkResult, *, show_ranks: bool = False) -> dict[str, Cell]:
-    """By heading. All results of one table have the same headings."""
+    """Return a result's cells by heading. All results of one table have the same headings."""
     table, step = table_of(result), result.metrics.get("step_time")
     row = {"ranks": Cell(str(result.world_size) if show_ranks else "")}
     for name, metric in METRICS.items():
@@ -82,7 +79,7 @@ def row_of(result: BenchmarkResult, *, show_ranks: bool = False) -> dict[str, Ce
 
 
 def cells(result: BenchmarkResult) -> dict[str, str]:
-    """The texts of a result's row, for the forms of report that choose their own columns."""
+    """Return the texts of a result's row, for reports that choose their own columns."""
     return {heading: cell.text for heading, cell in row_of(result).items()}
 
 
@@ -127,7 +124,7 @@ class TableLine:
 
 
 def short_names(ids: Sequence[str]) -> dict[str, str]:
-    """Without the file where that is unambiguous, or else without the common folder."""
+    """Shorten ids: drop the file if they stay distinct, or else the common folder."""
     names = list(map(short_name, ids))
     if len(set(names)) < len(set(ids)):
         folders = [posixpath.dirname(test_id.partition("::")[0].lstrip("/")) for test_id in ids]
@@ -145,7 +142,7 @@ def short_name(test_id: str) -> str:
 
 
 def align(rows: Sequence[Row]) -> list[str]:
-    """A line of headings, and one for each row. Empty columns are left out."""
+    """Return a line of headings, and one for each row. Empty columns are left out."""
     widths = {
         heading: max(len(heading), *(len(row[heading]) for row in rows))
         for heading in rows[0]
@@ -178,7 +175,7 @@ def render(results: Sequence[BenchmarkResult], width: int) -> Iterator[TableLine
 def _table(
     names: list[str], rows: list[dict[str, Cell]], results: list[BenchmarkResult], width: int
 ) -> Iterator[TableLine]:
-    """Where room is short, optional columns go first, and then names give way to figures."""
+    """Lay a table out. If it is too wide, drop optional columns, and then fold the names."""
     priorities = {heading: cell.priority for heading, cell in rows[0].items()}
     if any(row["95% interval"].text for row in rows):
         # A change needs its interval more than it needs these, which the step time tells too.
@@ -222,7 +219,7 @@ def _table(
 
 
 def _case_alone(name: str) -> str:
-    """'test_train[dlrm-row_wise]' becomes ' dlrm-row_wise', below a line that names the test."""
+    """Fold 'test_train[dlrm-row_wise]' to ' dlrm-row_wise', for use below the test's name."""
     case = name.partition("[")[2]
     return f" {case.removesuffix(']')}" if case else name
 

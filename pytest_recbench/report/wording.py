@@ -15,7 +15,7 @@ def interval(metric: MetricResult) -> str:
 
 
 def movement(name: str, metric: MetricResult) -> str:
-    """'step_time 30.5 ms → 34.2 ms, +12.1% (95% interval +9.0% to +15.0%, tolerance 5%)'."""
+    """Describe a change, as 'ops 16 → 17, +6.2% (exact, tolerance 5%)'."""
     if metric.shardings:
         return f"{name} changed" if metric.detail else name
     if metric.baseline is None:
@@ -59,7 +59,7 @@ def sharper_answer(result: BenchmarkResult) -> str:
 
 
 def grouped_gaps(result: BenchmarkResult, names: Iterable[str]) -> list[tuple[Gap, str, str]]:
-    """Of these metrics, those that went unchecked: each gap and reason once, with their names."""
+    """Group those of the metrics that went unchecked by their gap and reason."""
     groups: dict[tuple[Gap, str], list[str]] = {}
     for name in names:
         if unchecked := result.unchecked.get(name):
@@ -68,5 +68,5 @@ def grouped_gaps(result: BenchmarkResult, names: Iterable[str]) -> list[tuple[Ga
 
 
 def printable(text: str) -> str:
-    """Stored files are users' text: control characters in them must not reach the terminal."""
+    """Escape control characters, so that users' text cannot drive the terminal."""
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)

@@ -46,7 +46,7 @@ class Sandbox:
         """Return what to do about a test's error, if the sandbox may have caused it."""
         return None
 
-    def let_go(self) -> None:
+    def release(self) -> None:
         """Release the sandbox in a new rank of another group, which inherited it from the fork."""
 
     def close(self) -> None:

@@ -76,8 +76,8 @@ class OverlaySandbox(Sandbox):
         confined = self.job.redirect or error is self._failure
         return landlock.in_a_view(error) if confined else None
 
-    def let_go(self) -> None:
-        self._view.let_go()
+    def release(self) -> None:
+        self._view.release()
 
     def close(self) -> None:
         self._view.close()

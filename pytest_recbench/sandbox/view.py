@@ -105,7 +105,7 @@ class View:
         finally:
             # Remove the layers first, or unmounting would flush them to the disk.
             remove_tree(self._folder / "layers")
-            self.let_go()
+            self.release()
             remove_tree(self._folder)
 
     def _inside(self, path: Path) -> Path:
@@ -138,7 +138,7 @@ class View:
                     "Empty the folder, and let it stay"
                 )
 
-    def let_go(self) -> None:
+    def release(self) -> None:
         """Stop this process from keeping the namespaces alive."""
         while self._fds:
             os.close(self._fds.pop())

@@ -84,7 +84,7 @@ def gpus_are_hidden() -> bool:
     return os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
 
 
-def submits_jobs() -> bool:
+def has_job_scheduler() -> bool:
     """Return whether a job scheduler is installed, so that other nodes may have GPUs."""
     return any(map(shutil.which, _SCHEDULERS))
 

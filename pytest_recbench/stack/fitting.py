@@ -11,7 +11,7 @@ from pytest_recbench.stack.driver import Driver
 from pytest_recbench.stack.packages import (
     FBGEMM_CPU,
     FBGEMM_CUDA,
-    PARTNERS,
+    TORCHREC_FOR_TORCH,
     ProbeResult,
     Stack,
     series,
@@ -191,7 +191,7 @@ class _Fitting:
         self._driver = Driver(driver.present) if build == "cpu" else driver
         self._requested_cuda = cuda_of_index(build or "")
         self._torch = self._packages.get("torch")
-        self._partner_series = PARTNERS.get(series(self._torch or DEFAULT_TORCH))
+        self._partner_series = TORCHREC_FOR_TORCH.get(series(self._torch or DEFAULT_TORCH))
 
     def problems(self) -> list[str]:
         found = [self._torch_problem(), self._fbgemm_problem()]
@@ -263,7 +263,7 @@ class _Fitting:
         """Plan the repair. `unexplained` reinstalls FBGEMM and TorchRec even if they match."""
         if self._partner_series is None:
             pairs = ", ".join(
-                f"torch {known} with {partner}" for known, partner in PARTNERS.items()
+                f"torch {known} with {partner}" for known, partner in TORCHREC_FOR_TORCH.items()
             )
             raise NoWheelError(
                 f"no FBGEMM or TorchRec is known for torch {self._torch}; known are {pairs}"

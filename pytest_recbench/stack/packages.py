@@ -19,7 +19,7 @@ from pytest_recbench.version import __version__
 
 LIBRARIES = ("torch", "torchrec", "fbgemm")
 FBGEMM_CUDA, FBGEMM_CPU = "fbgemm-gpu", "fbgemm-gpu-cpu"
-PARTNERS = {"2.11": "1.6", "2.12": "1.7", "2.13": "1.8", "2.14": "1.9"}
+TORCHREC_FOR_TORCH = {"2.11": "1.6", "2.12": "1.7", "2.13": "1.8", "2.14": "1.9"}
 """The FBGEMM and TorchRec series that belongs to each series of torch."""
 _TIMEOUT = 600
 # The probe prints each stage's name first. `tolist` waits for the device, whose errors come late.

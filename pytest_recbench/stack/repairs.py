@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from pytest_recbench.errors import RecbenchError
-from pytest_recbench.stack.driver import find_driver, submits_jobs
+from pytest_recbench.stack.driver import find_driver, has_job_scheduler
 from pytest_recbench.stack.fitting import Diagnosis, Repair, Wheel, diagnose
 from pytest_recbench.stack.packages import FBGEMM_CPU, FBGEMM_CUDA, ProbeResult, find_stack
 
@@ -211,4 +211,4 @@ def explain_problems() -> str | None:
 
 
 def _diagnose_here(outcome: ProbeResult) -> Diagnosis:
-    return diagnose(find_stack(), find_driver(), outcome, in_cluster=submits_jobs())
+    return diagnose(find_stack(), find_driver(), outcome, in_cluster=has_job_scheduler())

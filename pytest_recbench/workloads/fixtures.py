@@ -39,22 +39,24 @@ def _recbench_sharded_model(_recbench_state: TestState, _recbench_torchrec: None
 
 @pytest.fixture
 def _recbench_batches(_recbench_state: TestState, _recbench_torchrec: None) -> list[Any]:
-    from pytest_recbench.workloads.torchrec.batches import make_ring
+    from pytest_recbench.workloads.torchrec.batches import batches_for_test
 
-    return [batch.to(_recbench_state.world.device.torch) for batch in make_ring(_recbench_state)]
+    return [
+        batch.to(_recbench_state.world.device.torch) for batch in batches_for_test(_recbench_state)
+    ]
 
 
 @pytest.fixture
 def _recbench_train_step(
     _recbench_sharded_model: Any, _recbench_state: TestState, request: pytest.FixtureRequest
 ) -> Iterator[Callable[[], Any]]:
-    from pytest_recbench.workloads.torchrec.batches import make_ring
+    from pytest_recbench.workloads.torchrec.batches import batches_for_test
     from pytest_recbench.workloads.torchrec.training import TrainStep
 
     state = _recbench_state
     if state.usage.view.pipeline.name != "plain" and not state.world.device.uses_host_memory:
         # Keep the batches on the host, since a pipeline overlaps their copy to the GPU.
-        batches = [batch.pin_memory() for batch in make_ring(state)]
+        batches = [batch.pin_memory() for batch in batches_for_test(state)]
     else:
         batches = request.getfixturevalue("_recbench_batches")
     step = TrainStep(_recbench_sharded_model, batches, state)

@@ -132,7 +132,7 @@ def test_the_spinning_kernel_exists():
 def test_a_mode_leaves_dynamo_alone_and_its_records_are_read():
     source = """
 import torch
-from pytest_recbench._compat import dispatch, dynamo
+from pytest_recbench._compat import dispatch, torch_runtime
 
 class Mode(dispatch.DispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
@@ -140,18 +140,18 @@ class Mode(dispatch.DispatchMode):
 
 with Mode():
     torch.ones(1)
-assert not dynamo.is_imported(), "a dispatch mode now imports dynamo"
-assert dynamo.graphs_compiled() == 0
+assert not torch_runtime.has_imported_dynamo(), "a dispatch mode now imports dynamo"
+assert torch_runtime.graphs_compiled() == 0
 
 double = torch.compile(lambda x: x * 2, backend="eager")
-assert dynamo.is_imported(), "dynamo has moved"
+assert torch_runtime.has_imported_dynamo(), "dynamo has moved"
 with Mode():
     double(torch.ones(2))
     double(torch.ones(2, 2))
-assert dynamo.graphs_compiled() == 2, "the mode changes what is compiled, or the counter has moved"
-((reason, file, line),) = dynamo.recompilations()
+assert torch_runtime.graphs_compiled() == 2, "the mode changes compiling, or the counter has moved"
+((reason, file, line),) = torch_runtime.recompilations()
 assert "mismatch" in reason and file == "<string>" and line, "dynamo's records have new fields"
-assert dynamo.seconds_compiling() > 0, "dynamo's timers have new names"
+assert torch_runtime.seconds_compiling() > 0, "dynamo's timers have new names"
 """
     run = subprocess.run([sys.executable, "-c", source], capture_output=True, text=True)
     assert run.returncode == 0, run.stderr

@@ -112,5 +112,5 @@ def test_a_thread_is_background_work_only_if_it_runs(project, test, found):
     """With xdist installed, pytest-rerunfailures has an idle one on every rank."""
     project.write("test_it.py", THREADS)
     project.run("-p", "xdist", "-p", "rerunfailures", "-k", test, "--debug=log")
-    assert f"Surveyed(has_background={found}" in project.read("log")
-    assert f"Surveyed(has_background={not found}" not in project.read("log")
+    assert f"Background(has_background={found}" in project.read("log")
+    assert f"Background(has_background={not found}" not in project.read("log")

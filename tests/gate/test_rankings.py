@@ -109,9 +109,9 @@ def test_what_all_variants_share_moves_into_the_title():
 
 def test_a_narrow_terminal_keeps_the_change_and_its_interval():
     report = report_of(*(variant(f"sharding_{n}", n / 100, samples=64) for n in (1, 2)))
-    shown = lines(report, width=56)
-    assert max(map(len, shown)) <= 56
-    assert shown[1].split() == ["#", "variant", "samples", "slower", "95%", "interval", "sent"]
+    shown = lines(report, width=59)
+    assert max(map(len, shown)) <= 59
+    assert shown[1].split() == ["#", "variant", "throughput", "slower", "95%", "interval", "sent"]
 
 
 def test_ids_stay_text():

@@ -54,7 +54,7 @@ def test_output_that_was_redirected_to_a_file_is_added_to(tmp_path):
 
 
 def test_a_workload_may_mix_numbers_and_objects_in_a_list(tmp_path):
-    entry = Entry(workload={"layers": [1, None, {"size": 2}]}, metrics={})
+    entry = Entry(workload={"layers": [1, None, {"size": 2}]}, metrics={}, method=1)
     write_file(tmp_path / "entry.json", entry)
     assert Entry.model_validate_json((tmp_path / "entry.json").read_text()) == entry
 

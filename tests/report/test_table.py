@@ -44,14 +44,14 @@ def test_each_kind_of_benchmark_has_its_own_columns():
     steps, collectives = headings(suite(compared=False), 200)
     assert "busbw" in collectives
     assert "busbw" not in steps
-    assert "samples" not in collectives
+    assert "throughput" not in collectives
 
 
 @pytest.mark.parametrize("compared", [False, True])
 @pytest.mark.parametrize("case", ["sparsenn-data_parallel", "x" * 70])
 def test_eighty_columns_keep_the_main_figures(compared, case):
     results = suite(compared=compared, case=case)
-    main = {"change", "interval"} if compared else {"p90", "samples"}
+    main = {"change", "interval"} if compared else {"p90", "throughput"}
     assert {"step", "memory", "verdict", *main} <= set(headings(results, 80)[0])
     assert max(map(len, lines(results, 80))) <= 80
     assert case in "".join(lines(results, 80))

@@ -6,14 +6,14 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from pytest_recbench.simulation.capture.peers import Exchange, Peers
+from pytest_recbench.simulation.capture.peers import Peers, SimulatedCollective
 from pytest_recbench.simulation.capture.placeholders import is_placeholder, placeholder
 
 
 def exchange(kind, rank=1, **arguments):
     """A call in a group of three."""
     group = SimpleNamespace(rank=lambda: rank, size=lambda: 3, group_name="world")
-    return Exchange(kind, group, arguments)
+    return SimulatedCollective(kind, group, arguments)
 
 
 def answer(kind, **arguments):

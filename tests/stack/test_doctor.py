@@ -38,7 +38,7 @@ def machine(monkeypatch, tmp_path):
         monkeypatch.setenv("UV_NO_SYNC", "1")
         monkeypatch.setattr(repairs, "_pip", lambda *words: Command([*installer, *words]))
         monkeypatch.setattr(doctor, "find_driver", lambda: driver)
-        monkeypatch.setattr(doctor, "submits_jobs", lambda: False)
+        monkeypatch.setattr(doctor, "has_job_scheduler", lambda: False)
         monkeypatch.setattr(
             doctor, "find_stack", lambda: Stack(CPU if log.exists() else packages, (13, 0))
         )

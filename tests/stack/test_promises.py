@@ -9,7 +9,7 @@ import pytest
 import yaml
 from support.github import ROOT
 
-from pytest_recbench.stack.packages import PARTNERS
+from pytest_recbench.stack.packages import TORCHREC_FOR_TORCH
 
 pytestmark = pytest.mark.skipif(not shutil.which("make"), reason="make is not installed")
 
@@ -23,7 +23,7 @@ def commands_of(target):
 
 @pytest.mark.parametrize(("target", "place"), [("oldest", 0), ("newest", -1)])
 def test_the_targets_take_the_first_and_the_last_torch_that_the_doctor_knows(target, place):
-    assert f"'torch=={list(PARTNERS)[place]}.*'" in commands_of(target)
+    assert f"'torch=={list(TORCHREC_FOR_TORCH)[place]}.*'" in commands_of(target)
 
 
 def test_the_oldest_has_the_lowest_pytest_that_is_allowed():

@@ -58,4 +58,4 @@ def live(before, after, **options):
 
 
 def sequential(before, after, **options):
-    return live(before, after, why_apart="they are large", **options)
+    return live(before, after, why_sequential="they are large", **options)

@@ -33,7 +33,7 @@ _PROFILE_TIME = 2.0
 _SLOWED_BY_PROFILING = 10
 
 
-def take_those_asked_for(launch: Launch, options: TrialOptions, *, timed: bool) -> None:
+def take_requested_captures(launch: Launch, options: TrialOptions, *, timed: bool) -> None:
     """Confirm any straggler, and take the profiles and traces that the options ask for."""
     if timed:
         launch.confirm_straggler()

@@ -84,7 +84,7 @@ class Copies:
 
 
 class _Gauge:
-    """The base of the two implementations of `diagnosis.culprits.Gauge`."""
+    """The base of the two implementations of `diagnosis.culprits.HunkCosts`."""
 
     least_runs: int
     """The number of runs that it may take even if the budget is spent."""
@@ -163,10 +163,10 @@ class Clock(_Gauge):
         verdict: Comparison,
         names: Sequence[str],
         measure: interleaving.Measure,
-        why_apart: str | None,
+        why_sequential: str | None,
     ) -> None:
         super().__init__(copies, verdict, names)
-        self._measure, self._why_apart = measure, why_apart
+        self._measure, self._why_sequential = measure, why_sequential
         self._pairs: dict[tuple[Hunks, Hunks], list[Pair | None]] = {}
 
     def effect(self, part: Hunks, undone: Hunks, precision: int) -> Effect | None:
@@ -189,11 +189,11 @@ class Clock(_Gauge):
             for side, test in sides:
                 named = copies.named_as_on(side, replace(test, timed=True))
                 participants.append(interleaving.Participant(side, named, copies.first.data))
-                if self._why_apart:
+                if self._why_sequential:
                     side.stop()
-            lineup = interleaving.Lineup(self._why_apart, participants[0].side)
-            without, with_part = lineup.run(participants, self._measure)
-            return Pair(with_part.data, without.data, not lineup.why_apart)
+            run_launcher = interleaving.RunLauncher(self._why_sequential, participants[0].side)
+            without, with_part = run_launcher.run(participants, self._measure)
+            return Pair(with_part.data, without.data, not run_launcher.why_sequential)
         return None
 
 
@@ -202,13 +202,11 @@ def failing_metrics(comparison: Comparison) -> list[str]:
     if not comparison.rules.policy.fails_verdict("regressed"):
         return []
     counted, measured = (stopping.regressed(comparison, exact=one) for one in (True, False))
-    return (
-        [one for one in counted if not comparison.is_left_to_the_clock(one)] or measured or counted
-    )
+    return [one for one in counted if not comparison.defers_to_timing(one)] or measured or counted
 
 
 def find_culprits(
-    trial: Trial, log: TrialLog, changes: Changes, why_apart: str | None
+    trial: Trial, log: TrialLog, changes: Changes, why_sequential: str | None
 ) -> tuple[list[Culprit], SearchRecord]:
     """Search the diff for the hunks that failed the test, and return them with a record."""
     options = trial.options
@@ -235,7 +233,7 @@ def find_culprits(
         metrics, known = verdict.metrics, verdict.known
         if risen := [n for n in metrics if known[n].exact and metrics[n].verdict == "regressed"]:
             guide = Counters(copies, verdict, risen)
-        search = Search(suspects, Clock(copies, verdict, names, measure, why_apart), guide)
+        search = Search(suspects, Clock(copies, verdict, names, measure, why_sequential), guide)
     if (end := search.run()) == "does not run":
         log.note(f"the copy failed: {copies.error}")
     record = SearchRecord(

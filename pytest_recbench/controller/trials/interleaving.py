@@ -161,10 +161,10 @@ class Participant:
 
 
 @dataclass
-class Lineup:
+class RunLauncher:
     """Runs participants together, or one at a time once it is known that they do not fit."""
 
-    why_apart: str | None = None
+    why_sequential: str | None = None
     candidate: Side | None = None
     """The side launched first. Its failures are raised, not retried, unless memory ran out."""
 
@@ -173,7 +173,7 @@ class Lineup:
 
         The caller tears the tests down.
         """
-        if not self.why_apart:
+        if not self.why_sequential:
             try:
                 return _together(participants, measure)
             except (RunEndedError, MissingTestError):
@@ -183,7 +183,7 @@ class Lineup:
                 if error.loop_steps or (is_candidate and "out of memory" not in error.text.lower()):
                     raise
                 summary = without_asserted_values(error.summary).partition(". ")[0]
-                self.why_apart = f"when alive together, {summary}"
+                self.why_sequential = f"when alive together, {summary}"
                 for participant in participants:
                     with contextlib.suppress(RanksError):
                         participant.side.rest()

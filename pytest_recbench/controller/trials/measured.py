@@ -16,7 +16,7 @@ from pytest_recbench.controller.trials.paired import PairedRuns
 from pytest_recbench.controller.trials.trial import (
     NoReference,
     Reference,
-    Run,
+    RunKind,
     Trial,
     TrialOptions,
     inputs_of,
@@ -92,7 +92,7 @@ class MeasuredTrial(Trial):
     def reference_name(self) -> str:
         return self._paired.reference.name if self._paired else ""
 
-    def _choose(self) -> Run | None:
+    def _choose(self) -> RunKind | None:
         """Return the next run that the verdict needs, or None."""
         log, counts = self.log, self.runs.count("count")
         can_pair = self._paired is not None and not log.reference_failed
@@ -119,7 +119,7 @@ class MeasuredTrial(Trial):
             return "explain"
         return None
 
-    def _next(self) -> Run | None:
+    def _next(self) -> RunKind | None:
         """Return the next run: those for the verdict, then a failure's search for culprits."""
         if "undo" in self.runs:
             return None
@@ -135,13 +135,15 @@ class MeasuredTrial(Trial):
     def _find_culprits(self) -> None:
         log, changes = self.log, self._reference.changes
         assert changes is not None
-        why_apart = self._paired.why_apart if self._paired else self.options.why_apart
+        why_sequential = (
+            self._paired.why_sequential if self._paired else self.options.why_sequential
+        )
         try:
-            log.culprits, log.search = find_culprits(self, log, changes(), why_apart)
+            log.culprits, log.search = find_culprits(self, log, changes(), why_sequential)
         except RecbenchError as error:
             log.note(f"no hunks were undone: {error}")
 
-    def _recount(self, comparison: Comparison) -> Run:
+    def _recount(self, comparison: Comparison) -> RunKind:
         self._counts_further = stopping.needs_more_steps(comparison)
         return "count"
 
@@ -173,7 +175,7 @@ class MeasuredTrial(Trial):
             else:
                 interleave([launch], 0, self._limit)  # The test may look at its `Measurement`.
         if launch is self.first:
-            captures.take_those_asked_for(launch, self.options, timed=log.timed)
+            captures.take_requested_captures(launch, self.options, timed=log.timed)
         if samples_later:
             if is_candidate:
                 self._look_for_changes()

@@ -7,7 +7,12 @@ from dataclasses import replace
 from pytest_recbench.controller.groups.failures import RanksError, RunEndedError
 from pytest_recbench.controller.groups.starter import MissingTestError, Test
 from pytest_recbench.controller.trials import captures, interleaving, stopping
-from pytest_recbench.controller.trials.interleaving import Lineup, Measure, Participant, interleave
+from pytest_recbench.controller.trials.interleaving import (
+    Measure,
+    Participant,
+    RunLauncher,
+    interleave,
+)
 from pytest_recbench.controller.trials.launch import Launch
 from pytest_recbench.controller.trials.log import TrialLog
 from pytest_recbench.controller.trials.trial import Reference, TrialOptions, inputs_of
@@ -24,11 +29,11 @@ class PairedRuns:
         self._first, self._side, self._log = first, first.side, log
         self._limit = options.run_limit
         self._on_this_host = options.on_this_host
-        self._lineup = Lineup(options.why_apart, first.side)
+        self._run_launcher = RunLauncher(options.why_sequential, first.side)
 
     @property
-    def why_apart(self) -> str | None:
-        return self._lineup.why_apart
+    def why_sequential(self) -> str | None:
+        return self._run_launcher.why_sequential
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -47,7 +52,7 @@ class PairedRuns:
                 self._side.abandon()
         finally:
             with contextlib.suppress(RanksError):
-                side.rest() if self._lineup.why_apart else side.teardown()
+                side.rest() if self._run_launcher.why_sequential else side.teardown()
 
     def _switch_to_candidate_tests(self) -> bool:
         """Give the reference the candidate's test files, and tell whether it is worth retrying.
@@ -55,15 +60,15 @@ class PairedRuns:
         It is not if both sides would then run the same code.
         """
         log, inputs = self._log, self._log.inputs
-        if not (self.reference.with_todays_tests and inputs):
+        if not (self.reference.with_current_tests and inputs):
             return False
-        self.reference = self.reference.with_todays_tests()
+        self.reference = self.reference.with_current_tests()
         log.code_changed = self.reference.differs(inputs)
         log.is_new = log.code_changed or inputs.incomplete
         return log.is_new
 
     def launch_reference(self, test: Test) -> Launch:
-        if self._lineup.why_apart:
+        if self._run_launcher.why_sequential:
             self._side.stop()
         return interleaving.launch(self.reference.side(), self._for_reference(test))
 
@@ -93,9 +98,9 @@ class PairedRuns:
 
         fresh = bool(log.pairs) and stopping.needs_fresh_processes(comparison, log.pairs)
         candidate, reference = self._run_both(replace(test, fresh=fresh), measure)
-        if why_apart := self._lineup.why_apart:
-            log.note(f"the two sides were timed one at a time: {why_apart}")
-        log.add_run(Pair(candidate.data, reference.data, not why_apart), clock() - started)
+        if why_sequential := self._run_launcher.why_sequential:
+            log.note(f"the two sides were timed one at a time: {why_sequential}")
+        log.add_run(Pair(candidate.data, reference.data, not why_sequential), clock() - started)
 
     def explain(self, test: Test) -> None:
         """Profile the two sides."""
@@ -115,12 +120,12 @@ class PairedRuns:
                 profile.growth, profile.thread_time = timed.memory_growth(), timed.thread_time
 
     def _run_both(self, test: Test, measure: Measure) -> list[Launch]:
-        log, lineup = self._log, self._lineup
+        log, run_launcher = self._log, self._run_launcher
         counted = log.reference_counts[0].data if log.reference_counts else self._first.data
         participants = [
             Participant(self._side, test, self._first.data),
             Participant(self.reference.side(), self._for_reference(test), counted),
         ]
-        if self._on_this_host and not (lineup.why_apart or log.pairs):
-            lineup.why_apart = interleaving.why_too_large([log.samples[0].data] * 2)
-        return lineup.run(participants, measure)
+        if self._on_this_host and not (run_launcher.why_sequential or log.pairs):
+            run_launcher.why_sequential = interleaving.why_too_large([log.samples[0].data] * 2)
+        return run_launcher.run(participants, measure)

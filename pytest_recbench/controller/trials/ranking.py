@@ -12,8 +12,8 @@ from pytest_recbench.controller.trials.interleaving import (
     LONG_BLOCKS,
     RUN_BLOCKS,
     RUNS_PER_BUDGET,
-    Lineup,
     Participant,
+    RunLauncher,
     interleave,
 )
 from pytest_recbench.controller.trials.launch import Launch
@@ -37,7 +37,7 @@ def time_variants(
     variants: Sequence[Variant],
     budget: float,
     progress: Callable[[str], None],
-    why_apart: str | None,
+    why_sequential: str | None,
 ) -> VariantTimes:
     """Interleave the variants until their order is settled, or each has spent the `budget`."""
     has_stalls = any(variant.sample.has_stalls for variant in variants)
@@ -49,19 +49,19 @@ def time_variants(
         interleave(launches, LONG_BLOCKS if has_stalls else RUN_BLOCKS, limit, alike=False)
 
     runs: list[list[LaunchData]] = []
-    lineup, started, runs_together = Lineup(why_apart), time.monotonic(), 0
+    run_launcher, started, runs_together = RunLauncher(why_sequential), time.monotonic(), 0
     while True:
         progress(f"run {len(runs) + 1}")
         with contextlib.ExitStack() as stack:
             for variant in variants:
                 stack.callback(variant.side.rest)
-            runs.append([one.data for one in lineup.run(variants, measure)])
-        runs_together += not lineup.why_apart
+            runs.append([one.data for one in run_launcher.run(variants, measure)])
+        runs_together += not run_launcher.why_sequential
         if len(runs) < CHECKS[0]:
             continue
         times = _times(variants, runs, runs_together)
-        if lineup.why_apart:
-            note = f"the variants were timed one at a time: {lineup.why_apart}"
+        if run_launcher.why_sequential:
+            note = f"the variants were timed one at a time: {run_launcher.why_sequential}"
             times = replace(times, notes=[note])
         with_another = (time.monotonic() - started) * (1 + 1 / len(runs))
         if len(runs) == CHECKS[-1] or with_another > budget * len(variants):

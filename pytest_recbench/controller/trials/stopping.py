@@ -39,7 +39,7 @@ def needs_recount(comparison: Comparison, *, will_be_timed: bool) -> bool:
     """Tell whether to count again, as an unsettled counter may vary by process or by step."""
     is_timing = will_be_timed and not comparison.rules.policy.updating
     names = _unsettled_counters(comparison)
-    return any(not (is_timing and comparison.is_left_to_the_clock(name)) for name in names)
+    return any(not (is_timing and comparison.defers_to_timing(name)) for name in names)
 
 
 def needs_more_steps(comparison: Comparison) -> bool:

@@ -24,10 +24,10 @@ from pytest_recbench.records.results import BASELINES, ComparedWith
 from pytest_recbench.records.store import nearest
 from pytest_recbench.settings.vocabulary import Settings
 
-Run = Literal[
+RunKind = Literal[
     "count", "count the reference", "sample", "interleave", "sample again", "explain", "undo"
 ]
-RUNS: tuple[Run, ...] = get_args(Run)
+RUNS: tuple[RunKind, ...] = get_args(RunKind)
 """The kinds of run, in the order in which a benchmark may need them."""
 
 
@@ -89,7 +89,7 @@ class Reference:
     """Whether it is another environment, in which anything may differ."""
     test_id: str | None = None
     """The benchmark's id in the reference, which differs if it was renamed."""
-    with_todays_tests: Callable[[], "Reference"] | None = None
+    with_current_tests: Callable[[], "Reference"] | None = None
     """Returns the same commit with the candidate's test files, for a benchmark that it lacks."""
 
     def differs(self, inputs: Imports) -> bool:
@@ -141,7 +141,7 @@ class TrialOptions:
     """Whether the baselines are in a git repository, and so can be committed."""
     compared_with: ComparedWith = BASELINES
     reference: Reference | NoReference = field(default_factory=NoReference)
-    why_apart: str | None = None
+    why_sequential: str | None = None
     """Why the two sides must run one at a time, if they must."""
     disturbance: str | None = None
     """Why timings would be worthless in this run, such as under xdist."""
@@ -170,8 +170,8 @@ class Trial(ABC):
         self.first = first
         self.options = options
         self.side, self.test = first.side, first.side.test
-        self.next_run: Run | None = None
-        self.runs: list[Run] = ["count"]
+        self.next_run: RunKind | None = None
+        self.runs: list[RunKind] = ["count"]
         """The runs taken so far."""
 
     @classmethod

@@ -63,7 +63,7 @@ def run_loop(
     state.setup_cost.places.waiting_loop = handover.waiting_frame
     with (
         world.running_loop(state),
-        surroundings.lending_the_default_group(world, at_own_group),
+        surroundings.sharing_default_group(world, at_own_group),
         surroundings.without_pytests_logging(),
         boundaries,
         until_first_step,

@@ -28,7 +28,7 @@ from pytest_recbench.rank.world import World
 
 
 @contextlib.contextmanager
-def lending_the_default_group(world: World, at_own_group: Callable[[], None]) -> Iterator[None]:
+def sharing_default_group(world: World, at_own_group: Callable[[], None]) -> Iterator[None]:
     """Make `init_process_group` reuse the rank's default group, and keep that from being destroyed.
 
     `at_own_group` is called if the program passes `pg_options` or several backends.

@@ -163,7 +163,7 @@ class SimulatedCuda:
     def __init__(
         self, hardware: Hardware, synchronize: Callable[[], None], note: Callable[[str], None]
     ) -> None:
-        self.is_told_of_gpus: Callable[[str], bool] = lambda file: False
+        self.pretends_to_have_gpus: Callable[[str], bool] = lambda file: False
         self._hardware = hardware
         self._gpu_queries = {
             "is_available": lambda: True,
@@ -177,7 +177,9 @@ class SimulatedCuda:
             if name in self._stubs or name in self._gpu_queries:
                 caller = inspect.currentframe().f_back  # type: ignore[union-attr]
                 assert caller is not None
-                if name in self._gpu_queries and self.is_told_of_gpus(caller.f_code.co_filename):
+                if name in self._gpu_queries and self.pretends_to_have_gpus(
+                    caller.f_code.co_filename
+                ):
                     return self._gpu_queries[name]
                 package = caller.f_globals.get("__name__", "").partition(".")[0]
                 if name in self._stubs and package not in _UNPATCHED_PACKAGES:

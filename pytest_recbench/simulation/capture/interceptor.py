@@ -25,7 +25,7 @@ from pytest_recbench.records.traces import kind_of
 from pytest_recbench.simulation.capture import placeholders
 from pytest_recbench.simulation.capture.branches import BranchGuard
 from pytest_recbench.simulation.capture.journal import Journal, describe
-from pytest_recbench.simulation.capture.peers import Exchange, Peers, finished
+from pytest_recbench.simulation.capture.peers import Peers, SimulatedCollective, finished
 from pytest_recbench.simulation.graph import MAIN_STREAM, Node, RankGraph
 
 # Profiler labels of work that TorchRec's pipelines would run on a separate CUDA stream.
@@ -152,7 +152,7 @@ class Interceptor(StepWatcher):
         return result
 
     def _communicate(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        exchange, counted = Exchange.of(func, args, kwargs), as_collective(func, args)
+        exchange, counted = SimulatedCollective.of(func, args, kwargs), as_collective(func, args)
         self._peers.answer(
             exchange, ids_only=self._within(_ID_EXCHANGE_LABEL) and not self.needs_ids
         )

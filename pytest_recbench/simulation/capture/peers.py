@@ -21,7 +21,7 @@ from pytest_recbench.simulation.capture.placeholders import (
 
 
 @dataclass(frozen=True)
-class Exchange:
+class SimulatedCollective:
     """One call of a `c10d` operator."""
 
     kind: str
@@ -29,7 +29,7 @@ class Exchange:
     arguments: Mapping[str, Any]
 
     @classmethod
-    def of(cls, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Exchange":
+    def of(cls, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "SimulatedCollective":
         arguments = by_name(func, args, kwargs)
         group = dist.ProcessGroup.unbox(arguments["process_group"])
         return cls(str(kind_of(dispatch.operator_name(func))), group, arguments)
@@ -85,7 +85,7 @@ class Peers:
         self._rank = rank
         self._broadcast_bytes_left = LARGE
 
-    def answer(self, exchange: Exchange, *, ids_only: bool) -> None:
+    def answer(self, exchange: SimulatedCollective, *, ids_only: bool) -> None:
         """Fill in a collective's outputs. With `ids_only`, no size depends on their values."""
         kind, outputs = exchange.kind, exchange.outputs
         if kind == "broadcast":
@@ -114,7 +114,7 @@ class Peers:
                 _fill(piece, own)
         return None
 
-    def _broadcast(self, exchange: Exchange) -> None:
+    def _broadcast(self, exchange: SimulatedCollective) -> None:
         """Record rank 0's non-float broadcasts, or play them back on a rank captured later."""
         (tensor, *_), group = exchange.inputs, exchange.group
         from_rank_0 = dist.get_global_rank(group, exchange.arguments["root_rank"]) == 0
@@ -139,7 +139,9 @@ def _fill(target: torch.Tensor, pattern: torch.Tensor) -> None:
         target.copy_(pattern.flatten().repeat(repeats)[: target.numel()].view(target.shape))
 
 
-def finished(func: Any, args: tuple[Any, ...], exchange: Exchange) -> tuple[Any, dist.Work]:
+def finished(
+    func: Any, args: tuple[Any, ...], exchange: SimulatedCollective
+) -> tuple[Any, dist.Work]:
     """Return the operator's result, and the completed `Work` that it holds.
 
     An all-reduce's work carries the outputs, since DDP reads its result from the future.

@@ -111,7 +111,7 @@ class SimulatedWorld(World):
 
     def running_loop(self, test: TestFacts) -> AbstractContextManager[None]:
         assert isinstance(test, TestState)
-        self._cuda.is_told_of_gpus = test.setup_cost.places.is_users
+        self._cuda.pretends_to_have_gpus = test.setup_cost.places.is_users
         return self._interceptor.watching_reads(test)
 
     def barrier(self) -> None:

@@ -207,7 +207,7 @@ def _batch(samples: Sequence[Sample], rows: dict[str, int]) -> Batch:
     )
 
 
-def make_ring(state: TestState) -> list[Batch]:
+def batches_for_test(state: TestState) -> list[Batch]:
     """Return the batches that this rank's step cycles through, in the host's memory."""
     settings, world = state.usage.view, state.world
     check_batches_fit(settings, world)

@@ -39,7 +39,7 @@ def compile_dense_parts(model: nn.Module, state: TestState) -> None:
 
 
 def _dense_parts(parent: nn.Module) -> Iterator[tuple[nn.Module, str, nn.Module]]:
-    """The largest modules that see tensors only: sharded embeddings hand out awaitables."""
+    """Find the largest modules that take only tensors. Sharded embeddings give awaitables."""
     for name, child in parent.named_children():
         if type(child).__name__.endswith(("EmbeddingBagCollection", "EmbeddingCollection")):
             continue
@@ -55,7 +55,7 @@ def _is_sparse(module: nn.Module) -> bool:
 
 
 def as_tensors(batch: Batch) -> tuple[torch.Tensor, ...]:
-    """Dense features; ids, and lengths by feature; then any weighted ids, lengths and weights."""
+    """Flatten a batch: dense features, ids and lengths, then any weighted ones with weights."""
     tensors = [batch.dense_features]
     for features in (batch.sparse_features, batch.weighted_features):
         if features is not None:
@@ -86,9 +86,9 @@ class _FromTensors(nn.Module):
 
 
 def exported(model: nn.Module, example: Batch, on_meta: nn.Module | None) -> nn.Module:
-    """`model` as a program that takes `as_tensors(batch)`, loaded from its file.
+    """Export `model` to a file, and return the loaded program, which takes `as_tensors(batch)`.
 
-    Given `on_meta`, a twin without weights, that one is exported, and takes the weights on loading.
+    If given, `on_meta` is exported instead: a twin that gets its weights only on loading.
     """
     wrapped, inputs = _FromTensors(model, example), as_tensors(example)
     with torch.no_grad():

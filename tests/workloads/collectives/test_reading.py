@@ -56,7 +56,7 @@ REFUSALS = {
     "which that rank is not in": own([REDUCE], [REDUCE], groups=[[0]]),
     "recorded on 3 ranks, and this test has 2. Set world_size=3": own(*[[REDUCE]] * 3),
     "it holds no communication": own([], []),
-    "has format 2, and this release reads up to 1": own([REDUCE], [REDUCE], format=2),
+    "has format 3, and this release reads up to 2": own([REDUCE], [REDUCE], format=3),
     "is a profiler trace": {"traceEvents": []},
     "entry 1: all_to_allv lacks out_msg_size, in_split": [
         {"comms": "barrier"},

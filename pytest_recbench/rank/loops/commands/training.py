@@ -34,7 +34,7 @@ from pytest_recbench.records.measurement import Measurement
 from pytest_recbench.sandbox.base import list_libraries
 
 
-def move_stores(folder: Folder) -> None:
+def redirect_store_ports(folder: Folder) -> None:
     """Remap the port of every later local `TCPStore` to a free one, the same in each process.
 
     Most commands use a fixed port, such as torchrun's 29500. Candidate and reference are alive
@@ -81,7 +81,7 @@ class TrainingProcess:
         """Put the hooks in place, for as long as the process lives."""
         self._show_stack_on_request()
         self._pass_credentials_on()
-        move_stores(self._folder)
+        redirect_store_ports(self._folder)
         own_profilers.watch()
         if self._given.job.watches_files:
             self._opened.watch()

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import torch
 
-from pytest_recbench._compat.distributed import lone_gloo_group
+from pytest_recbench._compat.distributed import standalone_gloo_group
 from pytest_recbench.protocol.launching import Spawn
 from pytest_recbench.rank import host
 from pytest_recbench.rank.devices import CudaDevice, Device
@@ -37,7 +37,7 @@ class TrainingWorld(World):
         self._threads_at_start = torch.get_num_threads()
         self.device = _device_in_use()
         self.phases = PhaseClock(self.device)
-        self._control = lone_gloo_group(open_store(store, size), rank, size, TORCH_TIMEOUT)
+        self._control = standalone_gloo_group(open_store(store, size), rank, size, TORCH_TIMEOUT)
 
 
 def _device_in_use() -> Device:
