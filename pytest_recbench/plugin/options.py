@@ -67,7 +67,7 @@ def add_options(parser: pytest.Parser) -> None:
     add(
         "--recbench-strict",
         action="store_true",
-        help="Also fail what is new, or lacks its devices.",
+        help="Also fail what is new, or lacks its devices. Needs --gpus or --recbench-cpus.",
     )
     add(
         "--recbench-allow",
