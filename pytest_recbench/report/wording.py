@@ -8,7 +8,8 @@ from pytest_recbench.units import percent, quantity
 
 
 def interval(metric: MetricResult) -> str:
-    if metric.interval is None:
+    """Format the interval of a change. One below the metric's least change has none."""
+    if metric.interval is None or (metric.verdict == "unchanged" and not any(metric.interval)):
         return ""
     low, high = metric.interval
     return f"{percent(low)} to {percent(high)}"

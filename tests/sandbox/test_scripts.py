@@ -223,12 +223,12 @@ for _ in range(10**6):
 """
 MOUNTING = """
 import pathlib, sys, tempfile
-from pytest_recbench.sandbox.rules import ROOT, Rules
+from pytest_recbench.sandbox.rules import ROOT, PathRules
 from pytest_recbench.sandbox.view import View
 other = pathlib.Path(sys.argv[1])
 with tempfile.TemporaryDirectory() as folder:
     for _ in range(10):
-        view = View(pathlib.Path(folder, "view"), Rules(private=[ROOT, pathlib.Path.cwd()]))
+        view = View(pathlib.Path(folder, "view"), PathRules(private=[ROOT, pathlib.Path.cwd()]))
         view._inside(other / "new.txt").touch()
         view.close()
 """
