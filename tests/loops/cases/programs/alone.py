@@ -16,6 +16,7 @@ Path("checkpoint").write_text("new")
 if folder := os.environ.get("PIDS"):
     Path(folder, f"{os.getpid()}.pid").touch()
 if sys.argv[1:] == ["meets"]:  # A job that starts much later would pass for a helper.
+    __import__("torch._dynamo")  # The first tick would, and that sets the jobs seconds apart.
     Path(f"{os.getpid()}.ready").touch()
     while len(list(Path().glob("*.ready"))) < 2:
         time.sleep(0.001)
