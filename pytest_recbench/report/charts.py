@@ -5,6 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -56,17 +57,22 @@ class Axes:
         low = 0.0 if from_zero else max(0.0, min(ys) - margin)
         self._y: tuple[float, float] = (low, max(ys) + margin - low)
 
+    def _left(self, x: Any) -> Any:
+        return LEFT + (x - self._x[0]) / self._x[1] * (RIGHT - LEFT)
+
+    def _top(self, y: Any) -> Any:
+        return BOTTOM - (y - self._y[0]) / self._y[1] * (BOTTOM - TOP)
+
     def x(self, value: float) -> float:
-        return round(LEFT + (value - self._x[0]) / self._x[1] * (RIGHT - LEFT), 1)
+        return float(round(self._left(value), 1))
 
     def y(self, value: float) -> float:
-        return round(BOTTOM - (value - self._y[0]) / self._y[1] * (BOTTOM - TOP), 1)
+        return float(round(self._top(value), 1))
 
     def path(self, points: Points) -> str:
         xs, ys = np.transpose(points)
-        left = LEFT + (xs - self._x[0]) / self._x[1] * (RIGHT - LEFT)
-        top = BOTTOM - (ys - self._y[0]) / self._y[1] * (BOTTOM - TOP)
-        return " ".join(map(str, np.column_stack([left, top]).round().astype(int).ravel().tolist()))
+        pixels = np.column_stack([self._left(xs), self._top(ys)]).round().astype(int)
+        return " ".join(map(str, pixels.ravel().tolist()))
 
     def plot(
         self,

@@ -89,7 +89,7 @@ class Hardware(Group):
     """Bytes that the backend holds for each byte of the largest all-gather or reduce-scatter."""
     memory_bandwidth: Rate
     cache: BytesOrZero = 0
-    """A kernel that moves at most this many bytes is scaled by the factor `cache`, not `memory`."""
+    """So many of the bytes that a kernel moves have the factor `cache` in place of `memory`."""
     flops: Annotated[
         dict[Annotated[Math, choice("type", Math)], Positive], AfterValidator(_has_fp32)
     ]

@@ -73,10 +73,11 @@ def find_root() -> Path | None:
 
 
 def _uv_steps(root: Path, repair: Repair) -> list[Step]:
+    import tomlkit  # Only the doctor needs it, and every rank imports this module.
+
     path = root / "pyproject.toml"
     try:
-        text = path.read_bytes().decode()
-        document = _parse(text)
+        document: Any = tomlkit.parse(path.read_bytes().decode())
     except (OSError, ValueError) as error:
         raise RecbenchError(f"cannot read {path}: {error}") from None
     settings = document.get("tool", {}).get("uv", {})
@@ -98,7 +99,9 @@ def _uv_steps(root: Path, repair: Repair) -> list[Step]:
     found: list[Step] = []
     if for_cpu and not overridden:
         description = f'add "{_WITHOUT_CUDA}" to {_KEY} under [tool.uv], for all who use it'
-        found.append(Edit(path, _with_override(text), description))
+        table = document.setdefault("tool", {}).setdefault("uv", {})
+        table.setdefault(_KEY, []).insert(0, _WITHOUT_CUDA)
+        found.append(Edit(path, document.as_string(), description))
     # The lock comes first, so that nothing is uninstalled for a stack that cannot be had. The root
     # of a workspace need not be a project, and then it can only have groups.
     wheels = [repair.torch, repair.fbgemm, repair.torchrec]
@@ -135,21 +138,6 @@ def _has_source(settings: dict[str, Any], wheel: Wheel) -> bool:
         index.get("url", "") for index in settings.get("index", []) if index.get("name") in names
     ]
     return any(url.rstrip("/").endswith(f"/{wheel.index}") for url in urls)
-
-
-def _with_override(text: str) -> str:
-    """Return a pyproject.toml with FBGEMM's CUDA build overridden. Comments and layout are kept."""
-    document = _parse(text)
-    document.setdefault("tool", {}).setdefault("uv", {}).setdefault(_KEY, []).insert(
-        0, _WITHOUT_CUDA
-    )
-    return str(document.as_string())
-
-
-def _parse(text: str) -> Any:
-    import tomlkit  # Only the doctor needs it, and every rank imports this module.
-
-    return tomlkit.parse(text)
 
 
 def steps_of(repair: Repair) -> list[Step]:
