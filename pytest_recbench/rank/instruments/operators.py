@@ -1,19 +1,21 @@
 """Counting a step's operators, collectives and host reads, with the call site of each."""
 
 import contextlib
+import inspect
 import time
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.multiprocessing.reductions import rebuild_tensor
 from torch.utils.flop_counter import flop_registry
 
 from pytest_recbench._compat import dispatch
 from pytest_recbench._compat.names import READ_SCALAR, TO_COPY, UNSAFE_VIEW
 from pytest_recbench.rank.devices import Device
 from pytest_recbench.rank.instruments.base import Totals
-from pytest_recbench.rank.instruments.call_sites import Place, Places, SiteTally
+from pytest_recbench.rank.instruments.call_sites import Place, Places, SiteTally, frames_of_step
 from pytest_recbench.rank.instruments.memory import EARLIER, LeakSuspects, LiveTensors, storages_of
 from pytest_recbench.rank.instruments.watching import (
     StepWatcher,
@@ -130,7 +132,7 @@ class OperatorCounter(ArrivalWatcher):
             with self:  # Decompose it as autograd would, such as `linear` into `addmm`.
                 return func.decompose(*args, **kwargs)
         result = func(*args, **kwargs)
-        if not self._compiled and func.namespace != "profiler":
+        if not (self._compiled or func.namespace == "profiler" or _receives_tensor(func)):
             self._count_operator(func, args, kwargs, result)
         return result
 
@@ -209,6 +211,16 @@ class OperatorCounter(ArrivalWatcher):
     def _waited(self, kind: str) -> None:
         if not self._device.is_synchronizing:
             self._add("host_reads", kind, 1, *self._where())
+
+
+def _receives_tensor(func: Any) -> bool:
+    """Return whether the operator is part of unpickling a tensor from another process.
+
+    A loader does that as its workers finish, so chance decides in which step it falls.
+    """
+    return dispatch.operator_name(func) in ("aten::empty", "aten::set_") and any(
+        frame.f_code is rebuild_tensor.__code__ for frame in frames_of_step(inspect.currentframe())
+    )
 
 
 def _is_view(func: Any, name: str) -> bool:

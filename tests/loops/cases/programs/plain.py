@@ -4,15 +4,17 @@ import argparse
 import contextlib
 import logging
 import os
+import random
 import sys
 import threading
+import time
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed import destroy_process_group, init_process_group
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, TensorDataset, default_collate, get_worker_info
 
 
 def parse_arguments():
@@ -24,6 +26,12 @@ def parse_arguments():
     parser.add_argument("--backend", default="gloo")
     parser.add_argument("--farewell", type=Path)
     return parser.parse_args()
+
+
+def collate(samples):
+    if get_worker_info():  # so that batches arrive in another order in each launch
+        time.sleep(random.SystemRandom().choice([0, 0, 0, 0.03]))
+    return default_collate(samples)
 
 
 def train_step(model, optimizers, batches, accumulate):
@@ -47,7 +55,7 @@ def main():
     first, second = model.module
     optimizers = [torch.optim.Adam(first.parameters()), torch.optim.SGD(second.parameters())]
     data = TensorDataset(torch.ones(4 * args.batches * args.accumulate, 8))
-    loader = DataLoader(data, batch_size=4, num_workers=args.workers)
+    loader = DataLoader(data, batch_size=4, num_workers=args.workers, collate_fn=collate)
     try:
         for _epoch in range(args.epochs):
             batches = iter(loader)
