@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Protocol
 
 from pytest_recbench.errors import RecbenchError
+from pytest_recbench.gate.stats.intervals import ROUNDING
 from pytest_recbench.ids import function_of
 from pytest_recbench.records.baselines import Criteria, metric_of
 from pytest_recbench.records.metrics import METRICS, PHASE, Metric
@@ -21,7 +22,6 @@ TRAILER = "Recbench-Allow"
 _GRAMMAR = re.compile(r"(?P<pattern>\S*\[.*\]\S*|\S+)(?:\s+(?P<metric>\S+))?(?:\s+(?P<bound>.+))?")
 _BOUND = re.compile(r"([+-]?(?:\d+\.?\d*|\.\d+))\s*%")
 _WILDCARDS = {"*": ".*", "?": ".", r"\*": r"\*", r"\?": r"\?"}
-_ROUNDING = 1e-9
 
 
 class Allows(Protocol):
@@ -67,7 +67,7 @@ class Allowance:
             return True
         if self.metric not in (as_word(name), _parent_metric(metric_of(name, metric))):
             return False
-        return worsening(name, metric) <= self.bound + _ROUNDING
+        return worsening(name, metric) <= self.bound + ROUNDING
 
     def covers_gap(self, name: str, gap: Gap, *, taken: bool) -> bool:
         """Tell whether the metric may go unchecked. A bounded allowance needs a comparison."""

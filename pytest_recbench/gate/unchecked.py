@@ -1,11 +1,10 @@
 """Finding the gated metrics that went unchecked, and checking absolute limits."""
 
 from pytest_recbench.gate.comparison import OUTDATED, Comparison
+from pytest_recbench.gate.stats.intervals import ROUNDING
 from pytest_recbench.records.baselines import Entry
 from pytest_recbench.records.metrics import PHASE
 from pytest_recbench.records.results import Limit, Observations, Unchecked
-
-_ROUNDING = 1e-9
 
 
 def find_gaps(comparison: Comparison, seen: Observations) -> dict[str, Unchecked]:
@@ -93,7 +92,7 @@ def check_limits(comparison: Comparison) -> dict[str, Limit]:
         metric, reading = comparison.known.get(name), comparison.current.metrics.get(name)
         kept = None
         if metric and reading:
-            kept = metric.sign * (reading.value - limit) <= _ROUNDING * limit
+            kept = metric.sign * (reading.value - limit) <= ROUNDING * limit
         limits[name] = Limit(
             value=limit,
             unit=metric.unit if metric else "",

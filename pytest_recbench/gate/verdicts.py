@@ -7,12 +7,11 @@ from typing import get_args
 
 from pytest_recbench.gate.identity import explained_by_size
 from pytest_recbench.gate.policy import Rules
-from pytest_recbench.gate.stats.intervals import compare_samples
+from pytest_recbench.gate.stats.intervals import ROUNDING, compare_samples
 from pytest_recbench.records.baselines import Reading
 from pytest_recbench.records.metrics import Metric
 from pytest_recbench.records.results import MetricResult, Verdict
 
-_ROUNDING = 1e-9
 _WORST_FIRST: tuple[Verdict, ...] = get_args(Verdict)
 
 
@@ -41,7 +40,7 @@ def verdict(
     All are fractions of the baseline's cost: 0.05 is 5% worse. `final` means that no more runs will
     be taken, so an estimate over the tolerance regresses if its interval is above zero.
     """
-    tolerance += _ROUNDING
+    tolerance += ROUNDING
     if low > tolerance or (final and low > 0 and worsening > tolerance):
         return "regressed"
     if high < -tolerance:

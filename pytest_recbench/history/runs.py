@@ -41,9 +41,8 @@ class RunResult(Conditions):
     metrics: dict[str, RunMetric]
 
     def as_key(self) -> str:
-        """Return text that is equal for the same workload on the same platform."""
-        fields = {"id", "platform", "settings", "samples", "workload", "method"}
-        return self.model_dump_json(include=fields)
+        """Return text that only results of the same workload on the same platform share."""
+        return self.model_dump_json(exclude={"metrics", "commit"})
 
 
 class HistoryRun(BaseModel):

@@ -15,6 +15,8 @@ _PRIOR_RUNS = 8
 """The weight of the expected variance, in runs, when it is pooled with the observed one."""
 CONFIDENCE = 0.999
 """The level of a counter's interval. It is high because any of many counters can fail a run."""
+ROUNDING = 1e-9
+"""The relative slack on a bound, so that floating-point error alone never exceeds it."""
 
 
 @dataclass(frozen=True)

@@ -72,7 +72,7 @@ def trimmed(values: Sequence[float]) -> list[float]:
 
 
 def trimmed_mean(values: Sequence[float]) -> float:
-    """Return the mean without the `TRIM` at each end. SciPy's takes a second to import."""
+    """Return the mean without the `TRIM` at each end. `scipy.stats` takes 0.6 s to import."""
     return fmean(trimmed(values))
 
 
