@@ -43,7 +43,7 @@ _OPENERS: dict[bytes, Callable[[Any], Any]] = {
 _READ_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError, tarfile.TarError, zipfile.BadZipFile)
 
 
-class DuplicateKeyError(KeyError):
+class _DuplicateKeyError(ValueError):
     pass
 
 
@@ -51,7 +51,8 @@ def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     """Build a dict for `json.loads`, and raise on a duplicate key instead of keeping the last."""
     data = dict(pairs)
     if len(data) < len(pairs):
-        raise DuplicateKeyError(Counter(key for key, _ in pairs).most_common(1)[0][0])
+        key = Counter(key for key, _ in pairs).most_common(1)[0][0]
+        raise _DuplicateKeyError(f"the key {key!r} is given twice; keep one")
     return data
 
 
@@ -116,10 +117,8 @@ def conflict_sides(raw: bytes) -> list[bytes]:
 def parse_json(path: Path, raw: bytes) -> Any:
     try:
         return json.loads(raw, object_pairs_hook=unique_keys)
-    except DuplicateKeyError as error:
-        raise RecbenchError(
-            f"{path} holds {error} twice, as after a bad merge. Keep one."
-        ) from None
+    except _DuplicateKeyError as error:
+        raise RecbenchError(f"{path} looks badly merged: {error}") from None
     except (ValueError, RecursionError) as error:
         if re.search(rb"^(<{7}|>{7})", raw, re.MULTILINE):
             raise RecbenchError(

@@ -1,6 +1,5 @@
 """The settings of communication benchmarks."""
 
-import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, get_args
 
@@ -8,20 +7,9 @@ from pydantic import BeforeValidator, Field, WithJsonSchema, model_validator
 
 from pytest_recbench.errors import RecbenchError, UnsupportedError
 from pytest_recbench.settings.groups import Group
-from pytest_recbench.settings.values import LARGEST, Count, Positive, Whole, choice
+from pytest_recbench.settings.values import LARGEST, Count, Positive, Whole, choice, parse_bytes
 
 COMPUTE = ("matmul", "embedding")
-_UNITS = {"k": 1, "m": 2, "g": 3, "t": 4, "": 0}
-
-
-def parse_bytes(value: Any) -> Any:
-    """Parse a size in bytes. `4M` and `4MiB` are binary, as in nccl-tests, and `4MB` is decimal."""
-    pattern = r"\s*(\d[\d_]*(?:\.\d+)?(?:e\+?\d{1,2})?)\s*(?:([kmgt])(i?b)?|b?)\s*"
-    if not (found := re.fullmatch(pattern, str(value), re.IGNORECASE)):
-        raise ValueError('write a number of bytes, such as 1024 or "4MiB"')
-    base = 1000 if (found[3] or "").lower() == "b" else 1024
-    return round(float(found[1]) * base ** _UNITS[(found[2] or "").lower()], 6)
-
 
 Bytes = Annotated[
     int,

@@ -15,7 +15,7 @@ import yaml
 from pydantic import TypeAdapter, ValidationError
 
 from pytest_recbench.errors import RecbenchError, unknown_name
-from pytest_recbench.records.files import DuplicateKeyError, unique_keys
+from pytest_recbench.records.files import unique_keys
 
 MAX_BYTES = 2**20
 MAX_VALUES = 200_000
@@ -27,31 +27,22 @@ _NULL, _MERGE = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"
 _adapter = cache(TypeAdapter)
 
 
-class _UnreadableError(Exception):
-    pass
-
-
 def read_document(path: Path) -> Any:
     try:
         size = path.stat().st_size
         if size > MAX_BYTES or not path.is_file():
             limit = f"has {size:,} bytes, and the limit is {MAX_BYTES:,}"
-            raise _UnreadableError(f"it {limit if path.is_file() else 'is not a file'}")
+            raise ValueError(f"it {limit if path.is_file() else 'is not a file'}")
         raw = path.read_bytes()
-        return _from_json(raw) if path.suffix.lower() == ".json" else _from_yaml(raw)
+        if path.suffix.lower() == ".json":
+            return json.loads(raw, object_pairs_hook=unique_keys)
+        return _from_yaml(raw)
     except OSError as error:
         raise RecbenchError(f"cannot read {path}: {error.strerror}") from None
     except RecursionError:
         raise RecbenchError(f"{path}: {_TOO_DEEP}") from None
-    except (_UnreadableError, ValueError) as error:
+    except ValueError as error:
         raise RecbenchError(f"{path}: {error}") from None
-
-
-def _from_json(raw: bytes) -> Any:
-    try:
-        return json.loads(raw, object_pairs_hook=unique_keys)
-    except DuplicateKeyError as error:
-        raise _UnreadableError(f"the key {error} is given twice; keep one") from None
 
 
 def _from_yaml(raw: bytes) -> Any:
@@ -62,10 +53,10 @@ def _from_yaml(raw: bytes) -> Any:
         mark, last = error.problem_mark, len(raw.splitlines())
         line = f"line {min(mark.line + 1, last)}: " if mark else ""
         problem = ", ".join(filter(None, [error.context, error.problem]))
-        raise _UnreadableError(f"{line}{problem}") from None
+        raise ValueError(f"{line}{problem}") from None
     except yaml.YAMLError as error:
         reason = str(error).partition("\n")[0]
-        raise _UnreadableError(f"{reason}. Save it as UTF-8") from None
+        raise ValueError(f"{reason}. Save it as UTF-8") from None
     return root and _Expansion().value(root)
 
 
@@ -77,7 +68,7 @@ def _check_size(raw: bytes) -> None:
         depth += isinstance(event, yaml.CollectionStartEvent)
         depth -= isinstance(event, yaml.CollectionEndEvent)
         if values > MAX_VALUES or depth > _MAX_DEPTH:
-            raise _UnreadableError(_TOO_LARGE if values > MAX_VALUES else _TOO_DEEP)
+            raise ValueError(_TOO_LARGE if values > MAX_VALUES else _TOO_DEEP)
 
 
 class _Expansion:
@@ -89,9 +80,9 @@ class _Expansion:
     def value(self, node: yaml.Node) -> Any:
         self._count += 1
         if self._count > MAX_VALUES:
-            raise _UnreadableError(_TOO_LARGE)
+            raise ValueError(_TOO_LARGE)
         if not node.tag.startswith("tag:yaml.org,2002:") or "python/" in node.tag:
-            raise _UnreadableError(f"{_line(node)}: the tag {node.tag} is not supported")
+            raise ValueError(f"{_line(node)}: the tag {node.tag} is not supported")
         if isinstance(node, yaml.MappingNode):
             return self._mapping(node)
         if isinstance(node, yaml.SequenceNode):
@@ -107,14 +98,12 @@ class _Expansion:
                 bases = value if isinstance(value, list) else [value]
                 for base in bases:
                     if not isinstance(base, dict):
-                        raise _UnreadableError(f"{_line(key)}: only a mapping can be merged")
+                        raise ValueError(f"{_line(key)}: only a mapping can be merged")
                     inherited = {**base, **inherited}
             elif not isinstance(key, yaml.ScalarNode):
-                raise _UnreadableError(f"{_line(key)}: a key must be a name")
+                raise ValueError(f"{_line(key)}: a key must be a name")
             elif key.value in own:
-                raise _UnreadableError(
-                    f"{_line(key)}: the key {key.value!r} is given twice; keep one"
-                )
+                raise ValueError(f"{_line(key)}: the key {key.value!r} is given twice; keep one")
             else:
                 own[key.value] = value
         return {**inherited, **own}

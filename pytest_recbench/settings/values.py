@@ -21,12 +21,13 @@ RECORDED_NAME = r"[A-Za-z_][\w./@-]*"
 _AMOUNT = re.compile(r"\s*((?:\d[\d_]*\.?\d*|\.\d+)(?:[eE][+-]?\d{1,3})?)\s*(.*?)\s*")
 _TENS = {"": 1.0, "k": 1e3, "K": 1e3, "M": 1e6, "G": 1e9, "T": 1e12}
 _TIMES = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "μs": 1e-6, "ms": 1e-3, "s": 1.0, "min": 60.0}
-# As for a collective's `size`, a bare letter is a power of two.
+# As in nccl-tests, a bare letter is a power of two.
 _SIZES = {
     "": 1.0,
     **{f"{prefix}B": size for prefix, size in _TENS.items()},
     **{f"{p}{ending}": 1024.0**n for n, p in enumerate("KMGT", 1) for ending in ("", "iB")},
 }
+_LOWER_CASE_SIZES = {suffix.lower(): size for suffix, size in _SIZES.items()}
 
 
 def plain_name(value: Any) -> str:
@@ -55,6 +56,22 @@ def _number(value: Any) -> Any:
         except ValueError:
             raise ValueError("expected a number") from None
     return value
+
+
+def _amount(text: str, suffixes: Mapping[str, float]) -> float | None:
+    """Parse a number that ends in one of the unit suffixes. Return None for any other text."""
+    found = _AMOUNT.fullmatch(text)
+    if not (found and found[2] in suffixes):
+        return None
+    amount = float(found[1].replace("_", "")) * suffixes[found[2]]
+    return amount if math.isfinite(amount) else None
+
+
+def parse_bytes(value: Any) -> float:
+    """Parse a size in bytes. `4M` and `4MiB` are binary, and `4MB` is decimal."""
+    if (size := _amount(str(value).lower(), _LOWER_CASE_SIZES)) is None:
+        raise ValueError('write a number of bytes, such as 1024 or "4MiB"')
+    return round(size, 6)
 
 
 def metric_name(name: Any) -> str:
@@ -254,10 +271,9 @@ def _limit(name: str, value: Any) -> float:
     if name == "plan":
         raise ValueError("a plan has no size to limit")
     suffixes, example = _suffixes(name)
-    found = _AMOUNT.fullmatch(str(value))
-    if found and found[2] in suffixes and math.isfinite(float(found[1].replace("_", ""))):
-        return float(found[1].replace("_", "")) * suffixes[found[2]]
-    raise ValueError(f'write the limit of {name} like "{example}"')
+    if (limit := _amount(str(value), suffixes)) is None:
+        raise ValueError(f'write the limit of {name} like "{example}"')
+    return limit
 
 
 def _limits(value: Any) -> dict[str, float]:

@@ -12,10 +12,10 @@ from pytest_recbench.errors import RecbenchError, unknown_name
 from pytest_recbench.records.files import check_format, write_text
 from pytest_recbench.records.platform import CUDA, DeviceKind
 from pytest_recbench.records.traces import Op
-from pytest_recbench.settings.communication import Bytes, parse_bytes
+from pytest_recbench.settings.communication import Bytes
 from pytest_recbench.settings.documents import read_document
 from pytest_recbench.settings.groups import Group, Name
-from pytest_recbench.settings.values import Amount, Count, Positive, choice
+from pytest_recbench.settings.values import Amount, Count, Positive, choice, parse_bytes
 
 HARDWARE_FORMAT = 1
 COST_MODEL = 2
