@@ -7,9 +7,7 @@ import json
 import os
 import re
 import shlex
-import subprocess
 import sys
-import tempfile
 from collections.abc import Iterator, Sequence
 from importlib import metadata
 from pathlib import Path
@@ -17,6 +15,7 @@ from pathlib import Path
 import yaml
 
 from pytest_recbench import git
+from pytest_recbench.child_pytest import run_pytest, scratch_folder
 from pytest_recbench.errors import RecbenchError
 from pytest_recbench.protocol.paths import PACKAGE_FOLDER
 from pytest_recbench.records.files import read_bytes, read_file
@@ -97,22 +96,14 @@ def as_yaml(words: Sequence[str]) -> str:
 def try_out(path: Path) -> Platform | None:
     """Run the benchmark with counters only, print the outcome, and return its platform or None."""
     print(f"trying {path.name} ...", flush=True)
-    with tempfile.TemporaryDirectory(prefix="recbench-") as folder:
-        file = Path(folder, "report.json")
+    with scratch_folder() as folder:
+        file = folder / "report.json"
         options = ["-q", "--recbench-gate=counters", f"--recbench-json={file}"]
-        # No timeout is needed: pytest bounds each of its own waits, by the `timeout` setting.
-        done = subprocess.run(
-            [sys.executable, "-m", "pytest", path.name, *options],
-            cwd=path.parent,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            errors="replace",
-        )
+        command = [sys.executable, "-m", "pytest", path.name, *options]
+        _, output = run_pytest(command, folder / "output", {}, cwd=path.parent)
         report = read_file(file) if file.exists() else None
     if not (isinstance(report, Report) and report.benchmarks):
-        print(done.stdout)
+        print(output)
         print(f"It did not reach its steps. Fix {path.name}, try `pytest {path.name}`, and then")
         print("run `recbench init` for the workflow.")
         return None

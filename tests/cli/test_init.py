@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import pytest
 
 from pytest_recbench.cli.main import main
@@ -49,3 +53,21 @@ def test_a_projects_own_configuration_is_not_hidden_by_a_new_file(tmp_path, caps
     main(["init"])
     assert not (tmp_path / "pytest.ini").exists()
     assert 'recbench_settings = ["tolerance=5%"' in capsys.readouterr().out
+
+
+def test_terminating_init_stops_its_trial_and_removes_its_scratch_folder(tmp_path):
+    (tmp_path / "temp").mkdir()
+    (tmp_path / "conftest.py").write_text(
+        "import os, signal, time\n"
+        "try:\n"
+        "    os.kill(os.getppid(), signal.SIGTERM)\n"
+        "    time.sleep(60)\n"
+        "except KeyboardInterrupt:\n"
+        "    open('interrupted', 'w').close()\n"
+        "os._exit(0)\n"
+    )
+    variables = {"TMPDIR": str(tmp_path / "temp"), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    command = [sys.executable, "-m", "pytest_recbench", "init", "--", "python", "train.py"]
+    subprocess.run(command, env=os.environ | variables, timeout=300)
+    assert (tmp_path / "interrupted").exists()
+    assert not list((tmp_path / "temp").iterdir())
