@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from pytest_recbench.errors import RecbenchError
 from pytest_recbench.workloads.torchrec.batches import Sample, read_samples
-from pytest_recbench.workloads.torchrec.data import zipf_ranks
+from pytest_recbench.workloads.torchrec.data import scattered, zipf_ranks
 
 HEADER = ["label", *(f"I{n}" for n in range(13)), *(f"C{n}" for n in range(26))]
 reusing_the_folder = settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
@@ -123,6 +123,13 @@ def test_zipf_ids_follow_the_law(rows, exponent):
     assert ranks.min() == 0 <= ranks.max() < rows
     for rank in {0, rows // 100, rows // 2}:
         assert (ranks <= rank).mean() == pytest.approx(law[rank] / law[-1], abs=1e-4)
+
+
+@pytest.mark.parametrize("rows", [10**6, 2**31 - 1, 2**31, 10**10, 10**15])
+def test_the_hottest_ids_are_spread_over_all_shards(rows):
+    hottest = scattered(np.arange(64), rows)
+    assert set(hottest * 8 // rows) == set(range(8))
+    assert scattered(np.array([rows - 1]), rows) == rows - hottest[1]
 
 
 def saved_as(columns, delimiter, *, header=True, end=""):

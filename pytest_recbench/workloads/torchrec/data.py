@@ -64,6 +64,7 @@ def _empty_like(part: torch.Tensor | KeyedJaggedTensor, device: torch.device) ->
 RING = 4
 """The number of batches that a built-in step cycles through."""
 _SCATTER = 2_654_435_761
+"""Knuth's multiplier for hashing: a prime near 2**32 divided by the golden ratio."""
 
 
 def make_batches(settings: Settings, rank: int) -> list[Batch]:
@@ -115,10 +116,15 @@ def _ids(
 ) -> NDArray[np.int64]:
     if settings.distribution == "uniform":
         return generator.integers(rows, size=count)
-    ranks = zipf_ranks(rows, settings.zipf_exponent, generator.random(count))
-    # Scatter the ids as hashing would, or every hot row would be in the first shard.
-    stride = next(n for n in range(_SCATTER, 0, -1) if math.gcd(n, rows) == 1) % rows
-    return np.asarray(ranks * stride % rows if rows < 2**31 else ranks, dtype=np.int64)
+    return scattered(zipf_ranks(rows, settings.zipf_exponent, generator.random(count)), rows)
+
+
+def scattered(ranks: NDArray[np.int64], rows: int) -> NDArray[np.int64]:
+    """Permute ids as hashing would, since otherwise every hot row is in the first shard."""
+    # In a larger table, the multiplier must grow with it, and the products overflow int64.
+    start, exact_type = (_SCATTER, np.int64) if rows < 2**31 else (rows * _SCATTER >> 32, object)
+    stride = next(n for n in range(start, 0, -1) if math.gcd(n, rows) == 1) % rows
+    return np.asarray(ranks.astype(exact_type) * stride % rows, dtype=np.int64)
 
 
 _EXACT_RANKS = 2**16
