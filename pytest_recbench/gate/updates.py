@@ -81,7 +81,11 @@ def _with_current_sites(kept: Reading, new: Reading | None) -> Reading:
 
 
 def _not_taken(old: Entry, result: BenchmarkResult) -> list[str]:
-    """Return the gated metrics that the result lacks. Others, such as `gc_time`, come and go."""
+    """Return the metrics that are gated by default, and that the result lacks.
+
+    Others, such as `gc_time`, come and go. If a test's settings name one, its absence keeps failing
+    until they no longer do.
+    """
     gated = [name for name, metric in metrics_of(old.metrics).items() if metric.gated]
     return [name for name in gated if name not in result.metrics]
 
