@@ -5,9 +5,9 @@ pytest's root directory, so a root that differs from the baselines' is detected 
 """
 
 import contextlib
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import pairwise, product
 from pathlib import Path
 
 import pytest
@@ -45,11 +45,8 @@ class Expected(BaseModel):
     """The reason to report if the benchmark gives no result."""
     optional: bool = False
     """Whether only a strict run requires it: its devices are absent or its file unselected."""
-
-    @property
-    def is_orphan(self) -> bool:
-        """Whether the baseline's test has been removed or renamed."""
-        return self.reason == GONE
+    is_orphan: bool = False
+    """Whether the baseline's test has been removed or renamed."""
 
     def is_of(self, machines: Sequence[Platform]) -> bool:
         """Tell whether the baseline is from one of these machines. True if none has its device."""
@@ -102,29 +99,28 @@ class RunPlan:
                 applies = self.shapes[test_id] == _shape(file.platform)
             else:
                 applies = self._could_measure(file.platform)
-            if applies and (why := self._why_missing(test_id)):
+            if not applies or self._is_hidden_by_overrides(test_id):
+                continue
+            is_orphan = test_id not in self.collection.ids and self.collection.is_gone(test_id)
+            if why := GONE if is_orphan else self.why_unchecked(test_id):
                 lacks_devices = self.devices.shortage(*_shape(file.platform)) is not None
-                optional = lacks_devices or (
-                    why == GONE and not self.collection.is_selected(test_id)
-                )
                 yield Expected(
                     id=test_id,
                     kind=file.kind,
                     platform=file.platform,
                     reason=why,
-                    optional=optional,
+                    optional=lacks_devices
+                    or (is_orphan and not self.collection.is_selected(test_id)),
+                    is_orphan=is_orphan,
                 )
 
-    def _why_missing(self, test_id: str) -> str | None:
-        collection = self.collection
-        if test_id in collection.ids:
-            return self.why_unchecked(test_id)
-        # Without the overrides, the sweep may still produce this id, so it is no orphan.
-        if self.sweeps_overridden and collection.has_function_of(test_id):
-            return None
-        if collection.is_gone(test_id):
-            return GONE
-        return self.why_unchecked(test_id)
+    def _is_hidden_by_overrides(self, test_id: str) -> bool:
+        """Tell whether a sweep might produce this uncollected id, were it not overridden."""
+        return (
+            self.sweeps_overridden
+            and test_id not in self.collection.ids
+            and self.collection.has_function_of(test_id)
+        )
 
     def _could_measure(self, platform: Platform) -> bool:
         hosts = self.devices.hosts_for(*_shape(platform))
@@ -157,46 +153,33 @@ def root_moved_by_option(config: pytest.Config) -> str | None:
 
 
 def other_root(
-    config: pytest.Config, options: RunOptions, stored: Iterable[str], collected: Iterable[str]
+    config: pytest.Config, options: RunOptions, stored: Set[str], collected: Iterable[str]
 ) -> str | None:
-    """Return a warning if the `stored` test ids seem to be relative to another root directory."""
+    """Return a warning if the `stored` test ids may be relative to another root directory.
+
+    Baselines do not record their root, so this looks for their missing test files under others.
+    """
     root, folder, files = config.rootpath, options.baselines, set(map(file_of, stored))
     lost = {file for file in files if not (root / file).exists()}
-    above = [folder.parent, config.invocation_params.dir, *root.parents]
-    if not lost:
-        return None
-    if lost != files:
-        # One update under the wrong root is enough to leave ids of both roots.
-        kept = {
-            file_of(id_) for id_ in stored if not allowance_for_whole_test(options.allowances, id_)
-        }
-        return _partly_other_root(above, lost & kept)
-    below = [root / parent for file in collected for parent in Path(file).parents]
-    for candidate in dict.fromkeys(above + below):
-        if any((candidate / file).exists() for file in files):
+    wanted = {
+        file_of(id_) for id_ in stored if not allowance_for_whole_test(options.allowances, id_)
+    }
+    roots = [folder.parent, config.invocation_params.dir, *root.parents]
+    if lost == files:  # Otherwise a file that is found in a subfolder has just been moved there.
+        roots += [root / parent for file in collected for parent in Path(file).parents]
+    for other, file in product(dict.fromkeys(roots), sorted(lost & wanted)):
+        if (other / file).exists():
             return (
-                f"the baselines in {folder} seem to have been recorded with {candidate} as "
-                f"pytest's root directory. It is now {root}, which gives other test ids. "
-                f"Pass --rootdir={candidate}, or delete the folder if the tests have moved"
+                f"{file} has baselines, and is not under pytest's root directory, {root}, but "
+                f"under {other}. Pass --rootdir={other}, or prune with {OPTION}={file} if they "
+                "are no longer wanted"
             )
-    if folder.resolve().is_relative_to(root):
-        return None
-    return (
-        f"none of the test files of the baselines in {folder} is under pytest's root directory, "
-        f"{root}. Pass the --rootdir that they were recorded with, or delete the folder if all "
-        "of them are gone"
-    )
-
-
-def _partly_other_root(candidates: Iterable[Path], files: Iterable[str]) -> str | None:
-    for candidate in candidates:
-        for file in sorted(files):
-            if (candidate / file).exists():
-                return (
-                    f"the baselines of {file} seem to have been recorded with {candidate} as "
-                    f"pytest's root directory. Pass --rootdir={candidate}, or prune with "
-                    f"{OPTION}={file} if they are no longer wanted"
-                )
+    if lost and lost == files and not folder.resolve().is_relative_to(root):
+        return (
+            f"none of the test files of the baselines in {folder} is under pytest's root "
+            f"directory, {root}. Pass the --rootdir that they were recorded with, or delete the "
+            "folder if all of them are gone"
+        )
     return None
 
 

@@ -68,6 +68,15 @@ def test_the_baselines_of_a_file_that_moved_to_a_subfolder_are_pruned(project):
     assert "pruned 1 orphan" in project.run(*PRUNE).text
 
 
+def test_an_allowance_prunes_the_only_file_after_it_moved_to_a_subfolder(project):
+    project.write("sub/test_it.py", "def test_a(): pass")
+    record(project, "test_it.py::test_a")
+    advice = "--recbench-allow=test_it.py"
+    refused = project.run(*PRUNE)
+    assert (refused.status, advice in refused.text) == (4, True)
+    assert "pruned 1 orphan" in project.run(*PRUNE, advice).text
+
+
 def test_a_root_that_an_option_has_moved_is_named(project):
     (project.path / "tox.ini").unlink()
     project.write("work/test_it.py", "def test_a(): pass")
