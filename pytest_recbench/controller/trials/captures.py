@@ -52,11 +52,17 @@ def _block(launch: Launch) -> int:
     return block if block * launch.step_time < _PROFILE_TIME else cycle
 
 
+def _has_steps_for(launch: Launch, steps: int, otherwise: str) -> bool:
+    """Tell whether the user's loop has this many steps left. If not, note what is left out."""
+    if launch.steps_left < steps:
+        launch.ready.notes.append(f"{otherwise}: the loop is too short")
+    return launch.steps_left >= steps
+
+
 def take_profile(launch: Launch) -> None:
     """Profile a few blocks into `launch.data.profile`, or note why that is not possible."""
     block = _block(launch)
-    if launch.steps_left < block:
-        launch.ready.notes.append("not profiled: the loop is too short")
+    if not _has_steps_for(launch, block, "not profiled"):
         return
     affordable = min(_PROFILE_TIME / launch.step_time, launch.steps_left / 2)
     steps = block * max(1, min(_BLOCKS, int(affordable / block)))
@@ -80,6 +86,9 @@ def take_profile(launch: Launch) -> None:
 def save_traces(parent: Path, launch: Launch) -> None:
     """Save each rank's profiler trace, and a merged one, in the test's folder under `parent`."""
     steps, folder = _block(launch), parent / file_stem(launch.side.test.id)
+    # A loop takes a further cycle between a profile and a trace.
+    if not _has_steps_for(launch, steps + launch.ready.cycle, "--recbench-profile wrote nothing"):
+        return
     extra_time = _SLOWED_BY_PROFILING * steps * launch.step_time
     replies = launch.side.ask(TakeTrace(steps=steps), TraceTaken, extra_time)
     if not all(reply.packed for reply in replies):
@@ -112,7 +121,10 @@ def _save_each(folder: Path, replies: list[TraceTaken]) -> Iterator[object]:
 def record_trace(folder: Path, launch: Launch) -> None:
     """Record the step's communication, and write it to `folder` for replay."""
     steps, test_id = launch.ready.counting_cycle, launch.side.test.id
+    if not _has_steps_for(launch, steps, "--recbench-record wrote nothing"):
+        return
     replies = launch.side.ask(Record(steps=steps), Recorded, 2 * steps * launch.step_time)
+    launch.steps_done += steps
     if problem := next(filter(None, (reply.problem for reply in replies)), None):
         raise RecbenchError(f"--recbench-record: {problem}")
     trace = assemble([reply.part for reply in replies], steps, test_id)
