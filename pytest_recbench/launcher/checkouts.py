@@ -84,6 +84,7 @@ class Checkouts:
         self._linked = sorted(str(path) for path in targets if not path.is_relative_to(project))
         self._redirects: dict[object, Redirect] = {}
         self._copies: deque[Path] = deque()
+        self._numbers = itertools.count()
 
     def moved_into(self, job: Job) -> Job:
         """Check out the job's revision if needed, and return the job with its paths moved there."""
@@ -105,7 +106,7 @@ class Checkouts:
         assert job.revision is not None
         assert job.reference is not None
         project = self._project
-        tree = self._folder / f"{job.revision[:12]}-{len(self._redirects)}" / project.name
+        tree = self._folder / f"{job.revision[:12]}-{next(self._numbers)}" / project.name
         if job.undo:
             self._copy_candidate(job, tree)
         else:
@@ -129,7 +130,12 @@ class Checkouts:
         project, original = self._project, self._folder / f"original-{job.revision}"
         self._copies.append(tree.parent)
         if len(self._copies) > 2:  # No run uses more than two copies.
-            remove_tree(self._copies.popleft())
+            remove_tree(oldest := self._copies.popleft())
+            self._redirects = {
+                key: one
+                for key, one in self._redirects.items()
+                if Path(one.target).parent != oldest
+            }
         if job.undo.candidate:
             git.export(project, job.undo.candidate, tree)
         else:
