@@ -64,13 +64,17 @@ def repository_root(folder: Path) -> Path:
         raise RecbenchError(f"pairing with a revision needs a git repository: {error}") from None
 
 
+def _is_shallow(root: Path) -> bool:
+    return _git(root, "rev-parse", "--is-shallow-repository") == "true"
+
+
 def resolve(root: Path, revision: str) -> str:
     """Return the full hash of the commit that `revision` names."""
     try:
         return _git(root, "rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}")
     except RecbenchError:
         pass
-    if _git(root, "rev-parse", "--is-shallow-repository") == "true":
+    if _is_shallow(root):
         raise RecbenchError(f"{revision!r} {NOT_IN_SHALLOW_CLONE}.")
     raise RecbenchError(f"git knows no commit {revision!r} in {root}. Check the name, or fetch it.")
 
@@ -86,7 +90,7 @@ def base_of(root: Path, name: str) -> str:
     try:
         return _git(root, "merge-base", "HEAD", commit)
     except RecbenchError:
-        if _git(root, "rev-parse", "--is-shallow-repository") == "true":
+        if _is_shallow(root):
             raise RecbenchError(f"the merge base with {name} {NOT_IN_SHALLOW_CLONE}.") from None
         raise RecbenchError(
             f"HEAD and {name} have no commit in common. For its latest commit, write {name}~0"
@@ -134,7 +138,7 @@ def history(root: Path, path: Path, start: str = "HEAD") -> list[Commit]:
     """List the first-parent commits from `start` back that changed a file or a folder."""
     if not _git(root, "rev-list", "-1", "--ignore-missing", start):
         return []
-    shallow = _git(root, "rev-parse", "--is-shallow-repository") == "true"
+    shallow = _is_shallow(root)
     options = ("--first-parent", "--no-show-signature", "--no-follow", "--format=%H %P", start)
     lines = _git(root, "log", *options, "--", f":(literal){path.relative_to(root)}").splitlines()
     commits = map(str.split, lines)

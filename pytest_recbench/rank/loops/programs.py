@@ -141,13 +141,18 @@ def run_command(
 ) -> Measurement:
     """Run a line for bash, and measure the processes that train."""
     __tracebackhide__ = True
-    words = command_words(line)
-    for word in words:  # An absolute path would give the reference the working tree's file.
+    words, line = command_words(line), with_paths_on_this_side(line)
+    with _program_context(words, state, is_command=True):
+        return supervise(line, step_on, description, state)
+
+
+def with_paths_on_this_side(line: str) -> str:
+    """Move each word of a command that is an absolute path in the project to this side's tree."""
+    for word in command_words(line):
         if (moved := imports.on_this_side(path := os.path.expanduser(word))) != path:  # noqa: PTH111
             whole_word = rf"(?<![\w./-]){re.escape(word)}(?![\w./-])"
             line = re.sub(whole_word, moved.replace("\\", r"\\"), line)
-    with _program_context(words, state, is_command=True):
-        return supervise(line, step_on, description, state)
+    return line
 
 
 def run_script(
