@@ -9,7 +9,7 @@ from pytest_recbench.cli.sources import as_baseline_files, read_source
 from pytest_recbench.errors import RecbenchError
 from pytest_recbench.gate.allowances import OPTION, Allowance, parse_allowance
 from pytest_recbench.gate.comparison import Comparison
-from pytest_recbench.gate.policy import Policy, Rules, given_tolerances
+from pytest_recbench.gate.policy import Policy, Rules
 from pytest_recbench.gate.results import (
     Ending,
     RunFacts,
@@ -109,10 +109,11 @@ def _benchmarks(
     """Yield each benchmark with its rules: a report's own, or the defaults for baselines."""
     if isinstance(source, Report):
         for result in source.benchmarks:
-            tolerance = given_tolerances(result)
             calibrated = bool(result.simulation and result.simulation.calibrated)
             limits = {name: limit.value for name, limit in result.limits.items()}
-            rules = Rules(tolerance, result.gate, trusts_predicted_time=calibrated, limits=limits)
+            rules = Rules(
+                result.tolerance, result.gate, trusts_predicted_time=calibrated, limits=limits
+            )
             # Its notes and diagnosis describe another comparison.
             seen = Observations(
                 **result.model_dump(include=Observations.model_fields.keys() - _COMPARISON_SPECIFIC)

@@ -5,11 +5,10 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from pytest_recbench.gate.allowances import Allows
-from pytest_recbench.records.baselines import Criteria, Reading, metric_of, metrics_of
+from pytest_recbench.records.baselines import Criteria, Reading, metric_of
 from pytest_recbench.records.metrics import PHASE, Metric
 from pytest_recbench.records.platform import Platform
 from pytest_recbench.records.results import (
-    BenchmarkResult,
     ComparedWith,
     Gap,
     MetricResult,
@@ -134,13 +133,3 @@ class Rules:
         return metric.gated_when_predicted or (
             self.trusts_predicted_time and metric.name == "step_time"
         )
-
-
-def given_tolerances(result: BenchmarkResult) -> dict[str, float]:
-    """Return the tolerances that a result's test had set, as inferred from their values."""
-    given = {}
-    for name, metric in metrics_of(result.metrics).items():
-        found = result.metrics[name]
-        if found.gated if metric.on_request else found.tolerance != metric.default_tolerance:
-            given[name] = found.tolerance
-    return given

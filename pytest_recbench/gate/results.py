@@ -103,6 +103,7 @@ def build_result(trial_result: TrialResult, ending: Ending | None = None) -> Ben
         error=ending.error,
         complete=ending.complete,
         gate=comparison.own_rules.gate,
+        tolerance=dict(rules.tolerance),
         metrics=metrics,
         profile=entry.profile,
     )

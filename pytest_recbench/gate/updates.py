@@ -12,7 +12,7 @@ from operator import attrgetter
 from pytest_recbench.gate.allowances import worsening
 from pytest_recbench.gate.comparison import Comparison
 from pytest_recbench.gate.identity import Identity, explained_by_size, library_changes, size_ratio
-from pytest_recbench.gate.policy import Policy, Rules, given_tolerances
+from pytest_recbench.gate.policy import Policy, Rules
 from pytest_recbench.gate.unchecked import vanished_work
 from pytest_recbench.gate.verdicts import judge_count
 from pytest_recbench.records.baselines import (
@@ -49,7 +49,7 @@ def revised(old: Entry | None, result: BenchmarkResult, kind: Kind) -> Entry | N
         return new
     if size_ratio(old, new) != 1:
         return new
-    rules = Rules(given_tolerances(result), policy=Policy(updating=True))
+    rules = Rules(result.tolerance, policy=Policy(updating=True))
     baseline = Baseline(old, key_platform(kind, result.platform))
     comparison = Comparison(new, result.platform, {kind: baseline}, rules)
     replaced = {

@@ -7,7 +7,7 @@ from statistics import median
 from typing import Any
 
 from pytest_recbench.ids import case_of
-from pytest_recbench.records.baselines import BASELINE_FORMAT, Stalls
+from pytest_recbench.records.baselines import BASELINE_FORMAT, Figure, Stalls, metric_of
 from pytest_recbench.records.counts import CONFIG_SUFFIXES
 from pytest_recbench.records.metrics import METRICS
 from pytest_recbench.records.results import BASELINES, GONE, REPORT_FORMAT
@@ -46,6 +46,7 @@ def upgrade(data: dict[str, Any]) -> None:
         _retire_fields(entry)
         if is_report:
             _merge_gaps(entry)
+            _infer_tolerance(entry)
         elif data["kind"] == "counters":
             _retire_unstable(entry)
         if name := entry.pop("against", None):
@@ -124,6 +125,17 @@ def _merge_gaps(result: dict[str, Any]) -> None:
             unchecked["gap"] = "excused"
         elif unchecked["gap"] not in ("new", "excused"):
             unchecked["gap"] = "missing"
+
+
+def _infer_tolerance(result: dict[str, Any]) -> None:
+    """Infer the `tolerance` setting, which old reports lack, from each metric's tolerance."""
+    result["tolerance"] = {}
+    for name, found in result["metrics"].items():
+        metric = metric_of(
+            name, Figure(value=0, unit=found["unit"], recorded=found.get("recorded"))
+        )
+        if found["gated"] if metric.on_request else found["tolerance"] != metric.default_tolerance:
+            result["tolerance"][name] = found["tolerance"]
 
 
 def _retire_unstable(entry: dict[str, Any]) -> None:

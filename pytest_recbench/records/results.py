@@ -287,6 +287,8 @@ class BenchmarkResult(Observations, Conditions):
     """False if the test's teardown failed."""
     gate: tuple[str, ...] | None = None
     """The test's `gate` setting."""
+    tolerance: dict[str, float] = {}
+    """The `tolerance` setting that was in force, without the metrics that it does not name."""
     metrics: dict[str, MetricResult]
     profile: Profile | None = None
 

@@ -1,4 +1,5 @@
 import io
+import json
 import subprocess
 import sys
 
@@ -155,3 +156,12 @@ def test_accept_writes_each_file_once_however_many_benchmarks_there_are(monkeypa
     )
     main(["accept", "fast"])
     assert len(written) == len(set(written)) == 2
+
+
+def test_a_report_of_format_1_keeps_its_tolerance(folder):
+    data = json.loads((folder / "slow").read_text()) | {"format": 1}
+    for old in data["benchmarks"]:
+        del old["tolerance"]
+        old["instruments"], old["metrics"]["step_time"]["tolerance"] = 2, 5.0
+    (folder / "slow").write_text(json.dumps(data))
+    assert read_file(folder / "slow").benchmarks[0].tolerance == {"step_time": 5.0}

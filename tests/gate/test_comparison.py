@@ -5,6 +5,7 @@ from pytest_recbench.gate.updates import revised
 from pytest_recbench.gate.verdicts import verdict
 from pytest_recbench.records.baselines import Reading
 from pytest_recbench.records.counts import Site
+from pytest_recbench.records.metrics import METRICS
 from pytest_recbench.records.platform import Platform
 
 UPGRADED = {**VERSIONS, "torch": "2.14.0"}
@@ -234,6 +235,15 @@ def test_an_update_replaces_what_moved_and_keeps_the_rest():
     values = {name: reading.value for name, reading in new.metrics.items()}
     assert values == {"ops": 1000, "flops": 9, "host_reads": 3}
     assert revised(old, result(entry(ops=1)), "timings") is None
+
+
+def test_an_update_accepts_what_fails_under_a_tolerance_that_equals_the_default():
+    old, new = (
+        entry(ops=Reading(value=100 + views, unit="ops", costly_by_rank=[100])) for views in (0, 50)
+    )
+    failed = result(new, old, rules={"tolerance": {"ops": METRICS["ops"].default_tolerance}})
+    assert failed.failing == ["ops"]
+    assert revised(old, failed, "counters").metrics["ops"].value == 150
 
 
 def test_an_update_after_an_upgrade_gates_operators_again():
