@@ -81,8 +81,13 @@ class BaselineChanges:
         for path, test_id in self._store.remove(lambda id_, f: (id_, f.kind, f.platform) in keys):
             self._pruned[test_id].append(path.relative_to(self._store.folder))
 
+    @property
+    def updated(self) -> set[str]:
+        """The ids of the benchmarks whose baselines have been written."""
+        return {test_id for test_id, one in self._accepted.items() if one.written}
+
     def update_remarks(self, results: int, folder: str) -> Iterator[str]:
-        written = sum(one.written for one in self._accepted.values())
+        written = len(self.updated)
         kept = results - written
         others = f", and left {kept} unchanged" if kept else ""
         yield f"wrote {plural(written, 'baseline')} to {folder}{others}"
@@ -197,7 +202,8 @@ class Summary:
                 history = read_history([options.history]) if "html" in options.reports else {}
         for form, path in options.reports.items():
             with self._noting_errors():
-                outputs.write(form, path, run_results.report(finished=finished), history)
+                report = run_results.report(finished=finished)
+                outputs.write(form, path, report, history, self._changes.updated)
         with self._noting_errors():
             if options.json:
                 write_file(options.json, run_results.report(finished=finished))
@@ -221,15 +227,14 @@ class Summary:
         errors = report.errors if report else []
         if not (results or remarks or errors):
             return
-        terminalreporter.write_sep(
-            "=", f"recbench: {headline(report)}" if results and report else "recbench"
-        )
+        verdicts = f": {headline(report, self._changes.updated)}" if results and report else ""
+        terminalreporter.write_sep("=", f"recbench{verdicts}")
         if results:
             pairing = self._options.pairing
             against = pairing.compared_with if pairing else self._baselines()
             terminalreporter.write_line(f"against {against}, on {self._devices_of(results)}")
             width = self._config.get_terminal_writer().fullwidth
-            for line in table.render(results, width):
+            for line in table.render(results, width, _printed_failures(terminalreporter)):
                 colour = _COLOURS.get(line.verdict or "")
                 terminalreporter.write_line(line.text, **({colour: True} if colour else {}))
             for text in rankings.render(report, width) if report else []:
@@ -274,6 +279,13 @@ class Summary:
         if results and self._time_breakdown.groups and self._config.get_verbosity() > 0:
             yield str(self._time_breakdown)
         yield from (f"{what}: {to}" for what, to in written_to.items() if to and to.exists())
+
+
+def _printed_failures(reporter: pytest.TerminalReporter) -> dict[str, str]:
+    """Return the messages that pytest has printed in full above the summary, by test id."""
+    if reporter.config.option.tbstyle in ("no", "line"):
+        return {}
+    return {report.nodeid: report.longreprtext for report in reporter.getreports("failed")}
 
 
 def _reasons_to_update(results: list[BenchmarkResult]) -> dict[str, list[str]]:

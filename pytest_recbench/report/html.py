@@ -1,7 +1,7 @@
 """The HTML report, with all styles and charts inline, and a profile's tables as text."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import cache
 
 import jinja2
@@ -54,7 +54,7 @@ def _templates() -> jinja2.Environment:
     return environment
 
 
-def report_page(report: Report, history: History) -> str:
+def report_page(report: Report, history: History, updated: Collection[str] = ()) -> str:
     def past(result: BenchmarkResult) -> object:
         key = SeriesKey.of(result, "step_time")
         return charts.past(key, history.get(key, []))
@@ -63,6 +63,7 @@ def report_page(report: Report, history: History) -> str:
     page = _templates().get_template("report.html")
     return page.render(
         report=report,
+        headline=remarks.headline(report, updated),
         results=results,
         names=table.short_names([result.id for result in results]),
         counts=Counter(result.verdict for result in results),

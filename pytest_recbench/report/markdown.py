@@ -1,7 +1,7 @@
 """A report for a pull-request comment or a job summary."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from pytest_recbench.records.results import BenchmarkResult, Report
 from pytest_recbench.report import failure, rankings, table
@@ -26,10 +26,10 @@ _HUNK_LINES = 16
 _COLUMNS = ("step", "change", "95% interval", "memory", "counters")
 
 
-def render(report: Report) -> str:
+def render(report: Report, updated: Collection[str] = ()) -> str:
     results = worst_first(report.benchmarks)
     names = table.short_names([result.id for result in results])
-    lines = [f"### recbench: {headline(report)}", ""]
+    lines = [f"### recbench: {headline(report, updated)}", ""]
     for against, platform in dict.fromkeys(
         (r.compared_with.name, str(r.platform)) for r in results
     ):

@@ -3,7 +3,7 @@
 import csv
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from pytest_recbench.errors import RecbenchError
@@ -86,11 +86,16 @@ def check_replaceable(path: Path, option: str) -> None:
         )
 
 
-def write(form: str, path: Path, report: Report, history: History) -> None:
+def write(
+    form: str, path: Path, report: Report, history: History, updated: Collection[str] = ()
+) -> None:
+    """Write a report. `updated` has the ids whose baselines the run has written."""
     # Imported here, so that a run which writes none pays for no template engine.
     from pytest_recbench.report import html, markdown
 
     if form == "html":
-        write_text(path, html.report_page(report, history))
+        write_text(path, html.report_page(report, history, updated))
     else:
-        write_text(path, markdown.render(report) if form == "markdown" else _as_csv(report))
+        write_text(
+            path, markdown.render(report, updated) if form == "markdown" else _as_csv(report)
+        )

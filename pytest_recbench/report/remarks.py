@@ -3,7 +3,7 @@
 import math
 import shlex
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import get_args
 
 from pytest_recbench.gate.allowances import OPTION, TRAILER, as_word, exact_pattern, worsening
@@ -14,6 +14,7 @@ from pytest_recbench.report.wording import (
     broken_limit,
     grouped_gaps,
     movement,
+    shown_metrics,
 )
 from pytest_recbench.units import percent, plural, quantity
 
@@ -44,8 +45,13 @@ def needs_attention(result: BenchmarkResult) -> bool:
     return result.verdict in ("regressed", "incomparable") or failed_despite_verdict(result)
 
 
-def tally(results: Sequence[BenchmarkResult]) -> str:
-    counts = Counter(result.verdict for result in results)
+def tally(results: Sequence[BenchmarkResult], updated: Collection[str]) -> str:
+    def label(result: BenchmarkResult) -> str:
+        is_passed = result.verdict == "regressed" and result.outcome == "passed"
+        is_accepted = is_passed and result.id in updated
+        return "regressed and accepted as the new baseline" if is_accepted else result.verdict
+
+    counts = Counter(map(label, results))
     text = ", ".join(f"{count} {verdict}" for verdict, count in counts.most_common())
     if failed := sum(map(failed_despite_verdict, results)):
         text += f"; {failed} failed"
@@ -61,11 +67,12 @@ def own_figures(result: BenchmarkResult) -> Iterator[str]:
         change = f" ({percent(metric.change)})" if metric.change else ""
         return f"{name.removeprefix(PHASE)} {quantity(metric.value, metric.unit)}{change}"
 
+    metrics = shown_metrics(result)
     if result.step_ends_with:
         yield f"a step ends with {result.step_ends_with}"
-    if phases := [figure(n, one) for n, one in result.metrics.items() if n.startswith(PHASE)]:
+    if phases := [figure(n, one) for n, one in metrics.items() if n.startswith(PHASE)]:
         yield f"phases: {', '.join(phases)}"
-    if recorded := [figure(n, one) for n, one in result.metrics.items() if one.recorded]:
+    if recorded := [figure(n, one) for n, one in metrics.items() if one.recorded]:
         yield f"recorded: {', '.join(recorded)}"
     if kept := {name: limit for name, limit in result.limits.items() if limit.kept}:
         limits = (
@@ -85,7 +92,7 @@ def remarks(result: BenchmarkResult) -> Iterator[str]:
         if gap == "excused" and reason not in (result.not_timed, *said_below):
             yield f"{names} not gated: {reason}"
         elif gap == "missing" and reason not in said_below:
-            yield f"{names} not checked: {reason}"
+            yield f"not checked: {names}: {reason}"
     allowed: dict[str, list[str]] = {}
     for name, waiver in result.allowed.items():
         allowed.setdefault(str(waiver), []).append(name)
@@ -140,7 +147,9 @@ def _guard(recompiles: MetricResult) -> str:
 def mean_equals_step_time(result: BenchmarkResult) -> bool:
     """Return whether `mean_step_time` only repeats `step_time`, as it does without stalls."""
     typical, mean = result.metrics.get("step_time"), result.metrics.get("mean_step_time")
-    return bool(typical and mean and (typical.verdict, typical.value) == (mean.verdict, mean.value))
+    if not (typical and mean) or (typical.verdict, typical.gated) != (mean.verdict, mean.gated):
+        return False
+    return typical.value == mean.value or typical.change == mean.change
 
 
 def how_timed(results: Sequence[BenchmarkResult]) -> list[str]:
@@ -200,9 +209,12 @@ def how_to_allow(allowances: Sequence[str], *, by_commit: bool) -> list[str]:
     return [f"To let it through once, add: {options.replace(f'{OPTION} ', f'{OPTION}=')}"]
 
 
-def headline(report: Report) -> str:
-    """Count the verdicts, and say if the run failed or left benchmarks unchecked."""
-    parts = [tally(report.benchmarks) or "no benchmarks"]
+def headline(report: Report, updated: Collection[str] = ()) -> str:
+    """Count the verdicts, and say if the run failed or left benchmarks unchecked.
+
+    `updated` has the ids of the benchmarks whose baselines the run has written.
+    """
+    parts = [tally(report.benchmarks, updated) or "no benchmarks"]
     if report.missing:
         allowed = all(missing.allowed_by for missing in report.missing.values())
         parts.append(f"{len(report.missing)} not checked{' (allowed)' * allowed}")

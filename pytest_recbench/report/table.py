@@ -2,7 +2,7 @@
 
 import posixpath
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -13,7 +13,7 @@ from pytest_recbench.records.metrics import METRICS, Table
 from pytest_recbench.records.results import BenchmarkResult, Verdict
 from pytest_recbench.report import failure
 from pytest_recbench.report.remarks import failed_despite_verdict, how_timed, is_allowed, remarks
-from pytest_recbench.report.wording import interval, printable, sharper_answer
+from pytest_recbench.report.wording import interval, printable, sharper_answer, shown_metrics
 from pytest_recbench.units import percent, quantity
 
 _GAP = "  "
@@ -46,7 +46,7 @@ def table_of(result: BenchmarkResult) -> Table:
 
 def row_of(result: BenchmarkResult, *, show_ranks: bool = False) -> dict[str, Cell]:
     """Return a result's cells by heading. All results of one table have the same headings."""
-    table, step = table_of(result), result.metrics.get("step_time")
+    table, step = table_of(result), shown_metrics(result).get("step_time")
     row = {"ranks": Cell(str(result.world_size) if show_ranks else "")}
     for name, metric in METRICS.items():
         if metric.column and table in metric.column.tables:
@@ -157,7 +157,10 @@ def align(rows: Sequence[Row]) -> list[str]:
     ]
 
 
-def render(results: Sequence[BenchmarkResult], width: int) -> Iterator[TableLine]:
+def render(
+    results: Sequence[BenchmarkResult], width: int, failures: Mapping[str, str] | None = None
+) -> Iterator[TableLine]:
+    """Yield the tables, and the remarks that are not in `failures`, the messages printed by id."""
     names = short_names([result.id for result in results])
     tables: dict[Table, list[BenchmarkResult]] = {}
     for result in results:
@@ -169,7 +172,7 @@ def render(results: Sequence[BenchmarkResult], width: int) -> Iterator[TableLine
         unusual = any(result.world_size != sizes.most_common(1)[0][0] for result in members)
         rows = [row_of(result, show_ranks=unusual) for result in members]
         yield from _table([names[one.id] for one in members], rows, members, width)
-    yield from _remarks(results, names)
+    yield from _remarks(results, names, failures or {})
 
 
 def _table(
@@ -224,18 +227,23 @@ def _case_alone(name: str) -> str:
     return f" {case.removesuffix(']')}" if case else name
 
 
-def _remarks(results: Sequence[BenchmarkResult], names: dict[str, str]) -> Iterator[TableLine]:
+def _remarks(
+    results: Sequence[BenchmarkResult], names: dict[str, str], failures: Mapping[str, str]
+) -> Iterator[TableLine]:
     said: dict[str, list[str]] = {}
     for result in results:
         proven = [hunks for hunks in failure.causes(result) if hunks[0].confirmed]
         why = [failure.headline(result, hunks) for hunks in proven]
         for remark in [*remarks(result), *(why or (f"why: {x}" for x in result.diagnosis[:1]))]:
-            said.setdefault(printable(remark), []).append(names[result.id])
+            # A failure puts the details that follow a semicolon on lines of their own.
+            if printable(remark).partition("; ")[0] not in failures.get(result.id, ""):
+                said.setdefault(printable(remark), []).append(names[result.id])
     if said:
         yield TableLine("")
     for remark, about in said.items():
         everyone = len(about) == len(results) > 1
         yield TableLine(f"{'all' if everyone else ', '.join(about)}: {remark}")
     yield from (TableLine(printable(line)) for line in how_timed(results))
-    if unsure := next((r for r in results if r.verdict == "inconclusive"), None):
+    unsure = next((r for r in results if r.verdict == "inconclusive"), None)
+    if unsure and sharper_answer(unsure) not in failures.get(unsure.id, ""):
         yield TableLine(sharper_answer(unsure))

@@ -73,6 +73,19 @@ def test_a_failure_says_how_to_update_the_baseline(slower):
     assert "pytest test_it.py::test_a --recbench-update" in slower.messages["test_a"]
 
 
+def test_the_summary_does_not_repeat_the_failure(slower):
+    summary = slower.text.partition("= recbench: ")[2].partition("short test summary")[0]
+    assert "1 regressed" in summary
+    assert "cause: " not in summary
+
+
+def test_an_update_says_that_it_accepted_the_slowdown(new_project, slower):
+    project = new_project()
+    project.continue_from(slower)
+    run = project.run("--recbench-update", "-k", "test_a")
+    assert (run.status, "1 regressed and accepted as the new baseline" in run.text) == (0, True)
+
+
 def test_a_failure_changes_no_baseline(recorded, slower):
     assert slower.project.baselines() == recorded.project.baselines()
 
