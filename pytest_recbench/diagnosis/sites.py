@@ -67,18 +67,33 @@ def symptoms_from_counters(old: Entry, metrics: Mapping[str, MetricResult]) -> l
         if name not in regressed:
             continue
         metric = metrics[name]
+        growth: dict[object, float] = defaultdict(float)
         for site in _grown_sites(old, name, metric):
             largest = sorted(filter(None, site.parts), key=lambda part: -site.parts[part])
             largest = [part for part in largest if site.parts[part] >= site.parts[largest[0]] / 10]
             parts = ", ".join(largest[: 1 if name == "recompiles" else 3]) or "what it calls"
-            what = _SUBJECTS[name].format(parts=parts)
-            new = Symptom(what, site.line, [], site.library)
-            cause = causes.setdefault(site.line or site.library, new)
-            amount = round(site.total) if site.total > _ROUNDED_FROM else site.total
-            figure = _FIGURES.get(name, "{}").format(f"+{quantity(amount, metric.unit)}")
-            if not any(figure.split()[1:] == known.split()[1:] for known in cause.figures):
-                cause.figures.append(figure.removesuffix("s") if site.total == 1 else figure)
+            what, place = _SUBJECTS[name].format(parts=parts), site.line or site.library
+            causes.setdefault(place, Symptom(what, site.line, [], site.library))
+            # One of the user's lines has a site for each line of a library that it reaches.
+            growth[place] += site.total
+        rise = _total(metric.sites) - _total(old.metrics[name].sites)
+        for key, amount in growth.items():
+            causes[key].figures.append(_figure(name, metric.unit, amount, rise))
     return list(causes.values())[:_SHOWN]
+
+
+def _total(sites: Sequence[Site]) -> float:
+    return sum(site.total for site in sites)
+
+
+def _figure(name: str, unit: str, amount: float, rise: float) -> str:
+    """Format a line's growth, as '+2 reads', or as '+2 of +3 reads' if the counter rose by more."""
+    own, whole = (
+        f"+{quantity(round(one) if one > _ROUNDED_FROM else one, unit)}"
+        for one in (amount, max(amount, rise))
+    )
+    figure = _FIGURES.get(name, "{}").format(own if own == whole else f"{own} of {whole}")
+    return figure.removesuffix("s") if whole == "+1" else figure
 
 
 def changed_shape(old: Entry, new: Entry) -> Symptom | None:

@@ -95,6 +95,25 @@ def test_a_line_that_was_only_edited_is_not_blamed():
     ]
 
 
+def test_a_line_has_one_figure_for_all_the_library_lines_that_it_reaches():
+    line = Line(file="train.py", number=6, code="log(loss)")
+    sites = [
+        Site(line=line, library=Line(file="log.py", number=n, code=code), parts={"item": 1})
+        for n, code in enumerate(["a.item()", "b.item()"], 1)
+    ]
+    reads = Reading(value=2, unit="reads", sites=sites)
+    assert why(USUAL, {"host_reads": 0}, step_time=0.02, host_reads=reads) == [
+        "a host read: item (+2 reads) at train.py:6: log(loss) (within log.py:1)"
+    ]
+
+
+def test_a_line_that_explains_part_of_a_rise_says_so():
+    reads = counted("reads", (5, "log(x)", {"item": 9}), (6, "loss.item()", {"item": 1}))
+    assert why(USUAL, {"host_reads": 0}, step_time=0.02, host_reads=reads) == [
+        "a host read: item (+9 of +10 reads) at train.py:5: log(x)"
+    ]
+
+
 def test_the_milliseconds_are_those_that_were_measured():
     slow_under_the_profiler = activity("communication", "other", "all_reduce", ms=7.1)
     (line,) = why([*USUAL, slow_under_the_profiler], step_time=0.0231)
