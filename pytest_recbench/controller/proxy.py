@@ -144,7 +144,8 @@ class Proxy:
             return 0, 0
         if not (self._trial and (run := self._trial.next_run)):
             return None
-        return RUNS.index(run), self._trial.runs.count(run), self.shape, self._trial.reference_name
+        order = list(RUNS).index(run)
+        return order, self._trial.runs.count(run), self.shape, self._trial.reference_name
 
     def _setup(self) -> None:
         if not self._is_set_up:

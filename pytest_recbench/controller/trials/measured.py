@@ -14,6 +14,7 @@ from pytest_recbench.controller.trials.launch import Launch
 from pytest_recbench.controller.trials.log import TrialLog
 from pytest_recbench.controller.trials.paired import PairedRuns
 from pytest_recbench.controller.trials.trial import (
+    RUNS,
     NoReference,
     Reference,
     RunKind,
@@ -59,7 +60,7 @@ class MeasuredTrial(Trial):
         run = self.next_run
         test = replace(self.test, next_id=next_id, last=next_id is None)
         self.runs.append(run)
-        self.options.progress(run)
+        self.options.progress(RUNS[run])
         timed = replace(test, timed=True)
         if run == "count":
             self._count(interleaving.launch(self.side, test))

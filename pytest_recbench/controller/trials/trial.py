@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath
-from typing import Literal, get_args
+from typing import Literal
 
 from pytest_recbench import git
 from pytest_recbench.controller.groups.hosts import Devices
@@ -27,8 +27,16 @@ from pytest_recbench.settings.vocabulary import Settings
 RunKind = Literal[
     "count", "count the reference", "sample", "interleave", "sample again", "explain", "undo"
 ]
-RUNS: tuple[RunKind, ...] = get_args(RunKind)
-"""The kinds of run, in the order in which a benchmark may need them."""
+RUNS: dict[RunKind, str] = {
+    "count": "taking the counters again",
+    "count the reference": "taking the old code's counters",
+    "sample": "timing the step",
+    "interleave": "timing the old and new code in turns",
+    "sample again": "timing the step again",
+    "explain": "profiling the slowdown",
+    "undo": "looking for the cause in the diff",
+}
+"""The kinds of run, in the order in which a benchmark may need them, with their progress text."""
 
 
 @dataclass(frozen=True)
