@@ -1,9 +1,9 @@
 """Time each `recbench` command that reads results, at a usual size and at ten times that.
 
-    python scripts/commands.py REPORT [--keep DIR]
+    python scripts/commands.py [--keep DIR]
 
-REPORT is from a run with --recbench-json and --recbench-html, so that it holds profiles. Its
-results are repeated. Each run of the history has ten of them, with 2% of noise on the step time.
+The results of a real, profiled run are repeated. Each run of the history has ten of them, with 2%
+of noise on the step time.
 """
 
 import argparse
@@ -11,17 +11,23 @@ import itertools
 import random
 import subprocess
 import sys
-import tempfile
 import time
 from datetime import timedelta
 from pathlib import Path
 
-from scratch import TIMEOUT
+from scratch import TIMEOUT, scratch_project
 
 from pytest_recbench.history.runs import append_run
 from pytest_recbench.records.files import read_file, write_file
 
 SIZES = (100, 1000)
+TESTS = """
+import pytest
+
+@pytest.mark.recbench(model=["dlrm", "deepfm"], sharding=["table_wise", "row_wise"])
+def test_train(recbench, train_step):
+    recbench(train_step)
+"""
 COMMANDS = {
     "`report --html`": "report many.json --html page.html",
     "`report --markdown --csv`": "report many.json --markdown a.md --csv a.csv",
@@ -65,15 +71,19 @@ def seconds(folder, arguments):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("report", type=Path)
     parser.add_argument("--keep", type=Path, help="a folder for the inputs and outputs")
     args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as spare:
-        folders = {size: Path(args.keep or spare, str(size)) for size in SIZES}
+    with scratch_project(TESTS) as project:
+        project.run("--recbench-cpus=2", "--recbench-json=r.json", "--recbench-html=r.html")
+        folders = {size: Path(args.keep or project.path, str(size)) for size in SIZES}
         for size, folder in folders.items():
             if not folder.exists():
-                prepare(folder, read_file(args.report), size)
-        print("| command |", " | ".join(f"{size:,}" for size in SIZES), "|\n|---|--:|--:|")
+                prepare(folder, read_file(project.path / "r.json"), size)
+        print(
+            "| `recbench` |",
+            " | ".join(f"{size:,} results or runs" for size in SIZES),
+            "|\n|---|--:|--:|",
+        )
         for name, arguments in COMMANDS.items():
             print(f"| {name} |", " | ".join(seconds(f, arguments) for f in folders.values()), "|")
         pages = [(folder / "page.html").stat().st_size / 2**20 for folder in folders.values()]

@@ -24,6 +24,7 @@ def parse_arguments():
     parser.add_argument("--rounds", type=int, default=5, help="the plain loop's launches, a side")
     parser.add_argument("--output", type=Path, metavar="DIR", help="add the raw results to DIR")
     parser.add_argument("--score", type=Path, metavar="DIR", help="only print the score of DIR")
+    parser.add_argument("--brief", action="store_true", help="print the totals and the mistakes")
     parser.add_argument("--record", type=Path, metavar="FILE", help="keep the runs' step times")
     args = parser.parse_args()
     if unknown := set(args.modes) - set(runs.MODES):
@@ -44,7 +45,7 @@ def main():
                 runs.run(mode, cases, output, args.seconds, args.rounds)
         if not (latest := runs.read(output)):
             sys.exit(f"{output} holds no results")
-    print(score.render(latest))
+    print(score.render(latest, brief=args.brief))
     if args.record:
         args.record.write_text("".join(runs.step_times(latest)))
     if any(outcome is None for ran in latest.values() for _, outcome in ran.values()):

@@ -11,7 +11,6 @@ import random
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import psutil
@@ -198,7 +197,6 @@ def main():
     generator = random.Random(args.seed)
     faults = [draw(number, generator) for number in range(args.faults)]
     reports, delays = collections.defaultdict(list), collections.defaultdict(list)
-    start = time.monotonic()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         write_project(folder, faults)
@@ -214,10 +212,10 @@ def main():
             if fault["kind"] in HANGS:
                 kind = "hangs at import" if fault["moment"] == "import" else "hangs"
             delays[kind] += [delay] * (delay is not None)
-    print(f"{len(faults)} faults, seed {args.seed}, in {time.monotonic() - start:.0f} s")
+    print("| faults | reported within |\n|---|--:|")
     for kind, seconds in sorted(delays.items()):
-        print(f"{len(seconds)} {kind}: reported within {max(seconds, default=0):.1f} s")
-    print(*problems, f"problems: {len(problems)}", sep="\n")
+        print(f"| {len(seconds)} {kind} | {max(seconds, default=0):.1f} s |")
+    print("", *problems, f"Problems in {len(faults)} faults: {len(problems)}.", sep="\n")
     return bool(problems)
 
 

@@ -58,13 +58,12 @@ def main():
         shutil.copy(Path(__file__).with_name("planted") / "by_hand.py", project.path)
         project.run("--recbench-cpus=2", LAUNCHES=str(LAUNCHES))
         ratios = [json.loads(line) for line in (project.path / "ratios").read_text().splitlines()]
+    print("| pipeline | reported time, relative to the loop's | standard error | launches |")
+    print("|---|--:|--:|--:|")
     for pipeline in dict(ratios):
         excess = [ratio - 1 for name, ratio in ratios if name == pipeline]
         error = statistics.stdev(excess) / len(excess) ** 0.5
-        print(
-            f"{pipeline}: recbench reports {statistics.fmean(excess):+.1%} on the loop "
-            f"(standard error {error:.1%}, {len(excess)} launches)"
-        )
+        print(f"| `{pipeline}` | {statistics.fmean(excess):+.1%} | {error:.1%} | {len(excess)} |")
 
 
 if __name__ == "__main__":

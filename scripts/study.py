@@ -40,19 +40,12 @@ class Row:
     trials: int
     kind: str = "sleep"
     size: float = 0
-    """The share of the step that is added. For a counted kind, 1 turns it on."""
+    """The share of the step that is added."""
     model: str = "dlrm"
     busy: bool = False
-    named: str = ""
-    """What a counter's failure must mention."""
 
 
 ROWS = {
-    "counters-0": Row("counters", 50),
-    "counters-all-reduce": Row("counters", 5, "all-reduce", 1, named="all_reduce 2 → 3 calls"),
-    "counters-payload": Row("counters", 5, "payload", 1, named="all_reduce 2 → 2 calls, +1.0 MiB"),
-    "counters-copy": Row("counters", 5, "copy", 1, named="clone"),
-    "counters-read": Row("counters", 5, "read", 1, named="item"),
     **{
         f"{mode}-{model}-{name}": Row(mode, trials, kind, size, model=model)
         for mode in ("paired", "baselines")
@@ -88,8 +81,8 @@ class Project:
         (self.folder / "chosen.py").write_text(text)
         shutil.rmtree(self.folder / "__pycache__", ignore_errors=True)
 
-    def pytest(self, *arguments, trials=1, counting=False):
-        environment = {"TRIALS": str(trials), "COUNTING": str(int(counting)), "MODEL": self.model}
+    def pytest(self, *arguments, trials=1):
+        environment = {"TRIALS": str(trials), "MODEL": self.model}
         done = subprocess.run(
             [sys.executable, "-m", "pytest", "-q", *arguments],
             cwd=self.folder,
@@ -100,12 +93,12 @@ class Project:
         )
         return done.stdout + done.stderr
 
-    def gate(self, *arguments, trials, counting=False):
+    def gate(self, *arguments, trials):
         report = self.folder / "report.json"
         report.unlink(missing_ok=True)
         options = ["--recbench-cpus=2", "--recbench-culprits=off", f"--recbench-json={report}"]
         options += arguments
-        output = self.pytest("test_step.py", *options, trials=trials, counting=counting)
+        output = self.pytest("test_step.py", *options, trials=trials)
         results = json.loads(report.read_text())["benchmarks"] if report.exists() else []
         if len(results) != trials:
             sys.exit(f"a run lost trials:\n{output}")
@@ -116,11 +109,11 @@ class Project:
         self.pytest("test_truth.py", "--recbench-cpus=2")
         return (self.folder / "truth").read_text()
 
-    def record(self, *arguments, trials, counting=False):
+    def record(self, trials):
         """One fresh baseline, stored under every trial's id."""
         shutil.rmtree(self.folder / "baselines", ignore_errors=True)
         self.plant(0)
-        self.gate("--recbench-update", *arguments, trials=1, counting=counting)
+        self.gate("--recbench-update", trials=1)
         for path in (self.folder / "baselines").glob("*/*.json"):
             file = json.loads(path.read_text())
             ((test_id, entry),) = file["benchmarks"].items()
@@ -131,17 +124,14 @@ class Project:
 
 
 def run_batch(project, row, trials):
-    options, counting = [], row.mode == "counters"
-    if row.mode == "paired":
-        options.append("--recbench-against=HEAD")
-    else:
-        options += ["--recbench-gate=counters"] * counting
-        project.record(*options, trials=trials, counting=counting)
+    options = ["--recbench-against=HEAD"] if row.mode == "paired" else []
+    if row.mode == "baselines":
+        project.record(trials)
     project.plant(row.size, "# edited")
     start = time.monotonic()
-    results = project.gate(*options, trials=trials, counting=counting)
+    results = project.gate(*options, trials=trials)
     checked = time.monotonic()
-    if not counting and project.seconds is None:
+    if project.seconds is None:
         project.gate(*options, "--recbench-gate=counters", trials=trials)
         project.seconds = ((checked - start) - (time.monotonic() - checked)) / trials
     return results
@@ -196,13 +186,14 @@ def keep_results(folder, name, results):
     return results
 
 
-def describe(name, row, results, project):
+def describe(row, results, project):
     verdicts = collections.Counter(result["verdict"] for result in results)
     outcome = ", ".join(f"{n} {verdict}" for verdict, n in verdicts.most_common())
     if row.size and row.mode != "pytest-benchmark":
-        outcome += f"; {sum(is_named(row, result) for result in results)} name it"
+        outcome += f"; {sum(is_named(row, result) for result in results)} name the line"
     truth = project.truth() if row.size and row.mode == "paired" else ""
-    cells = [name, len(results), outcome, truth, "", ""]
+    change = row.kind if row.size else "none, on a busy machine" if row.busy else "none"
+    cells = [row.mode, row.model, change, outcome, truth, "", ""]
     steps = [r["metrics"]["step_time"] for r in results if "step_time" in r.get("metrics", {})]
     if steps := [step for step in steps if step["change"] is not None]:
         cells[-2] = f"{statistics.median(step['change'] for step in steps):+.1%}"
@@ -212,11 +203,8 @@ def describe(name, row, results, project):
 
 
 def is_named(row, result):
-    if result["verdict"] != "regressed":
-        return False
-    if row.named:
-        return row.named in str([metric["detail"] for metric in result["metrics"].values()])
-    return PLANTED_LINES[row.kind] in "\n".join(result["diagnosis"])
+    is_shown = PLANTED_LINES[row.kind] in "\n".join(result["diagnosis"])
+    return result["verdict"] == "regressed" and is_shown
 
 
 def main():
@@ -227,10 +215,8 @@ def main():
     args = parser.parse_args()
     if unknown := set(args.rows) - ROWS.keys():
         parser.error(f"unknown rows: {', '.join(unknown)}")
-    print(
-        "| row | trials | verdicts | plain loop | median change | steps' time beyond the counters |"
-    )
-    print("|---" * 6 + "|")
+    print("| check | model | plant | verdicts | in a plain loop | reported | cost in steps |")
+    print("|---|---|---|---|--:|--:|--:|")
     for name in args.rows or ROWS:
         row = ROWS[name]
         with tempfile.TemporaryDirectory() as folder:
@@ -238,7 +224,7 @@ def main():
             keep = functools.partial(keep_results, args.keep, name)
             project = Project(Path(folder), row.kind, row.model)
             results = run_row(project, row, trials, keep)
-            print(describe(name, row, results, project), flush=True)
+            print(describe(row, results, project), flush=True)
 
 
 if __name__ == "__main__":

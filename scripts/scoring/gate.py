@@ -11,7 +11,7 @@ from scoring.project import PYTEST, RANKS, corpus_copy, environment
 
 OPTIONS = {
     "counters": ["--recbench-gate=counters"],
-    "paired": ["--recbench-against=HEAD"],
+    "paired": ["--recbench-against=HEAD", "--recbench-culprits=off"],
     "stored": [],
 }
 

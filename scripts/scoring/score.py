@@ -12,14 +12,15 @@ TOTALS = [
     "named",
     "innocent confirmed",
     "harmless failed",
+    "harmless inconclusive",
     "within a quarter",
     "optional caught",
     "broken",
 ]
 
 
-def render(latest):
-    """`latest` is what `runs.read` returns."""
+def render(latest, *, brief=False):
+    """Return the score of what `runs.read` gives. A brief one lists only what went wrong."""
     cases = {test: case for ran in latest.values() for test, (case, _) in ran.items()}
     truths = {test: rounds for test, (_, rounds) in latest.get("plain", {}).items()}
     gated = {mode: ran for mode, ran in latest.items() if mode != "plain"}
@@ -33,10 +34,28 @@ def render(latest):
         for mode, ran in gated.items():
             if chosen := [pair for pair in ran.values() if pair[0].set == part]:
                 totals.append([part, mode, *_totals(chosen, truths)])
-    tables = [_table(title, ["case", *latest], rows) for title, rows in sections.items()]
-    if totals:
-        tables.append(_table("Totals", ["cases", "mode", *TOTALS], totals))
-    return "\n\n".join(tables)
+    summary = _table(["cases", "mode", *TOTALS], totals)
+    if brief:
+        return "\n".join([summary, "", *_mistakes(gated)])
+    tables = {title: _table(["case", *latest], rows) for title, rows in sections.items()}
+    tables |= {"Totals": summary} if totals else {}
+    return "\n\n".join(f"## {title}\n\n{table}" for title, table in tables.items())
+
+
+def _mistakes(gated):
+    found = collections.defaultdict(list)
+    for case, result in (pair for ran in gated.values() for pair in ran.values()):
+        if result is None:
+            found["Broken"].append(case.name)
+        elif case.harmless and (result["failed"] or result["verdict"] == "inconclusive"):
+            found[f"Harmless, and {'failed' if result['failed'] else 'inconclusive'}"].append(
+                case.name
+            )
+        elif not (case.harmless or case.optional or _caught(result)):
+            found["Missed"].append(case.name)
+        elif result["search"] and not _named(case, result):
+            found["Caught, and not named"].append(case.name)
+    return [f"- {kind}: `{'`, `'.join(sorted(names))}`." for kind, names in sorted(found.items())]
 
 
 def _section(case):
@@ -44,9 +63,11 @@ def _section(case):
     return f"{case.set}: {'optional ' * case.optional}{kind}".capitalize()
 
 
-def _table(title, header, rows):
-    lines = ["| " + " | ".join(row) + " |" for row in [header, ["---"] * len(header), *rows]]
-    return "\n".join([f"## {title}", "", *lines])
+def _table(header, rows):
+    columns = [
+        (name, "---", *cells) for name, *cells in zip(header, *rows, strict=True) if any(cells)
+    ]
+    return "\n".join(f"| {' | '.join(row)} |" for row in zip(*columns, strict=True))
 
 
 def _truth_cell(truths, case):
@@ -73,7 +94,7 @@ def _gate_cell(case, result, truth):
         parts[0] += f" ({', '.join(regressed)})"
     if result["failed"] != (result["verdict"] == "regressed"):
         parts.append("failed" if result["failed"] else "passed")
-    if _caught(result) and not case.harmless:
+    if _caught(result) and result["search"] and not case.harmless:
         parts.append("named" if _named(case, result) else "not named")
     if search := result["search"]:
         parts.append("{end} in {runs} runs, {seconds:.0f} s, {hunks} hunks".format(**search))
@@ -128,9 +149,10 @@ def _totals(ran, truths):
     agreements = [_agrees(case, result, truths.get(case.id)) for case, result in due]
     columns = [
         [_caught(result) for _, result in due],
-        [_named(case, result) for case, result in due if _caught(result)],
-        [_blames_an_innocent(case, result) for case, result in ran if _caught(result)],
+        [_named(case, result) for case, result in due if _caught(result) and result["search"]],
+        [_blames_an_innocent(*pair) for pair in ran if _caught(pair[1]) and pair[1]["search"]],
         [not result or result["failed"] for case, result in ran if case.harmless],
+        [(result or {}).get("verdict") == "inconclusive" for case, result in ran if case.harmless],
         [agrees for agrees in agreements if agrees is not None],
         [_caught(result) for case, result in ran if case.optional],
         [result is None for _, result in ran],
