@@ -77,8 +77,10 @@ class Comparison:
             return None if found.verdict == "regressed" else self.timing.not_timed
         if (old := self.baseline_entry(metric.kind)) is None:
             return None
-        if name in old.not_taken and not (name in old.metrics and name in self.current.metrics):
+        if name in old.not_taken and name not in self.current.metrics:
             return "the latest update did not take it"
+        if name in old.not_taken and (name not in old.metrics or old.metrics[name].outdated):
+            return "the baseline has no figure to compare with; --recbench-update records one"
         is_in_doubt = name not in self._findings or found.verdict in ("regressed", "inconclusive")
         if is_in_doubt and self.defers_to_timing(name) and self._timing_is_decisive:
             return "the step was timed, so the clock decides"
@@ -181,7 +183,8 @@ class Comparison:
             return []
         if baseline.entry.method != self.current.method:
             return [OUTDATED]
-        if baseline.entry.settings.get("hardware") != self.current.settings.get("hardware"):
+        hardware = baseline.entry.settings.get("hardware")
+        if hardware and hardware != self.current.settings.get("hardware"):
             return ["the hardware file, or the way of simulating it, has changed"]
         baseline_platform, current_platform = (
             Identity.of(self.current, one.model_copy(update={"threads": None}), kind).platform

@@ -49,6 +49,8 @@ def upgrade(data: dict[str, Any]) -> None:
             _infer_tolerance(entry)
         elif data["kind"] == "counters":
             _retire_unstable(entry)
+        if platform.get("simulated") and not is_report:
+            _retire_predictions(entry)
         if name := entry.pop("against", None):
             kind = "baselines" if name == BASELINES.name else "revision"
             entry.setdefault("compared_with", {"kind": kind, "name": name})
@@ -147,6 +149,18 @@ def _retire_unstable(entry: dict[str, Any]) -> None:
     entry["retired"] = {name: one for name in fields if (one := entry.pop(name, None))}
     unstable = entry["retired"].get("unstable", {})
     entry["not_taken"] = [*entry.get("not_taken", ()), *unstable, *_ADDED_COUNTERS]
+
+
+def _retire_predictions(entry: dict[str, Any]) -> None:
+    """Keep an old simulation's counters gating, and excuse its predictions until an update.
+
+    The digest of its hardware covered the cost model of that release, so it matches none of today.
+    """
+    entry.setdefault("retired", {})["hardware"] = entry.get("settings", {}).pop("hardware", None)
+    for name, reading in entry["metrics"].items():
+        if not METRICS[name].exact:
+            reading["outdated"] = True
+            entry.setdefault("not_taken", []).append(name)
 
 
 def _mask_credentials(data: dict[str, Any]) -> None:

@@ -25,14 +25,17 @@ def test_its_counters_gate(released):
     assert released.baselines() == before
 
 
-def test_its_simulated_baselines_gate_after_an_update(released):
+def test_its_simulated_counters_gate_at_once_and_its_predictions_after_an_update(released):
     options = [*OPTIONS, "-k", "test_train", "--gpus=16", "--recbench-simulate=h100"]
-    run = released.run(*options)
-    assert run.verdicts() == {"test_train": "incomparable"}
-    assert "the way of simulating it, has changed" in run.text
+
+    def gated():
+        run = released.run(*options)
+        assert (run.status, run.verdicts()) == (0, {"test_train": "unchanged"}), run
+        return {name for name, one in run.results["test_train"]["metrics"].items() if one["gated"]}
+
+    assert gated() == {"collective_calls", "collective_bytes", "plan"}
     released.run(*options, "--recbench-update")
-    run = released.run(*options)
-    assert (run.status, run.verdicts()) == (0, {"test_train": "unchanged"}), run
+    assert gated() == {"collective_calls", "collective_bytes", "plan", "peak_memory"}
 
 
 def test_its_timings_catch_a_sixfold_slowdown(released):
