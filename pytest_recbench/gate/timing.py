@@ -27,7 +27,7 @@ _SHARED_CORES_MARGIN = math.log(1.5)
 """The log of the factor by which the speed of shared cores may differ from day to day."""
 _SCATTERS = 3
 _WIDEST_MARGIN = math.log(2)
-_OUTSIDE = "the cause is outside the repository: a library, a driver, a variable or the data"
+_OUTSIDE = "the cause is outside the repository: a library, driver, variable, data set or other job"
 _CLEARED: tuple[Verdict, ...] = ("unchanged", "improved")
 
 
@@ -129,15 +129,20 @@ def stored_interval(metric: Metric, current: Entry, stored: Entry) -> Interval:
         launches = [_logs(one.launches, metric.least_change) for one in (new, old) if one.launches]
         noise = _SCATTERS * max(map(scatter, launches), default=0.0)
         return Interval.around(center, min(_WIDEST_MARGIN, 2 * metric.spread + noise))
-    # The speed of the cores matters only for the share of the step that keeps them busy.
-    cpu_time, step_time = current.metrics.get("cpu_time"), steps[0]
-    busy = min(1.0, cpu_time.value / step_time.value) if cpu_time and step_time else 1.0
+    # The speed of the cores matters only for the share of the step that keeps them busy. That share
+    # reads too low while other processes take the cores, so the larger of the two counts.
+    busy = max(map(_busy_share, (current, stored)))
     noisier = max(map(_sample_scatter, steps))
     noise = _SCATTERS * noisier + (
         busy * _SHARED_CORES_MARGIN if noisier > _DEDICATED_SCATTER else 0.0
     )
     interval = Interval.around(center, min(_WIDEST_MARGIN, 2 * metric.spread + noise))
     return replace(interval, low=interval.low - busy * _machine_slowdown(*steps))
+
+
+def _busy_share(entry: Entry) -> float:
+    cpu_time, step_time = entry.metrics.get("cpu_time"), entry.metrics.get("step_time")
+    return min(1.0, cpu_time.value / step_time.value) if cpu_time and step_time else 1.0
 
 
 def _sample_scatter(step_time: Reading | None) -> float:
@@ -238,7 +243,8 @@ def against_stored(metric: Metric, current: Entry, stored: Entry, tolerance: flo
         return replace(found, verdict="inconclusive", detail=[why])
     if abs(shift) > 0.01 * old.value:
         size = f"{quantity(abs(shift), 'B')} {'more' if shift > 0 else 'less'}"
-        return replace(found, detail=[f"leaving out that libraries and other tests take {size}"])
+        why = f"not part of this change: libraries and other tests take {size} than in the baseline"
+        return replace(found, detail=[why])
     return found
 
 

@@ -187,16 +187,25 @@ def test_set_up_fails_once_it_has_grown_by_its_least_change(now, expected):
         (timed(1.1), "regressed"),
         (timed(1.0, scatter=0.05), "inconclusive"),
         (timed(1.5, scatter=0.05), "inconclusive"),
-        (timed(1.2, scatter=0.01, busy=0.01), "regressed"),
         (timed(2.0, scatter=0.05), "regressed"),
         (timed(2.2, scatter=0.5), "regressed"),
         (timed(1.5, calibration=1.5), "inconclusive"),
-        (timed(1.5, calibration=1.5, busy=0.01), "regressed"),
+        (
+            timed(3.8, calibration=3, scatter=0.3, busy=0.26),
+            "inconclusive",
+        ),  # Others take the cores.
         (timed(1.0, calibration=0.5), "unchanged"),
     ],
 )
 def test_stored_times_are_as_sure_as_their_samples_are_quiet(now, expected):
     assert compare(timed(1.0), now).metrics["step_time"].verdict == expected
+
+
+@pytest.mark.parametrize(
+    "now", [timed(1.2, scatter=0.01, busy=0.01), timed(1.5, calibration=1.5, busy=0.01)]
+)
+def test_the_speed_of_the_cores_does_not_excuse_a_step_that_waits(now):
+    assert compare(timed(1.0, busy=0.01), now).metrics["step_time"].verdict == "regressed"
 
 
 @pytest.mark.parametrize(("reused", "expected"), [(False, "regressed"), (True, "inconclusive")])
