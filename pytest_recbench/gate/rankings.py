@@ -1,7 +1,6 @@
 """Ranking a test's variants by their times. A ranking never fails a test."""
 
 import math
-import shlex
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -178,12 +177,7 @@ def build_rankings(
             notes.append(f"not ranked: {variants}: fewer than two variants have a time ({why})")
         elif times or (times := _predicted(ranked)):
             rankings.append(_ranking(variants.setting, ranked, times, left_out))
-        elif is_untouched(variants, by_id):
-            option = shlex.quote(f"versus={variants.setting}")
-            notes.append(
-                f"not ranked: {variants}: nothing has changed; --recbench-set {option} ranks it"
-            )
-        else:
+        elif not is_untouched(variants, by_id):
             notes.append(f"not ranked: {variants}: the variants were not timed side by side")
     return rankings, list(dict.fromkeys(notes))
 

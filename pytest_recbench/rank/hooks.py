@@ -134,8 +134,10 @@ class RankPlugin:
         return Recbench(_recbench_state)
 
     @pytest.fixture(scope="session")
-    def _recbench_process_group(self) -> object:
-        return self.world.group
+    @staticmethod  # pytest warns of instance methods with a wider scope than a function's.
+    def _recbench_process_group(pytestconfig: pytest.Config) -> object:
+        plugins = pytestconfig.pluginmanager.get_plugins()
+        return next(one for one in plugins if isinstance(one, RankPlugin)).world.group
 
     @pytest.fixture
     def _recbench_torchrec(self) -> None:

@@ -107,7 +107,7 @@ def test_variants_that_no_change_affects_are_ranked_only_on_request(project):
     project.commit()
     untouched = project.run("-v")
     assert (untouched.groups(), untouched.report["versus"]) == (1, [])
-    assert "nothing has changed; --recbench-set versus=name ranks it" in untouched.text
+    assert "not ranked" not in untouched.text
     assert len(project.run("--recbench-set", "versus=name").report["versus"]) == 1
     project.write("test_it.py", source + "# edited")
     assert len(project.run().report["versus"]) == 1
