@@ -13,7 +13,6 @@ from dataclasses import dataclass, replace
 from inspect import getsource
 from itertools import groupby
 from pathlib import Path
-from typing import Protocol, TypeVar
 
 import pytest
 
@@ -43,20 +42,9 @@ from pytest_recbench.settings.vocabulary import NOT_WORKLOAD, Settings
 _MAX_RESTARTS = 3
 
 
-class Benchmark(Protocol):
-    """What the scheduling of runs needs from a `Proxy`."""
-
-    @property
-    def schedule_key(self) -> tuple[object, ...] | None:
-        """The sort key of its next run, or None if it needs no more runs."""
-
-
-_Benchmark = TypeVar("_Benchmark", bound=Benchmark)
-
-
-def stretches(
-    config: pytest.Config, items: Sequence[pytest.Item], proxies: Mapping[pytest.Item, _Benchmark]
-) -> Iterator[list[_Benchmark]]:
+def consecutive_benchmarks(
+    config: pytest.Config, items: Sequence[pytest.Item], proxies: Mapping[pytest.Item, "Proxy"]
+) -> Iterator[list["Proxy"]]:
     """Yield each sequence of consecutive benchmarks, which may share groups of ranks.
 
     Any other test ends a sequence, since it may prepare something for the tests after it.
@@ -70,7 +58,7 @@ def stretches(
             yield [proxies[item] for item in group]
 
 
-def waiting(benchmarks: Sequence[_Benchmark]) -> list[_Benchmark]:
+def waiting(benchmarks: Sequence["Proxy"]) -> list["Proxy"]:
     """Return the benchmarks that need another run, in the order in which they get it."""
     places = [(one.schedule_key, index) for index, one in enumerate(benchmarks)]
     return [benchmarks[index] for _, index in sorted(pair for pair in places if pair[0])]

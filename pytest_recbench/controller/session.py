@@ -16,7 +16,7 @@ from pytest_recbench.controller.collection import Collection
 from pytest_recbench.controller.completeness import RunPlan, reference_only_benchmarks
 from pytest_recbench.controller.output import disable_pdb_for
 from pytest_recbench.controller.progress import Progress
-from pytest_recbench.controller.proxy import Proxy, Services, stretches
+from pytest_recbench.controller.proxy import Proxy, Services, consecutive_benchmarks
 from pytest_recbench.controller.references import renamed
 from pytest_recbench.controller.results import CollectionSummary
 from pytest_recbench.controller.run_options import read_options
@@ -178,7 +178,7 @@ class Controller:
                 )
             if self._will_run:
                 self._ranks.warm_up()
-                for stretch in stretches(self._config, session.items, self._proxies):
+                for stretch in consecutive_benchmarks(self._config, session.items, self._proxies):
                     for index, proxy in enumerate(stretch):
                         proxy.sharing = stretch[index:]
 

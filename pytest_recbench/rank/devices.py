@@ -119,7 +119,7 @@ class Device:
 
     @contextlib.contextmanager
     def counting_kernels(self, totals: dict[str, Counter[str]]) -> Iterator[None]:
-        """Count the kernel launches within the block, and add them to `totals`."""
+        """Count the kernel launches within the block, and put them in `totals`."""
         yield
 
 
@@ -239,7 +239,7 @@ class CudaDevice(Device):
         # Report zero launches only if the profiler works, in which case it has recorded the
         # synchronisation above.
         if launches or "cudaDeviceSynchronize" in calls:
-            totals.setdefault(KERNEL_LAUNCHES, Counter()).update(launches)
+            totals[KERNEL_LAUNCHES] = Counter(launches)
 
 
 def open_device(kind: DeviceKind, local_rank: int) -> Device:

@@ -49,14 +49,14 @@ class Meter:
 
 
 class StepCounter(ABC):
-    """Counts an exact metric over a pass of untimed steps. One is made for each pass."""
+    """Counts an exact metric over untimed steps: a whole pass, or one step if it has a `setup=`."""
 
     def __init__(self, world: World, count: Count) -> None:
         self.world, self.count = world, count
 
     @abstractmethod
     def counting(self, totals: Totals) -> AbstractContextManager[object]:
-        """Return a context that surrounds the pass, and adds its counts to `totals` by its end."""
+        """Return a context that surrounds the steps, and puts its counts in the empty `totals`."""
 
 
 def meters(world: World) -> list[Meter]:

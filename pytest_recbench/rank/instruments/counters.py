@@ -4,6 +4,7 @@ import contextlib
 import gc
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Container, Iterator
 from statistics import fmean, median_low
 
@@ -186,11 +187,14 @@ def _counting(world: World, count: Count, totals: Totals, enabled: bool) -> Iter
 
     They surround a whole pass, or each single step if there is a set-up to leave out.
     """
+    counted: Totals = {}
     with contextlib.ExitStack() as instruments:
         if enabled:
             for counter in step_counters(world, count):
-                instruments.enter_context(counter.counting(totals))
+                instruments.enter_context(counter.counting(counted))
         yield
+    for name, parts in counted.items():
+        totals.setdefault(name, Counter()).update(parts)
 
 
 def _works_elsewhere(counts: dict[str, RankCount], waits: set[str]) -> bool:
