@@ -75,7 +75,7 @@ def symptoms_from_readings(
         and not growth("data_wait", old, metrics) > child_time / 2
     ):
         more = quantity(child_time, "s")
-        yield Symptom(f"its child processes use {more} more CPU time for every step")
+        yield Symptom(f"child processes, such as loader workers, use {more} more CPU time a step")
     # A thread that holds the GIL delays the step at arbitrary lines, so no profile would name it.
     thread_time = _extra_thread_time(old, new)
     if 0 < _LEAST_SHARE * slower < thread_time and not waits_for_data(old, metrics):
@@ -124,7 +124,7 @@ def _memory_symptoms(old: Entry, new: Entry, peak: MetricResult) -> Iterator[str
         if (more := size - before.parts.get(file, 0)) > least:
             yield f"importing {file} takes {quantity(more, 'B')} more"
     if (more := peak.children - before.children) > least:
-        yield f"its child processes, such as loader workers, hold {quantity(more, 'B')} more"
+        yield f"child processes, such as loader workers, hold {quantity(more, 'B')} more"
 
 
 def diagnose(comparison: Comparison, inputs: DiagnosisInput) -> list[Symptom]:

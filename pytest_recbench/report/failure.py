@@ -24,7 +24,7 @@ from pytest_recbench.units import percent, plural, quantity
 
 _GO_ON = "--recbench-culprits unbounded goes on"
 _NOT_CONFIRMED = {
-    "out of budget": f"the budget ended before undoing it alone was measured; {_GO_ON}",
+    "out of budget": f"a guess, as the budget ended before it was confirmed; {_GO_ON}",
     "unsure": "undoing it seemed to help, but not beyond the noise",
     "does not run": "not measured: the benchmark does not run without it, or not in a copy",
 }

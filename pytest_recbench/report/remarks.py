@@ -56,7 +56,7 @@ def tally(results: Sequence[BenchmarkResult], updated: Collection[str]) -> str:
     if failed := sum(map(failed_despite_verdict, results)):
         text += f"; {failed} failed"
     if allowed := sum(map(is_allowed, results)):
-        text += f"; {allowed} allowed"
+        text += f"; {allowed} of them allowed"
     return f"{text} (simulated)" if any(result.platform.simulated for result in results) else text
 
 

@@ -202,7 +202,9 @@ def test_2000_hunks_end_with_the_budget_and_name_an_unmeasured_suspect(project):
     run = project.run(*COUNTERS, PAIRED, "--recbench-budget=0.001")
     assert run.results["test_a"]["search"]["runs"] == 8
     assert [confirmed for *_, confirmed in named(run)] == [False]
-    assert re.search(r"likeliest of \d+ hunks \(the budget ended before", run.messages["test_a"])
+    assert re.search(
+        r"likeliest of \d+ hunks \(a guess, as the budget ended", run.messages["test_a"]
+    )
 
 
 @pytest.mark.parametrize("option", ["--recbench-culprits=off", "--recbench-allow=test_it.py::*"])

@@ -28,7 +28,7 @@ RunKind = Literal[
     "count", "count the reference", "sample", "interleave", "sample again", "explain", "undo"
 ]
 RUNS: dict[RunKind, str] = {
-    "count": "taking the counters again",
+    "count": "checking that the counters repeat",
     "count the reference": "taking the old code's counters",
     "sample": "timing the step",
     "interleave": "timing the old and new code in turns",
