@@ -3,6 +3,7 @@
 python scripts/overhead.py
 """
 
+import itertools
 import json
 import os
 import statistics
@@ -51,7 +52,6 @@ def test_up(process_group, train_step):
     dist.barrier()
 """
 
-# The step times itself, so what the machine does to it is on both sides of the ratio.
 ONE_MILLISECOND = """
 import json, time
 
@@ -64,24 +64,24 @@ def test_harness(recbench):
         inside.append((start, now))
     recbench(step)
     with open("events", "w") as file:
-        print(json.dumps({"inside": [end - start for start, end in inside]}), file=file)
+        print(json.dumps({"inside": inside}), file=file)
 """
 
 
 def run(source, *options):
-    """Returns when pytest was started, what the test noted, and the report."""
+    """Return when pytest was started, and what the test noted."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "test_it.py").write_text(source)
         started = time.time()
-        command = [sys.executable, "-m", "pytest", "-q", "--recbench-json=report", *options]
+        command = [sys.executable, "-m", "pytest", "-q", *options]
         subprocess.run(command, cwd=folder, check=True, stdout=subprocess.DEVNULL, timeout=TIMEOUT)
         events = [json.loads(line) for line in (folder / "events").read_text().splitlines()]
-        return started, events, json.loads((folder / "report").read_text())
+        return started, events
 
 
 def start_up():
-    started, events, _ = run(STARTS, "--recbench-cpus=2", "--recbench-budget=1")
+    started, events = run(STARTS, "--recbench-cpus=2", "--recbench-budget=1")
     firsts = [event["first_step"] for event in events if "first_step" in event]
     ends = [event["done"] for event in events if "done" in event]
     return firsts[0] - started, max(
@@ -90,20 +90,15 @@ def start_up():
 
 
 def eight_ranks():
-    started, (event,), _ = run(EIGHT_RANKS, "--recbench-cpus=8")
+    started, (event,) = run(EIGHT_RANKS, "--recbench-cpus=8")
     return event["up"] - started, event["pss"] / 2**30
 
 
 def harness_share():
-    _, (event,), report = run(ONE_MILLISECOND, "--recbench-cpus=1")
-    (result,) = report["benchmarks"]
-    steps = result["timing"]["steps"]
-    turn = steps // result["timing"]["turns"]
-    inside = event["inside"][-steps:]
-    means = sorted(statistics.fmean(inside[i : i + turn]) for i in range(0, steps, turn))
-    cut = int(0.15 * len(means))
-    own = statistics.fmean(means[cut : len(means) - cut])
-    return (100 * (result["timing"]["ranks"][0]["step_time"] / own - 1),)
+    """The median gap between steps, relative to a step. Nearly all steps are timed ones."""
+    _, (event,) = run(ONE_MILLISECOND, "--recbench-cpus=1")
+    gaps = [start - end for (_, end), (start, _) in itertools.pairwise(event["inside"])]
+    return (100 * statistics.median(gaps) / 0.001,)
 
 
 def unrelated_run():
