@@ -95,10 +95,10 @@ def eight_ranks():
 
 
 def harness_share():
-    """The median gap between steps, relative to a step. Nearly all steps are timed ones."""
+    """The mean gap between steps, relative to a step, without the untimed pauses between turns."""
     _, (event,) = run(ONE_MILLISECOND, "--recbench-cpus=1")
     gaps = [start - end for (_, end), (start, _) in itertools.pairwise(event["inside"])]
-    return (100 * statistics.median(gaps) / 0.001,)
+    return (100 * statistics.fmean(gap for gap in gaps if gap < 0.0002) / 0.001,)
 
 
 def unrelated_run():
