@@ -156,7 +156,9 @@ def _retire_predictions(entry: dict[str, Any]) -> None:
 
     The digest of its hardware covered the cost model of that release, so it matches none of today.
     """
-    entry.setdefault("retired", {})["hardware"] = entry.get("settings", {}).pop("hardware", None)
+    settings = entry.get("settings", {})
+    entry.setdefault("retired", {})["settings"] = dict(settings)
+    settings.pop("hardware", None)
     for name, reading in entry["metrics"].items():
         if not METRICS[name].exact:
             reading["outdated"] = True

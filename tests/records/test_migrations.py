@@ -74,7 +74,10 @@ def test_a_released_file_loses_nothing_on_its_way_to_todays_format(path, tmp_pat
     ("name", "outdated"),
     [
         ("format-1/baselines/counters/cpu-x2.json", {"ops", "host_reads"}),
-        ("format-1/baselines/timings/simulated-h100-cuda-x16-2hosts.json", set()),
+        (
+            "format-1/baselines/timings/simulated-h100-cuda-x16-2hosts.json",
+            {"peak_memory", "step_time", "throughput"},
+        ),
         ("format-2/baselines/timings/cpu-x2-amd-epyc-2cores.json", set()),
     ],
 )

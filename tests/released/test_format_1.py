@@ -47,10 +47,11 @@ def test_its_counters_catch_an_extra_collective(released):
     assert "regressed: collective_calls 1 → 2" in run.messages["test_own"]
 
 
-def test_its_simulated_baselines_are_kept_and_ask_for_an_update(released):
+def test_its_simulated_baselines_are_kept_and_their_counters_gate(released):
     before = released.baselines()
     run = released.run(*STRICT, "-k", "train", "--gpus=16", "--recbench-simulate=h100")
-    assert run.verdicts() == dict.fromkeys(TESTS[:2], "incomparable"), run
+    assert run.verdicts() == dict.fromkeys(TESTS[:2], "unchanged"), run
+    assert "peak_memory not gated" in run.text
     assert released.baselines() == before
 
 
