@@ -25,7 +25,7 @@ STUDIES = {
     "commands": "commands.py",
     "corpus": "corpus.py stored --brief --output scores/stored",
     "paired": "corpus.py paired -k 'not second and not reported' --brief --output scores/paired",
-    "errors": "study.py --scale 0.3",
+    "errors": "study.py --scale 0.2",
     "fidelity": "fidelity.py",
     "faults": "faults.py",
 }
