@@ -195,6 +195,24 @@ def test_a_regression_that_copies_lack_confirms_nothing(project):
     assert (run.outcomes["test_a"], named(run)) == ("failure", [])
 
 
+def test_the_search_takes_whole_runs_after_a_verdict_that_spent_the_budget(project):
+    """A prefetch queue hides the slowdown for the first steps, so a short run would miss it."""
+    source = """
+import itertools, time
+from virtual_time import clock
+def test_a(recbench, clock):
+    time.sleep(0.6)
+    steps = itertools.count()
+    recbench(lambda: clock.spend(0.004 if next(steps) < 10 else {}))
+"""
+    project.write("test_it.py", source.format(0.004))
+    project.commit()
+    project.write("test_it.py", source.format(0.007))
+    run = project.run(ONE_RANK, PAIRED, "--recbench-budget=2")
+    assert run.results["test_a"]["measuring_time"] > 2
+    assert [confirmed for *_, confirmed in named(run)] == [True]
+
+
 def test_2000_hunks_end_with_the_budget_and_name_an_unmeasured_suspect(project):
     committed(project, hunks=2000)
     project.write("model.py", MODEL + padding(2000, 2))

@@ -223,7 +223,7 @@ def find_culprits(
     copies = Copies(trial, partial(options.copy_side, changes, ids), ids)
 
     def measure(launches: Sequence[Launch]) -> None:
-        blocks, limit = log.prepare_run(launches, verdict)
+        blocks, limit = log.prepare_run(launches, verdict, for_verdict=False)
         interleave(launches, blocks, limit * len(launches))
 
     if verdict.known[(names := failing_metrics(verdict))[0]].exact:

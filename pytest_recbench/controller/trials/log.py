@@ -93,8 +93,13 @@ class TrialLog:
     def note(self, text: str) -> None:
         self._notes.append(text)
 
-    def prepare_run(self, launches: Sequence[Launch], comparison: Comparison) -> tuple[int, float]:
-        """Pass earlier runs' findings on to `launches`, and return a side's blocks and seconds."""
+    def prepare_run(
+        self, launches: Sequence[Launch], comparison: Comparison, *, for_verdict: bool
+    ) -> tuple[int, float]:
+        """Pass earlier runs' findings on to `launches`, and return a side's blocks and seconds.
+
+        Only a run `for_verdict` is shortened to fit what is left of the verdict's budget.
+        """
         has_stalls = self.samples[0].data.has_stalls
         other_batches = stopping.draws_other_batches(comparison)
         for launch in launches:
@@ -103,7 +108,7 @@ class TrialLog:
         blocks = self.stall_blocks if has_stalls else LONG_BLOCKS if other_batches else RUN_BLOCKS
         if blocks != RUN_BLOCKS:
             return blocks, self._options.run_limit
-        left = self._left_for_steps if len(self.pairs) >= CHECKS[0] else math.inf
+        left = self._left_for_steps if for_verdict and len(self.pairs) >= CHECKS[0] else math.inf
         return blocks, min(self._options.run_limit, left) / 2
 
     @property

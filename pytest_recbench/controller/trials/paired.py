@@ -88,7 +88,7 @@ class PairedRuns:
         started, comparison = clock(), log.comparison()
 
         def measure(launches: Sequence[Launch]) -> None:
-            blocks, limit = log.prepare_run(launches, comparison)
+            blocks, limit = log.prepare_run(launches, comparison, for_verdict=True)
             for launch in launches:
                 if launch.side is not self._side and not (log.pairs or log.paired):
                     self.check_reference(launch)
