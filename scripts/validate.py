@@ -1,10 +1,10 @@
 """Run the studies of docs/validation.md, and write their tables into that page.
 
-    python scripts/validate.py                   # two hours, on an otherwise idle machine
+    python scripts/validate.py                   # 2.5 hours, on an otherwise idle machine
     python scripts/validate.py suite overhead    # only these
 
 Each study is a script that prints Markdown. Its table is written as soon as it ends, with the
-command and the commit. A test checks that all tables are from one commit.
+command and the commit.
 """
 
 import argparse
@@ -25,7 +25,7 @@ STUDIES = {
     "commands": "commands.py",
     "corpus": "corpus.py stored --brief --output scores/stored",
     "paired": "corpus.py paired -k 'not second and not reported' --brief --output scores/paired",
-    "errors": "study.py --scale 0.2",
+    "errors": "study.py --scale 0.3",
     "fidelity": "fidelity.py",
     "faults": "faults.py",
 }

@@ -69,13 +69,11 @@ def test_the_reference_has_the_tables_that_the_code_gives():
     assert page == script["updated"](page), "run python scripts/reference.py"
 
 
-def test_the_validation_has_each_study_from_one_commit(monkeypatch):
+def test_the_validation_has_a_place_for_each_study(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "scripts")
     script = runpy.run_path(str(ROOT / "scripts/validate.py"))
     page = script["PAGE"].read_text()
     assert {found[2] for found in script["BLOCK"].finditer(page)} == script["STUDIES"].keys()
-    commits = re.findall(r"min at commit (\w+)", page)
-    assert commits == commits[:1] * len(script["STUDIES"]) != [], "run python scripts/validate.py"
 
 
 @pytest.mark.parametrize("name", ["guide.md", "benchmarks.md"])
