@@ -64,7 +64,7 @@ def test_the_page_has_the_figures_that_a_percentage_is_of():
         for costly in (16, 17)
     )
     text = page(result(entry(ops=new), entry(ops=old)))
-    assert "ops <small>without views</small><td>16<td>17<td>+6.2%" in text
+    assert "ops<br><small>without views</small><td>16<td>17<td>+6.2%" in text
 
 
 def test_an_estimate_that_is_not_the_ratio_of_the_figures_is_set_apart():
