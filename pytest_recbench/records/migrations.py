@@ -160,7 +160,7 @@ def _retire_predictions(entry: dict[str, Any]) -> None:
     entry.setdefault("retired", {})["settings"] = dict(settings)
     settings.pop("hardware", None)
     for name, reading in entry["metrics"].items():
-        if not METRICS[name].exact:
+        if name in METRICS and not METRICS[name].exact:
             reading["outdated"] = True
             entry.setdefault("not_taken", []).append(name)
 

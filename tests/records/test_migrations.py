@@ -99,3 +99,16 @@ def test_an_activity_is_read_into_named_fields():
     (path,) = RELEASED.glob("format-1/baselines/timings/cpu-*.json")
     profile = read_file(path).benchmarks["test_released.py::test_collective"].profile
     assert (profile.breakdown[1].name, profile.breakdown[1].seconds) == ("all_to_all", 0.001228)
+
+
+def test_an_old_simulated_baseline_opens_with_a_figure_that_its_test_recorded():
+    path = RELEASED / "format-2/baselines/timings/simulated-h100-cuda-x16-2hosts.json"
+    data = json.loads(path.read_text())
+    ((test_id, entry),) = data["benchmarks"].items()
+    entry["metrics"]["load"] = {
+        "value": 2,
+        "unit": "s",
+        "recorded": {"better": "lower", "exact": False},
+    }
+    reading = parse_file(path, data).benchmarks[test_id].metrics["load"]
+    assert (reading.value, reading.outdated) == (2, False)
