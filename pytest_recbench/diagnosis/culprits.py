@@ -74,16 +74,22 @@ class Search:
         """Search, add what is found to `causes`, and return why the search ended."""
         try:
             end = self._search()
-            # Many small causes each look harmless, so test the whole diff before clearing it.
             if end == "no further cause" and self._suspects.all and not self.causes:
-                return (
-                    end
-                    if self._is_harmless(self._judge, self._suspects.all, _NO_HUNKS)
-                    else "spread"
-                )
+                return self._judge_whole_diff()
             return end
         except OutOfBudgetError:
             return "out of budget"
+
+    def _judge_whole_diff(self) -> SearchEnd:
+        """Undo all hunks at once, since many small causes each look harmless.
+
+        Only counters can clear the diff: one timed run can miss a cost that the verdict found.
+        """
+        if not self._is_harmless(self._judge, self._suspects.all, _NO_HUNKS):
+            return "spread"
+        self.open = _NO_HUNKS
+        is_exact = all(metric_of(*one).exact for one in self._judge.regression.items())
+        return "no further cause" if is_exact else "unsure"
 
     def _search(self) -> SearchEnd:
         undone = _NO_HUNKS

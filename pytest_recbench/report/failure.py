@@ -66,13 +66,13 @@ def conclusion(result: BenchmarkResult) -> list[str]:
     diff = f"the diff from {search.since}"
     if search.end == "spread":
         return [f"no single hunk of {diff} was shown to cause it; it may be spread over many"]
+    others = "; ".join(search.other_differences)
+    others = others and f"; what else differs: {others}"
     if search.end != "no further cause":
-        return [f"no hunk of {diff} was shown to cause it, in {plural(search.runs, 'run')}"]
+        return [f"no hunk of {diff} was shown to cause it, in {plural(search.runs, 'run')}{others}"]
     why = f"undoing its {plural(search.hunks, 'hunk')} does not help" if search.hunks else ""
-    others = "look at variables, data, ignored files, libraries and the machine"
-    if search.other_differences:
-        others = f"what else differs: {'; '.join(search.other_differences)}"
-    return [f"the cause is not in {diff} ({why or 'it is empty'}); {others}"]
+    others = others or "; look at variables, data, ignored files, libraries and the machine"
+    return [f"the cause is not in {diff} ({why or 'it is empty'}){others}"]
 
 
 def excerpt(hunk: Culprit, room: int) -> list[str]:

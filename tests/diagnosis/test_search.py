@@ -111,6 +111,13 @@ def test_a_cause_outside_the_diff_is_no_hunks():
     assert search(diff(9), Counting({}, outside=10)) == ("no further cause", {})
 
 
+@pytest.mark.parametrize("metric", ["step_time", "peak_memory"])
+def test_measured_runs_that_miss_the_cost_neither_clear_the_diff_nor_leave_a_suspect(metric):
+    hunks = diff(9)
+    found = Search(Suspects(hunks, [], {"train.py"}), Counting({}, outside=10, metric=metric))
+    assert (found.run(), found.causes, found.open) == ("unsure", [], set())
+
+
 def test_files_that_were_not_read_are_cleared_in_one_run():
     gauge = Counting({}, outside=10)
     assert search(diff(500, "README.md"), gauge) == ("no further cause", {})

@@ -10,7 +10,7 @@ from pytest_recbench.gate.policy import Policy
 from pytest_recbench.gate.results import TrialResult, build_result
 from pytest_recbench.gate.timing import Timing
 from pytest_recbench.records.baselines import Reading
-from pytest_recbench.records.results import REPORT_FORMAT, Observations, Report
+from pytest_recbench.records.results import REPORT_FORMAT, Observations, Report, SearchRecord
 from pytest_recbench.report import html, markdown, table
 from pytest_recbench.report.failure import BaselineHelp, failure_message
 from pytest_recbench.report.wording import movement
@@ -86,3 +86,13 @@ def test_the_summary_leaves_out_what_the_failure_has_said():
     assert "regressed: flops" in terminal(found)
     remarks = terminal(found, {found.id: failure(found)}).splitlines()[3:]
     assert remarks == ["test_a: a step ends with SGD"]
+
+
+@pytest.mark.parametrize("end", ["unsure", "no further cause"])
+def test_a_search_without_a_cause_lists_what_else_differs(end):
+    search = SearchRecord(
+        end=end, since="abc", hunks=9, open_hunks=0, runs=3, seconds=1, other_differences=["torch"]
+    )
+    found = not_timed(entry(ops=200), entry(ops=100)).model_copy(update={"search": search})
+    assert "; what else differs: torch" in failure(found)
+    assert ("the cause is not in the diff" in failure(found)) == (end != "unsure")
